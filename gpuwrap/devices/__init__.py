@@ -1,0 +1,1 @@
+"""The cards of this node, and which of them a caller may use."""

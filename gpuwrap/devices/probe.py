@@ -1,0 +1,64 @@
+"""Discover the cards in a child process.
+
+A sick driver can hang or crash its caller, and an open NVML keeps administrators from
+reconfiguring a card. A short-lived child confines all three.
+"""
+
+import marshal
+import os
+import signal
+from collections.abc import Callable
+from typing import Any
+
+from gpuwrap.devices.model import Device, Node
+from gpuwrap.errors import Refusal
+from gpuwrap.system import children
+from gpuwrap.system.watch import wait_for_events
+
+# Without persistence mode the driver takes seconds to wake each card.
+LIMIT_SECONDS = 30
+
+
+def discover(meanwhile: Callable[[], object] = lambda: None, limit: int = LIMIT_SECONDS) -> Node:
+    """Return the node's cards. `meanwhile` runs while the child is at work."""
+    answers, to_parent = os.pipe()
+    child = children.fork(lambda: _answer(to_parent, limit), keep=[to_parent])
+    os.close(to_parent)
+    meanwhile()
+    with open(answers, "rb", buffering=0) as pipe:
+        pipe.read(1)
+        if not wait_for_events([answers], limit):
+            # Not reaped: a process stuck inside the driver may never die.
+            os.kill(child, signal.SIGKILL)
+            raise _unusable(f"gave no answer in {limit} seconds")
+        message = pipe.readall()
+    children.reap(child)
+    if not message:
+        raise _unusable("crashed when asked for its GPUs")
+    answer = marshal.loads(message)
+    if "refusal" in answer:
+        raise Refusal(*answer["refusal"])
+    return Node(tuple(map(Device._make, answer["devices"])), answer["has_driver"])
+
+
+def _answer(pipe: int, limit: int) -> None:
+    answer: dict[str, Any]
+    try:
+        try:
+            from gpuwrap.devices import nvidia
+        finally:
+            # The limit runs from here: when hundreds start at once, the imports alone are slow.
+            os.write(pipe, b".")
+        signal.alarm(2 * limit)  # In case the parent is killed first.
+        node = nvidia.discover()
+        answer = {"devices": list(map(tuple, node.devices)), "has_driver": node.has_driver}
+    except Refusal as refusal:
+        answer = {"refusal": refusal.lines}
+    except Exception as error:  # The child has no stderr of its own to show it on.
+        answer = {"refusal": [f"cannot ask the GPU driver: {error!r}"]}
+    with open(pipe, "wb") as file:
+        marshal.dump(answer, file)
+
+
+def _unusable(what: str) -> Refusal:
+    return Refusal(f"the GPU driver {what}", "Check that `nvidia-smi` works here.")

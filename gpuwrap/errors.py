@@ -1,0 +1,23 @@
+"""The ways gpuwrap itself fails, each with its exit status."""
+
+
+class Refusal(Exception):
+    """A fault, then any further lines: details and the next step."""
+
+    status = 125
+
+    def __init__(self, fault: str, *details: str) -> None:
+        super().__init__(fault)
+        self.lines = (fault, *details)
+
+
+class OutOfTime(Refusal):
+    status = 75
+
+
+class NotExecutable(Refusal):
+    status = 126
+
+
+class NotFound(Refusal):
+    status = 127

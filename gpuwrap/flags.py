@@ -1,0 +1,119 @@
+"""Read options the way Go's pflag does, as Docker, Podman, Apptainer and gpuwrap itself expect.
+
+A pass-through loads this module, so it imports nothing that a bare interpreter has not loaded.
+"""
+
+from gpuwrap.console import quoted
+from gpuwrap.errors import Refusal
+
+TRUE = ("1", "t", "T", "true", "True", "TRUE")
+
+
+class Option:
+    """One option, with the words that spelled it.
+
+    In a cluster such as `-ite A=1` the last option owns the words, and `leftover` (`-it`) is what
+    has to stay if that option is taken out.
+    """
+
+    __slots__ = ("leftover", "name", "value", "words")
+
+    def __init__(self, name: str, value: str, words: list[str], leftover: list[str]) -> None:
+        self.name = name
+        self.value = value
+        self.words = words
+        self.leftover = leftover
+
+
+class Grammar:
+    """The options of one command. Tables hold `name` or `n,name`, separated by white space."""
+
+    def __init__(self, switches: str = "", valued: str = "") -> None:
+        self.takes_value: dict[str, bool] = {}
+        self.short: dict[str, str] = {}
+        for table, takes_value in (switches, False), (valued, True):
+            for entry in table.split():
+                letter, _, name = entry.rpartition(",")
+                self.takes_value[name] = takes_value
+                if letter:
+                    self.short[letter] = name
+
+    def scan(self, words: list[str], command: str) -> tuple[list[Option], list[str]]:
+        """Split `words` into the leading options and the rest, which keeps any `--` it starts with.
+
+        `command` names their owner in messages.
+        """
+        options: list[Option] = []
+        at = 0
+        while at < len(words) and words[at].startswith("-") and words[at] not in ("-", "--"):
+            word = words[at]
+            *switches, (name, value) = self._read(word, command)
+            end = at + 1
+            if value is None:
+                if end == len(words):
+                    raise Refusal(f"`{command}` needs a value after {quoted(word)}")
+                value, end = words[end], end + 1
+            leftover = [word[: len(switches) + 1]] if switches else []
+            options += [Option(switch, "true", [], []) for switch, _ in switches]
+            options.append(Option(name, value, words[at:end], leftover))
+            at = end
+        return options, words[at:]
+
+    def unknown(self, flag: str, command: str, *, has_value: bool) -> None:
+        """Meet a flag that is not in the table, perhaps a newer one.
+
+        With `=value` attached it cannot be misread. Without, nothing tells whether the next word is
+        its value or the image, and a guess could put the GPU options where they have no effect.
+        """
+        if not has_value:
+            raise Refusal(
+                f"cannot tell whether {quoted(flag)} of `{command}` takes a value",
+                f"If it is not a typo, write {flag}=VALUE, or {flag}=true for a switch.",
+            )
+
+    def _read(self, word: str, command: str) -> list[tuple[str, str | None]]:
+        """The options in one word. A value of None is to be found in the next word."""
+        if word.startswith("--"):
+            name, equals, value = word[2:].partition("=")
+            if name not in self.takes_value:
+                self.unknown(f"--{name}", command, has_value=bool(equals))
+            if equals:
+                return [(name, value)]
+            return [(name, None if self.takes_value[name] else "true")]
+
+        found: list[tuple[str, str | None]] = []
+        for at, letter in enumerate(word[1:], start=2):
+            has_value = word[at : at + 1] == "=" and len(word) > at + 1
+            if letter not in self.short:
+                self.unknown(f"-{letter}", command, has_value=has_value)
+            name = self.short.get(letter, letter)
+            if has_value:
+                return [*found, (name, word[at + 1 :])]
+            if self.takes_value[name]:
+                return [*found, (name, word[at:] or None)]
+            found.append((name, "true"))
+        return found
+
+
+def values(options: list[Option], *names: str) -> list[str]:
+    return [option.value for option in options if option.name in names]
+
+
+def last(options: list[Option], name: str) -> str:
+    """The value of an option of which the last mention counts, or an empty string."""
+    return ["", *values(options, name)][-1]
+
+
+def switched_on(options: list[Option], name: str) -> bool:
+    return last(options, name) in TRUE
+
+
+def spell(options: list[Option], without: list[Option]) -> list[str]:
+    """The original words of `options`, less those of the ones named in `without`."""
+    dropped = set(without)
+    return [word for each in options for word in (each.leftover if each in dropped else each.words)]
+
+
+def operands(rest: list[str]) -> list[str]:
+    """What follows the options, without the `--` that may have ended them."""
+    return rest[1:] if rest[:1] == ["--"] else rest

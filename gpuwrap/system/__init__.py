@@ -1,0 +1,1 @@
+"""What gpuwrap needs from Linux: to hand over its process, to fork helpers, to watch processes."""

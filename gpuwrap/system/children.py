@@ -1,0 +1,52 @@
+"""Fork helpers that the caller and the job never notice."""
+
+import os
+import signal
+from collections.abc import Callable, Collection
+from contextlib import suppress
+
+
+def fork(work: Callable[[], None], keep: Collection[int]) -> int:
+    """Run `work` in a child that has its own session and only the descriptors in `keep`.
+
+    It holds none of the caller's streams, so `$(...)` ends when the job does. No signal for the
+    caller's process group or terminal reaches it.
+    """
+    if pid := os.fork():
+        return pid
+    status = 1
+    try:
+        os.setsid()
+        _drop_descriptors(keep)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        for number in signal.SIGALRM, signal.SIGCHLD, signal.SIGTERM:
+            signal.signal(number, signal.SIG_DFL)
+        work()
+        status = 0
+    finally:
+        os._exit(status)
+
+
+def detach(work: Callable[[], None], keep: Collection[int]) -> None:
+    """Run `work` in an orphan: a job that waits for all its children must not wait for ours."""
+
+    def orphan() -> None:
+        if os.fork() == 0:
+            work()
+
+    reap(fork(orphan, keep))
+
+
+def reap(pid: int) -> None:
+    with suppress(ChildProcessError):  # The kernel has done it, if the caller ignores SIGCHLD.
+        os.waitpid(pid, 0)
+
+
+def _drop_descriptors(keep: Collection[int]) -> None:
+    null = os.open(os.devnull, os.O_RDWR)
+    for standard in range(3):
+        os.dup2(null, standard)
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        if descriptor > 2 and descriptor not in keep:
+            with suppress(OSError):  # The listing's own descriptor is closed already.
+                os.close(descriptor)

@@ -1,0 +1,79 @@
+"""Turn this process into the job, leaving no trace of Python in it.
+
+A pass-through loads this module, so it imports nothing that a bare interpreter has not loaded.
+"""
+
+import _signal  # `signal` would load `enum`, which costs half as much again as Python's start.
+import errno
+import os
+
+from gpuwrap.console import quoted
+from gpuwrap.errors import NotExecutable, NotFound, Refusal
+
+
+def prepare() -> None:
+    """Make this process behave like a plain program until it hands over."""
+    if _signal.getsignal(_signal.SIGINT) is _signal.default_int_handler:
+        _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
+    # Where the caller closed a standard stream, none of our files may take its number. The
+    # stand-ins close on exec, so the job finds the stream closed too.
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(descriptor)
+
+
+def original_environment() -> dict[str, str]:
+    """The environment as the caller gave it. `os.environ` has Python's coerced LC_CTYPE in it."""
+    with open("/proc/self/environ", "rb") as file:
+        entries = [entry.partition("=") for entry in os.fsdecode(file.read()).split("\0")]
+    # Of two entries with one name, getenv() finds the first.
+    environment: dict[str, str] = {}
+    for name, equals, value in entries:
+        if name and equals:
+            environment.setdefault(name, value)
+    return environment
+
+
+def locate(program: str, environment: dict[str, str]) -> str | None:
+    """The file that a shell would try to run for `program`."""
+    if "/" in program:
+        return program if os.path.exists(program) else None
+    paths = [os.path.join(folder or ".", program) for folder in os.get_exec_path(environment)]
+    files = [path for path in paths if os.path.isfile(path)]
+    return next((path for path in files if os.access(path, os.X_OK)), files[0] if files else None)
+
+
+def require(program: str, environment: dict[str, str]) -> str:
+    """Like `locate`, but fail as a shell does if the file cannot be run."""
+    path = locate(program, environment)
+    if path is None:
+        raise NotFound(f"{quoted(program)}: command not found")
+    if os.path.isdir(path) or not os.access(path, os.X_OK):
+        raise NotExecutable(f"{quoted(path)} is not an executable file")
+    return path
+
+
+def become(path: str, words: list[str], environment: dict[str, str]) -> Refusal:
+    """Replace this process. Only a failure returns, as the error to raise."""
+    # Python ignores these two at start-up, without keeping what the caller had chosen.
+    ignored_by_python = _signal.SIGPIPE, _signal.SIGXFSZ
+    for number in ignored_by_python:
+        _signal.signal(number, _signal.SIG_DFL)
+    try:
+        try:
+            os.execve(path, words, environment)
+        except OSError as error:
+            if error.errno != errno.ENOEXEC or _is_binary(path):
+                raise
+            os.execve("/bin/sh", ["sh", "--", path, *words[1:]], environment)  # It has no #! line.
+    except OSError as error:
+        for number in ignored_by_python:
+            _signal.signal(number, _signal.SIG_IGN)
+        if error.errno == errno.ENOENT:
+            return NotFound(f"cannot run {quoted(path)}: it or its interpreter does not exist")
+        return NotExecutable(f"cannot run {quoted(path)}: {error.strerror}")
+
+
+def _is_binary(path: str) -> bool:
+    with open(path, "rb") as file:
+        return b"\0" in file.readline(80)

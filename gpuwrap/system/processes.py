@@ -1,0 +1,139 @@
+"""What the kernel proves about a process."""
+
+import os
+import pwd
+from collections.abc import Iterator
+from enum import Enum, auto
+from functools import cache
+from typing import NamedTuple
+
+
+class Life(Enum):
+    RUNNING = auto()
+    STOPPED = auto()
+    DEAD = auto()
+    UNSEEN = auto()
+
+    @property
+    def alive(self) -> bool:
+        return self in (Life.RUNNING, Life.STOPPED)
+
+
+class Stat(NamedTuple):
+    name: str
+    life: Life
+    start: int
+
+    @classmethod
+    def parse(cls, line: bytes) -> "Stat":
+        """Read a line of /proc/PID/stat."""
+        head, _, tail = line.rpartition(b") ")
+        fields = tail.split()
+        state, threads, start = fields[0], int(fields[17]), int(fields[19])
+        # A main thread that has exited shows as a zombie while the other threads work on.
+        if state in b"ZX" and threads <= 1:
+            life = Life.DEAD
+        else:
+            life = Life.STOPPED if state == b"T" else Life.RUNNING
+        return cls(os.fsdecode(head.partition(b"(")[2]), life, start)
+
+
+class Process(NamedTuple):
+    """A process for all time: the start time tells it from a later one with the same PID."""
+
+    pid: int
+    start: int
+    view: str
+
+    @classmethod
+    def current(cls) -> "Process":
+        return cls(os.getpid(), Stat.parse(read("self", "stat")).start, view())
+
+    @classmethod
+    def find(cls, pid: int) -> "Process | None":
+        found = stat(pid)
+        return cls(pid, found.start, view()) if found and found.life.alive else None
+
+    @property
+    def in_view(self) -> bool:
+        return self.view == view() != ""
+
+    def life(self) -> Life:
+        if not self.in_view:
+            return Life.UNSEEN
+        if found := stat(self.pid):
+            return found.life if found.start == self.start else Life.DEAD
+        try:
+            os.getpgid(self.pid)  # `hidepid` hides a process from /proc, but not from this call.
+        except ProcessLookupError:
+            return Life.DEAD
+        except PermissionError:
+            pass
+        return Life.UNSEEN
+
+
+class Boot(NamedTuple):
+    """One run of one machine's kernel."""
+
+    host: str
+    id: str
+
+    @property
+    def is_current(self) -> bool:
+        return self.id == this_boot().id
+
+    @property
+    def is_over(self) -> bool:
+        return self.host == this_boot().host and not self.is_current
+
+
+@cache
+def this_boot() -> Boot:
+    return Boot(os.uname().nodename, read("sys", "kernel/random/boot_id").decode().strip())
+
+
+@cache
+def view() -> str:
+    """The boot and namespaces that give PIDs and start times their meaning for this process.
+
+    Empty where /proc belongs to another PID namespace, and so tells nothing about our PIDs.
+    """
+    if os.readlink("/proc/self") != str(os.getpid()):
+        return ""
+    links = [f"/proc/self/ns/{kind}" for kind in ("pid", "time")]
+    return " ".join([this_boot().id, *map(os.readlink, filter(os.path.exists, links))])
+
+
+def read(entry: int | str, name: str) -> bytes:
+    """A file in /proc, or nothing if its process is gone or hidden."""
+    try:
+        with open(f"/proc/{entry}/{name}", "rb", buffering=0) as file:
+            return file.readall()
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return b""
+
+
+def stat(pid: int) -> Stat | None:
+    line = read(pid, "stat")
+    return Stat.parse(line) if line else None
+
+
+def pids() -> Iterator[int]:
+    return (int(name) for name in os.listdir("/proc") if name.isdigit())
+
+
+def real_uid(pid: int) -> int | None:
+    after = read(pid, "status").partition(b"\nUid:")[2]
+    return int(after.split()[0]) if after else None
+
+
+def sees_processes_of(uid: int) -> bool:
+    """False where `hidepid` keeps that user's processes out of our listing."""
+    return uid == os.getuid() or real_uid(1) not in (None, os.getuid()) or os.geteuid() == 0
+
+
+def user_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return f"uid {uid}"

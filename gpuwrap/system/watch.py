@@ -1,0 +1,70 @@
+"""Wait for processes that are not our children."""
+
+import os
+import select
+import time
+from contextlib import suppress
+
+from gpuwrap.system.processes import Life, Process, Stat
+
+# Only for kernels before 5.3, where nothing announces the end of another's child.
+_POLL_SECONDS = 0.1
+
+
+class Watch:
+    """A handle on one process, which no reuse of its PID can fool."""
+
+    def __init__(self, pid: int, entry: str) -> None:
+        self._stat = os.open(f"/proc/{entry}/stat", os.O_RDONLY)
+        self.pidfd: int | None = None
+        with suppress(OSError, AttributeError):  # The kernel, or this build of Python, lacks it.
+            self.pidfd = os.pidfd_open(pid)
+
+    @classmethod
+    def on_self(cls) -> "Watch":
+        """A watch to hand to a forked child."""
+        return cls(os.getpid(), "self")
+
+    @classmethod
+    def on(cls, process: Process) -> "Watch | None":
+        try:
+            watch = cls(process.pid, str(process.pid))
+        except OSError:
+            return None
+        if process.life().alive:
+            return watch
+        watch.close()
+        return None
+
+    @property
+    def descriptors(self) -> list[int]:
+        return [self._stat] if self.pidfd is None else [self._stat, self.pidfd]
+
+    def ended(self) -> bool:
+        try:
+            return Stat.parse(os.pread(self._stat, 4096, 0)).life is Life.DEAD
+        except ProcessLookupError:
+            return True
+
+    def close(self) -> None:
+        for descriptor in self.descriptors:
+            os.close(descriptor)
+
+
+def wait_for_any(watches: list[Watch], seconds: float) -> None:
+    """Return when one of the processes has ended, or after `seconds`."""
+    deadline = time.monotonic() + seconds
+    pidfds = [watch.pidfd for watch in watches if watch.pidfd is not None]
+    step = seconds if len(pidfds) == len(watches) else _POLL_SECONDS
+    while not any(watch.ended() for watch in watches):
+        left = deadline - time.monotonic()
+        if left <= 0 or wait_for_events(pidfds, min(step, left)):
+            return
+
+
+def wait_for_events(descriptors: list[int], seconds: float) -> bool:
+    """Whether one of `descriptors` became readable, or lost its other end, in time."""
+    poll = select.poll()
+    for descriptor in descriptors:
+        poll.register(descriptor, select.POLLIN)
+    return bool(poll.poll(max(seconds, 0) * 1000))
