@@ -1,0 +1,1 @@
+"""Find a lease's container again, and tell whether it has ended."""

@@ -1,0 +1,10 @@
+"""The node's shared account of who holds which card and who waits.
+
+It is a folder that every user can write to:
+
+    lock          held for each change
+    ID.wait       a place in the queue
+    ID.bell       a FIFO that the waiter sleeps on
+    ID.lease      cards that are granted
+    ID.keeper     a FIFO that is open while the lease's keeper lives
+"""

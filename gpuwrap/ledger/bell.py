@@ -1,0 +1,65 @@
+"""A bell is a FIFO that its owner keeps open for reading.
+
+That one fact lets any user, in any PID namespace, wake the owner (write a byte), tell whether it
+lives (opening fails without a reader) and sleep until it is gone (the writing end gets POLLERR).
+"""
+
+import errno
+import os
+import stat
+from contextlib import suppress
+
+from gpuwrap.ledger.folder import Folder
+
+
+def hang(folder: Folder, name: str) -> int:
+    """Make a bell and return its owner's end. The caller holds the lock."""
+    folder.remove(name)
+    os.mkfifo(name, dir_fd=folder.descriptor)
+    # Set the mode through a handle, since the umask may have left none to open it with.
+    handle = folder.open(name, os.O_PATH)
+    try:
+        if not _is_bell(handle):
+            raise OSError(errno.EEXIST, f"{name} was replaced")
+        os.chmod(f"/proc/self/fd/{handle}", 0o622)
+    finally:
+        os.close(handle)
+    # Also for writing, or it would read as closed after the first ring.
+    return folder.open(name, os.O_RDWR)
+
+
+def reach(folder: Folder, name: str) -> int | None:
+    """The ringing end of a bell, or None if its owner is gone."""
+    try:
+        descriptor = folder.open(name, os.O_WRONLY)
+    except OSError as error:
+        if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
+            raise  # Our own trouble says nothing about the owner.
+        return None
+    if _is_bell(descriptor):
+        return descriptor
+    os.close(descriptor)
+    return None
+
+
+def is_attended(folder: Folder, name: str) -> bool:
+    if (descriptor := reach(folder, name)) is not None:
+        os.close(descriptor)
+    return descriptor is not None
+
+
+def ring(folder: Folder, name: str) -> None:
+    if (descriptor := reach(folder, name)) is not None:
+        with suppress(BlockingIOError, BrokenPipeError):  # Rung enough already, or gone.
+            os.write(descriptor, b"!")
+        os.close(descriptor)
+
+
+def silence(descriptor: int) -> None:
+    with suppress(BlockingIOError):
+        os.read(descriptor, 1 << 16)
+
+
+def _is_bell(descriptor: int) -> bool:
+    status = os.fstat(descriptor)
+    return stat.S_ISFIFO(status.st_mode) and status.st_nlink <= 1

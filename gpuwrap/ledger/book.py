@@ -1,0 +1,193 @@
+"""Read and change the ledger."""
+
+import math
+import os
+import re
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import NamedTuple
+
+from gpuwrap import placement
+from gpuwrap.errors import Refusal
+from gpuwrap.ledger import bell, liveness, lock, records
+from gpuwrap.ledger.folder import Folder
+from gpuwrap.ledger.liveness import State, Verdict
+from gpuwrap.ledger.records import Lease, Waiter
+from gpuwrap.system.processes import Life
+
+_ENTRY = re.compile(r"([0-9a-f]{16})\.(lease|keeper|wait|bell|draft)")
+_RECORD_OF = {"keeper": "lease", "bell": "wait"}
+
+
+class Holding(NamedTuple):
+    lease: Lease
+    verdict: Verdict
+    kept: bool
+
+
+class Page(NamedTuple):
+    """The ledger at one moment, without whatever the kernel proves to have ended."""
+
+    holdings: list[Holding]
+    queue: list[Waiter]
+    """In order. A stopped waiter keeps its place, but is passed over."""
+    stopped: set[str]
+    damage: list[Refusal]
+    """A lease that cannot be read may hold any card."""
+    litter: list[str]
+
+    @classmethod
+    def blank(cls) -> "Page":
+        return cls([], [], set(), [], [])
+
+    @property
+    def leases(self) -> list[Lease]:
+        return [holding.lease for holding in self.holdings]
+
+    @property
+    def contenders(self) -> list[Waiter]:
+        return [waiter for waiter in self.queue if waiter.caller.id not in self.stopped]
+
+    def plan(self) -> dict[str, tuple[str, ...]]:
+        if self.damage:
+            return {}
+        return placement.plan(
+            ((lease.caller.id, lease.cards) for lease in self.leases),
+            ((waiter.caller.id, waiter.need) for waiter in self.contenders),
+        )
+
+
+class Ledger:
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+        self._known_ended: set[str] = set()
+
+    def locked(
+        self, deadline: float = math.inf, tell: Callable[[str], None] = lambda _: None
+    ) -> AbstractContextManager[None]:
+        return lock.held(self.folder, deadline, tell)
+
+    def read(self) -> Page:
+        """Every record is whole without the lock, but only under it do they all agree."""
+        page = Page.blank()
+        with self.folder.explained():
+            names = set(self.folder.names())
+            for entry in filter(None, map(_ENTRY.fullmatch, names)):
+                key, kind = entry.groups()
+                if kind == "lease":
+                    self._read_lease(key, page)
+                elif kind == "wait":
+                    self._read_waiter(key, page)
+                elif f"{key}.{_RECORD_OF.get(kind)}" not in names:
+                    page.litter.append(entry.string)
+        page.holdings.sort(key=lambda holding: holding.lease.since)
+        page.queue.sort(key=lambda waiter: waiter.place)
+        return page
+
+    def mark_ended(self, lease: Lease) -> None:
+        """Have the next sweep remove a lease that was judged outside the lock."""
+        self._known_ended.add(lease.caller.id)
+
+    def has(self, record: Lease | Waiter) -> bool:
+        return self.folder.status(record_name(record)) is not None
+
+    def flush(self, lease: Lease) -> None:
+        """Put on disk a lease whose container a reboot would start again. This is slow."""
+        if lease.container and lease.container.restarts:
+            with self.folder.explained():
+                self.folder.flush(record_name(lease))
+
+    # The rest need the lock.
+
+    def sweep(self) -> Page:
+        page = self.read()
+        self.folder.remove(*page.litter)
+        return page
+
+    def add(self, record: Lease | Waiter) -> int:
+        """Write a record with its bell, and return the owner's end of that."""
+        try:
+            self.rewrite(record)
+            return bell.hang(self.folder, bell_name(record))
+        except OSError:
+            self.remove(record)
+            raise
+
+    def rewrite(self, record: Lease | Waiter) -> None:
+        self.folder.write(record_name(record), records.encode(record))
+
+    def remove(self, record: Lease | Waiter) -> None:
+        self.folder.remove(record_name(record), bell_name(record))
+
+    def wake(self, page: Page) -> None:
+        """Ring for those who can be served now. A stopped waiter hears it when it continues."""
+        for key in [*page.plan(), *page.stopped]:
+            bell.ring(self.folder, f"{key}.bell")
+
+    def _read_lease(self, key: str, page: Page) -> None:
+        name, keeper = f"{key}.lease", f"{key}.keeper"
+        if key in self._known_ended:
+            page.litter.extend([name, keeper])
+            return
+        try:
+            data, status = self.folder.read(name)
+            if _lost_in_a_crash(data, status):
+                page.litter.extend([name, keeper])
+                return
+            lease = records.decode_lease(data, key, status.st_uid)
+        except FileNotFoundError:
+            return
+        except (OSError, ValueError) as error:
+            page.damage.append(_damage(os.path.join(self.folder.path, name), error))
+            return
+        kept = bell.is_attended(self.folder, keeper)
+        verdict = liveness.from_kernel(lease, kept=kept)
+        if verdict.state is State.ENDED:
+            page.litter.extend([name, keeper])
+        else:
+            page.holdings.append(Holding(lease, verdict, kept))
+
+    def _read_waiter(self, key: str, page: Page) -> None:
+        name, its_bell = f"{key}.wait", f"{key}.bell"
+        try:
+            data, status = self.folder.read(name)
+            waiter = records.decode_waiter(data, key, status.st_uid)
+        except (OSError, ValueError):
+            waiter = None  # It holds no card, and if it lives it will write its record again.
+        if waiter and not waiter.caller.boot.is_current and not waiter.caller.boot.is_over:
+            return  # It waits on another machine, which shares the folder.
+        if not bell.is_attended(self.folder, its_bell):
+            page.litter.extend([name, its_bell])
+        elif waiter:
+            page.queue.append(waiter)
+            if waiter.caller.process.life() is Life.STOPPED:
+                page.stopped.add(key)
+
+
+def peek(path: str) -> Page:
+    """Read the ledger at `path`, if there is one, and change nothing."""
+    return Ledger(Folder(path, create=False)).read() if os.path.lexists(path) else Page.blank()
+
+
+def record_name(record: Lease | Waiter) -> str:
+    return record.caller.id + (".lease" if isinstance(record, Lease) else ".wait")
+
+
+def bell_name(record: Lease | Waiter) -> str:
+    return record.caller.id + (".keeper" if isinstance(record, Lease) else ".bell")
+
+
+def _lost_in_a_crash(data: bytes, status: os.stat_result) -> bool:
+    """A power cut can leave a new file blank. A lease that can outlast one is flushed to disk."""
+    booted = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+    return not data.strip(b"\0") and status.st_mtime < booted
+
+
+def _damage(path: str, error: OSError | ValueError) -> Refusal:
+    if isinstance(error, records.NewerFormat):
+        return Refusal(f"cannot read the lease {path}: {error}", "Upgrade this gpuwrap.")
+    return Refusal(
+        f"the lease {path} is damaged: {error.strerror if isinstance(error, OSError) else error}",
+        "It may hold any GPU. It goes when its job ends; if that job is over, delete the file.",
+    )

@@ -1,0 +1,165 @@
+"""The state folder. Other users write here too, so nothing in it is taken on trust."""
+
+import fcntl
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from gpuwrap.console import quoted
+from gpuwrap.errors import Refusal
+
+DEFAULT_PATH = "/var/tmp/gpuwrap"
+SYSTEM_CONFIG = "/etc/gpuwrap.toml"
+LOCK = "lock"
+LARGEST_RECORD = 256 * 1024
+
+
+def locate(environment: dict[str, str], config: str = SYSTEM_CONFIG) -> str:
+    """The one place for all users. There is no fallback: two would give a card two owners."""
+    origin, path = "GPUWRAP_STATE_DIR", environment.get("GPUWRAP_STATE_DIR", "").strip()
+    if not path:
+        origin, path = f"state_dir in {config}", _configured(config)
+    if not os.path.isabs(path) or "\0" in path:
+        raise Refusal(
+            f"{origin}: {quoted(path)} is not an absolute path",
+            "Every caller must find the same folder, wherever it starts.",
+        )
+    return os.path.normpath(path)
+
+
+def _configured(config: str) -> str:
+    if not os.path.exists(config):
+        return DEFAULT_PATH
+    import tomllib
+
+    try:
+        with open(config, encoding="utf-8-sig") as file:
+            return str(tomllib.loads(file.read()).get("state_dir", DEFAULT_PATH)).strip()
+    except (OSError, ValueError) as error:
+        raise Refusal(f"cannot read {config}: {error}") from None
+
+
+class Folder:
+    def __init__(self, path: str, *, create: bool) -> None:
+        self.path = path
+        with self.explained():
+            self.descriptor = self._open(create)
+
+    @contextmanager
+    def explained(self) -> Iterator[None]:
+        """Turn any failure of the file system into a refusal."""
+        try:
+            yield
+        except OSError as error:
+            raise Refusal(
+                f"cannot use the state folder {self.path}: {error.strerror}",
+                "It must be a real folder, with free space, that every GPU user can write to.",
+            ) from None
+
+    def refresh(self) -> None:
+        """Follow the path again if the folder was deleted or moved away."""
+        with suppress(FileNotFoundError):
+            if os.path.samestat(os.stat(self.path), os.fstat(self.descriptor)):
+                return
+        stale, self.descriptor = self.descriptor, self._open(create=True)
+        os.close(stale)
+
+    def names(self) -> list[str]:
+        return os.listdir(self.descriptor)
+
+    def status(self, name: str) -> os.stat_result | None:
+        with suppress(FileNotFoundError):
+            return os.stat(name, dir_fd=self.descriptor, follow_symlinks=False)
+        return None
+
+    def open(self, name: str, flags: int) -> int:
+        """Open without following a link or blocking on a FIFO."""
+        flags |= os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
+        return os.open(name, flags, 0o600, dir_fd=self.descriptor)
+
+    def read(self, name: str) -> tuple[bytes, os.stat_result]:
+        descriptor = self.open(name, os.O_RDONLY)
+        try:
+            status = os.fstat(descriptor)
+            if not stat.S_ISREG(status.st_mode) or status.st_size > LARGEST_RECORD:
+                raise ValueError("it is not a small regular file")
+            return os.read(descriptor, status.st_size), status
+        finally:
+            os.close(descriptor)
+
+    def write(self, name: str, data: bytes) -> None:
+        """Replace a file in one step. The caller holds the lock."""
+        with self._draft(data, 0o644) as draft:
+            os.rename(draft, name, src_dir_fd=self.descriptor, dst_dir_fd=self.descriptor)
+
+    def open_lock(self) -> int:
+        try:
+            return self.open(LOCK, os.O_RDWR)
+        except FileNotFoundError:
+            # Linked into place, so that nobody finds it before it has its mode. If that fails,
+            # another caller has made the lock, and may have tidied our draft away.
+            with self._draft(b"", 0o666) as draft, suppress(FileExistsError, FileNotFoundError):
+                os.link(draft, LOCK, src_dir_fd=self.descriptor, dst_dir_fd=self.descriptor)
+            return self.open(LOCK, os.O_RDWR)
+
+    def flush(self, name: str) -> None:
+        """Make a file outlast a power cut."""
+        descriptor = self.open(name, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+        os.fsync(self.descriptor)
+
+    def remove(self, *names: str) -> None:
+        """Remove what can be removed. Whatever stays is judged again by the next reader."""
+        for name in names:
+            with suppress(OSError):
+                os.unlink(name, dir_fd=self.descriptor)
+
+    @contextmanager
+    def _draft(self, data: bytes, mode: int) -> Iterator[str]:
+        name = f"{new_id()}.draft"
+        try:
+            with open(self.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL), "wb") as file:
+                os.fchmod(file.fileno(), mode)  # Whatever the umask.
+                file.write(data)
+            yield name
+        finally:
+            self.remove(name)
+
+    def _open(self, create: bool) -> int:
+        if create and not os.path.lexists(self.path):
+            _create(self.path)
+        # Anyone could plant a link in /var/tmp. A path that someone chose may well be one.
+        no_link = os.O_NOFOLLOW if self.path == DEFAULT_PATH else 0
+        descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY | no_link)
+        with suppress(OSError):  # systemd-tmpfiles does not age a folder that is locked.
+            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        return descriptor
+
+
+def new_id() -> str:
+    return os.urandom(8).hex()
+
+
+def _create(path: str) -> None:
+    """Make the folder appear with its mode. It is not sticky: anyone may clear an ended lease."""
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    draft = f"{path}.{new_id()}"
+    os.mkdir(draft)
+    lock = os.path.join(draft, LOCK)
+    try:
+        os.chmod(draft, 0o700)
+        # With the lock inside it is never empty, so a rival's rename cannot replace it.
+        os.close(os.open(lock, os.O_CREAT | os.O_EXCL))
+        os.chmod(lock, 0o666)
+        os.chmod(draft, 0o777)
+        os.rename(draft, path)
+    except OSError:
+        with suppress(OSError):
+            os.unlink(lock)
+        os.rmdir(draft)
+        if not os.path.isdir(path):
+            raise

@@ -1,0 +1,145 @@
+"""The ledger's records, and their form on disk.
+
+They hold no arguments and no variable's value, since those may be secrets and everyone reads them.
+"""
+
+import json
+from typing import Any, NamedTuple, TypeVar
+
+from gpuwrap.containers.model import Container
+from gpuwrap.placement import Need
+from gpuwrap.system.processes import Boot, Process
+
+FORMAT = 1
+
+_T = TypeVar("_T")
+
+
+class Caller(NamedTuple):
+    """The gpuwrap call behind a record. Its process becomes the runtime's."""
+
+    id: str
+    """Also the name of the record's file."""
+    uid: int
+    """Read from the file's owner, which cannot be faked."""
+    program: str
+    boot: Boot
+    process: Process
+
+
+class Waiter(NamedTuple):
+    caller: Caller
+    need: Need
+    turn: int
+    since: int
+    """Nanoseconds since the epoch."""
+
+    @property
+    def place(self) -> tuple[int, int, str]:
+        return self.turn, self.since, self.caller.id
+
+
+class Lease(NamedTuple):
+    caller: Caller
+    cards: tuple[str, ...]
+    within: tuple[str, ...]
+    turn: int
+    since: int
+    container: Container | None
+
+
+class NewerFormat(ValueError):
+    pass
+
+
+def encode(record: Waiter | Lease) -> bytes:
+    fields = _plain(record)
+    del fields["caller"]["id"], fields["caller"]["uid"]
+    return json.dumps({"format": FORMAT, **fields}).encode() + b"\n"
+
+
+def decode_waiter(data: bytes, name: str, uid: int) -> Waiter:
+    fields = _load(data)
+    need = _get(fields, "need", dict)
+    return Waiter(
+        _caller(fields, name, uid),
+        Need(_number(need, "size"), _words(need, "candidates"), _words(need, "within")),
+        _number(fields, "turn"),
+        _number(fields, "since"),
+    )
+
+
+def decode_lease(data: bytes, name: str, uid: int) -> Lease:
+    fields = _load(data)
+    return Lease(
+        _caller(fields, name, uid),
+        _words(fields, "cards"),
+        _words(fields, "within"),
+        _number(fields, "turn"),
+        _number(fields, "since"),
+        _container(_get(fields, "container", dict)) if fields.get("container", 1) else None,
+    )
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "_asdict"):
+        return {key: _plain(field) for key, field in value._asdict().items()}
+    return value
+
+
+def _load(data: bytes) -> dict[str, Any]:
+    try:
+        fields = json.loads(data)
+    except (ValueError, RecursionError):
+        raise ValueError("it is not valid JSON") from None
+    if not isinstance(fields, dict):
+        raise ValueError("it is not a JSON object")
+    if (version := _number(fields, "format")) > FORMAT:
+        raise NewerFormat(f"it has format {version}, and this gpuwrap reads format {FORMAT}")
+    return fields
+
+
+def _caller(fields: dict[str, Any], name: str, uid: int) -> Caller:
+    caller = _get(fields, "caller", dict)
+    boot = _get(caller, "boot", dict)
+    return Caller(
+        name,
+        uid,
+        _get(caller, "program", str),
+        Boot(_get(boot, "host", str), _get(boot, "id", str)),
+        _process(_get(caller, "process", dict)),
+    )
+
+
+def _process(fields: dict[str, Any]) -> Process:
+    pid = _number(fields, "pid", range(1, 2**31))
+    return Process(pid, _number(fields, "start"), _get(fields, "view", str))
+
+
+def _container(fields: dict[str, Any]) -> Container:
+    return Container(
+        _get(fields, "runtime", str),
+        _get(fields, "place", str),
+        _get(fields, "restarts", bool),
+        _process(_get(fields, "process", dict)) if fields.get("process") else None,
+        _get(fields, "daemon_was_down", bool),
+    )
+
+
+def _get(fields: dict[str, Any], key: str, kind: type[_T]) -> _T:
+    if not isinstance(value := fields.get(key), kind):
+        raise ValueError(f"its {key} is missing or of the wrong type")
+    return value
+
+
+def _number(fields: dict[str, Any], key: str, allowed: range = range(2**63)) -> int:
+    if (value := _get(fields, key, int)) not in allowed:
+        raise ValueError(f"its {key} is out of range")
+    return value
+
+
+def _words(fields: dict[str, Any], key: str) -> tuple[str, ...]:
+    words = tuple(_get(fields, key, list))
+    if not all(isinstance(word, str) for word in words):
+        raise ValueError(f"its {key} is not a list of strings")
+    return words
