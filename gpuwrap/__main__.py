@@ -1,0 +1,3 @@
+from gpuwrap.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,76 @@
+"""gpuwrap's own options. The parser, the variables and --help all come from this table."""
+
+from gpuwrap.console import QUIET, VERBOSE, quoted
+from gpuwrap.errors import Refusal
+from gpuwrap.flags import Grammar
+
+
+class Entry:
+    """An option. One with no `value` is a switch, which gives `setting` the value `means`."""
+
+    def __init__(
+        self,
+        spelling: str,
+        summary: str,
+        *,
+        value: str = "",
+        setting: str = "",
+        means: object = True,
+    ) -> None:
+        self.spelling = spelling
+        self.letter, _, self.name = spelling.rpartition(",")
+        self.summary = summary
+        self.value = value
+        self.setting = setting
+        self.means = means
+        self.variable = "GPUWRAP_" + self.name.upper().replace("-", "_") if setting else ""
+
+
+TABLE = (
+    Entry(
+        "n,gpus",
+        "how many GPUs: a number, all, or 0 to run with none (default: the command's own GPU"
+        " flags, else 1)",
+        value="COUNT",
+        setting="request",
+    ),
+    Entry(
+        "pool",
+        "the GPUs to choose from, in place of CUDA_VISIBLE_DEVICES: indices, UUIDs or all",
+        value="LIST",
+        setting="pool",
+    ),
+    Entry(
+        "timeout",
+        "give up with status 75 after this long: 90, 10m, 1h30m (default: wait for ever)",
+        value="DURATION",
+        setting="timeout",
+    ),
+    Entry("no-wait", "give up at once if the GPUs are not free", setting="timeout", means=0),
+    Entry(
+        "pass-env",
+        "also pass matching variables into the container; repeatable",
+        value="PATTERN",
+        setting="patterns",
+    ),
+    Entry("dry-run", "print the command; take nothing and wait for nothing", setting="dry_run"),
+    Entry("q,quiet", "write only errors", setting="verbosity", means=QUIET),
+    Entry("v,verbose", "also write the pool and the grant", setting="verbosity", means=VERBOSE),
+    Entry("version", "print the version"),
+    Entry("h,help", "print this help"),
+)
+
+
+class _OwnGrammar(Grammar):
+    def unknown(self, flag: str, command: str, *, has_value: bool) -> None:
+        from difflib import get_close_matches
+
+        close = get_close_matches(flag.lstrip("-").lower()[:40], self.takes_value, n=1)
+        hint = f"Did you mean --{close[0]}? " if close else ""
+        raise Refusal(f"unknown option {quoted(flag)}", f"{hint}See gpuwrap --help.")
+
+
+GRAMMAR = _OwnGrammar(
+    " ".join(entry.spelling for entry in TABLE if not entry.value),
+    " ".join(entry.spelling for entry in TABLE if entry.value),
+)

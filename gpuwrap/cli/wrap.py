@@ -1,0 +1,55 @@
+"""`gpuwrap RUNTIME ...` and `gpuwrap exec ...`."""
+
+import os
+from importlib import import_module
+
+from gpuwrap import console, launch
+from gpuwrap.cli import settings
+from gpuwrap.errors import Refusal
+from gpuwrap.flags import Option
+from gpuwrap.runtimes import Command
+from gpuwrap.runtimes.job import Invocation, Job
+from gpuwrap.runtimes.verbs import Action
+from gpuwrap.system import handover
+
+
+def run(given: list[Option], command: Command) -> None:
+    """Become the command, or print it in a dry run."""
+    if command.action == Action.UNSUPPORTED:
+        raise Refusal(
+            f"`{command.name}` is not supported: gpuwrap could not hold GPUs for what it starts",
+            "Launch each container with `run`, or leave the prefix off if this needs no GPU.",
+        )
+    job: Job | None = None
+    if command.action == Action.LAUNCH:
+        job = import_module(f"gpuwrap.runtimes.{command.module}").Launch(command)
+    chosen = settings.gather(given, command.environment, job.variables if job else {})
+
+    if job and not job.only_help:
+        if not chosen.dry_run:
+            raise launch.run(job, chosen)
+        _print(launch.preview(job, chosen))
+    elif chosen.dry_run:
+        _print(Invocation(command.words, {}))
+    else:
+        path = handover.require(command.words[0], command.environment)
+        if command.action == Action.RESUME:
+            from gpuwrap.runtimes import resume
+
+            resume.check(command)
+        raise handover.become(path, command.words, command.environment)
+
+
+def _print(invocation: Invocation) -> None:
+    assignments = [f"{name}={_quote(value)}" for name, value in invocation.variables.items()]
+    console.report(" ".join([*assignments, *map(_quote, invocation.words)]))
+
+
+def _quote(word: str) -> str:
+    """A word as a shell reads it back, with nothing in it that a terminal would act on."""
+    import shlex
+
+    if word.replace("\n", "").replace("\t", "").isprintable():
+        return shlex.quote(word)
+    plain = {byte for byte in range(32, 127) if byte not in b"\\'"}
+    return "$'" + "".join(chr(b) if b in plain else f"\\{b:03o}" for b in os.fsencode(word)) + "'"

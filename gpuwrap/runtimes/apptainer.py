@@ -1,0 +1,108 @@
+"""`exec`, `run`, `shell` and `test`, in Apptainer and Singularity."""
+
+import csv
+import re
+
+from gpuwrap import flags
+from gpuwrap.console import quoted
+from gpuwrap.errors import Refusal
+from gpuwrap.flags import Option
+from gpuwrap.runtimes import Command, gpu_flags, tables, whitelist
+from gpuwrap.runtimes.job import CUDA, NVIDIA, Grant, Invocation, Job, amd_refusal
+from gpuwrap.system.handover import locate
+
+# Apptainer prints a notice for the old prefix alone, and Singularity does not know the new one.
+_PRODUCTS = "APPTAINER", "SINGULARITY"
+
+
+class Launch(Job):
+    def __init__(self, command: Command) -> None:
+        super().__init__(command)
+        self._options, self._payload = self._scan(tables.APPTAINER_ACTION)
+        if self._is_on("rocm"):
+            raise amd_refusal("--rocm")
+        for value in flags.values(self._options, "env"):
+            self.variables.update(_pairs(value))
+
+        found = [
+            gpu_flags.from_cdi(f"--device {quoted(value)}", value.split(","))
+            for value in flags.values(self._options, "device")
+        ]
+        found += map(gpu_flags.from_gpus, flags.values(self._options, "gpus"))
+        listed = self.variables.get(NVIDIA, "")
+        self.request, self.asks_for_all = gpu_flags.combine(list(filter(None, found)), listed)
+
+    def rewrite(self, grant: Grant, patterns: tuple[str, ...]) -> Invocation:
+        environment = self.command.environment
+        ours = {**grant.masking(same_view=not self._may_hide_cards()), **grant.variables()}
+        dropped = [option for option in self._options if self._gives_way(option, grant, ours)]
+        added = ["--nv"] if grant.cards else []
+
+        files = flags.values(self._options, "env-file") or self._from_environment("env-file")[:1]
+        if files or self.variables:
+            # Both beat the prefixed variables. The quotes keep Singularity before 3.10 from
+            # splitting a list at its commas, and later versions drop them.
+            pairs = [gpu_flags.csv_record([f"{name}={value}"]) for name, value in ours.items()]
+            added += [word for pair in pairs for word in ("--env", pair)]
+
+        overrides = dict(ours)
+        for name in whitelist.passed(environment, patterns, [*self.variables, *ours], files):
+            if not any(f"{product}ENV_{name}" in environment for product in _PRODUCTS):
+                overrides[name] = self._literal(environment[name])
+        # --nvccli reads the plain variables, and Apptainer before 1.4 warns if those differ.
+        variables = dict(ours)
+        for product in _PRODUCTS:
+            variables |= {f"{product}ENV_{name}": value for name, value in overrides.items()}
+            switches = () if grant.cards else (f"{product}_NV", f"{product}_NVCCLI")
+            variables |= {name: "" for name in switches if name in environment}
+
+        kept = flags.spell(self._options, without=dropped)
+        return Invocation([*self.command.head, *kept, *added, *self._payload], variables)
+
+    def _gives_way(self, option: Option, grant: Grant, ours: dict[str, str]) -> bool:
+        if option.name == "env":
+            return _pairs(option.value).keys() <= {CUDA, NVIDIA, *ours}
+        if option.name == "device":
+            gpus = list(map(gpu_flags.is_cdi_gpu, option.value.split(",")))
+            if any(gpus) and not all(gpus):
+                raise Refusal(
+                    f"--device {quoted(option.value)} mixes GPUs with other devices",
+                    "Give the GPUs a --device of their own.",
+                )
+            return all(gpus)
+        return option.name in ("gpus", "nv") or (option.name == "nvccli" and not grant.cards)
+
+    def _may_hide_cards(self) -> bool:
+        """With a minimal /dev, nvidia-container-cli hides cards and so renumbers the rest.
+
+        A site's configuration can turn that tool on for --nv, wherever it is installed.
+        """
+        if not any(map(self._is_on, ("contain", "containall", "compat"))):
+            return False
+        installed = locate("nvidia-container-cli", self.command.environment)
+        return self._is_on("nvccli") or installed is not None
+
+    def _literal(self, value: str) -> str:
+        """A value as it must be written, since a shell reads it inside double quotes."""
+        oci = self._is_on("oci") and not self._is_on("no-compat")
+        if oci or self._is_on("no-eval") or self._is_on("compat"):
+            return value
+        return re.sub(r"[\\$`]", r"\\\g<0>", value)
+
+    def _is_on(self, switch: str) -> bool:
+        settings = flags.values(self._options, switch)[-1:] or self._from_environment(switch)
+        return bool(settings) and settings[0] in flags.TRUE
+
+    def _from_environment(self, option: str) -> list[str]:
+        """The values that variables give an option, strongest first."""
+        names = [f"{product}_{option.upper().replace('-', '_')}" for product in _PRODUCTS]
+        return list(filter(None, (self.command.environment.get(n, "").strip() for n in names)))
+
+
+def _pairs(value: str) -> dict[str, str]:
+    """The variables in one --env: a single pair taken whole, or else a CSV record of pairs."""
+    try:
+        fields = [value.strip('"')] if value.count("=") <= 1 else next(csv.reader([value]))
+    except csv.Error:  # A bare line break, where the runtime's reader stops too.
+        fields = value.splitlines()[:1]
+    return {name: text for name, _, text in (field.partition("=") for field in fields)}

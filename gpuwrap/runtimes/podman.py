@@ -1,0 +1,36 @@
+"""`podman run`, also where Podman is installed as `docker`."""
+
+import os
+
+from gpuwrap.containers.model import Container
+from gpuwrap.containers.podman import Podman, is_remote
+from gpuwrap.errors import Refusal
+from gpuwrap.runtimes import Command, tables, verbs
+from gpuwrap.runtimes.job import Grant
+from gpuwrap.runtimes.oci import OciJob
+
+
+class Launch(OciJob):
+    grammar = tables.PODMAN_RUN
+    bare_list_names_cards = True
+
+    def __init__(self, command: Command) -> None:
+        super().__init__(command)
+        program = os.path.basename(os.path.realpath(command.path))
+        if program == "podman-remote" or is_remote(command.options, command.environment):
+            raise Refusal(
+                "Podman is in remote mode, so its GPUs may not be this machine's",
+                "Run gpuwrap there, or drop --remote, --url, --connection and CONTAINER_HOST.",
+            )
+
+    def attach(self, grant: Grant) -> tuple[list[str], dict[str, str]]:
+        # Podman's own --gpus is ignored before 5.0, and takes a count for an index since.
+        return self.attach_by_cdi(grant)
+
+    def container(self) -> Container:
+        return Container("podman", self.store().place, self.restarts)
+
+    def store(self) -> Podman:
+        global_names = verbs.PODMAN.grammar.takes_value
+        late = [option for option in self.options if option.name in global_names]
+        return Podman(self.command.path, [*self.command.options, *late], self.command.environment)

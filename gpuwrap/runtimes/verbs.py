@@ -1,0 +1,75 @@
+"""Each runtime's global options, and the subcommands that can attach a GPU."""
+
+from gpuwrap.flags import Grammar
+
+
+class Action:
+    """What gpuwrap does with a subcommand. No Enum: a pass-through has no time to load it."""
+
+    PASS = "pass"
+    LAUNCH = "launch"
+    RESUME = "resume"
+    """It starts existing containers, which is harmless unless gpuwrap gave them cards."""
+    UNSUPPORTED = "unsupported"
+
+
+class Menu:
+    def __init__(self, grammar: Grammar, verbs: "dict[str, Menu | str]") -> None:
+        self.grammar = grammar
+        self.verbs = verbs
+
+
+_HELP = Grammar("h,help")
+
+_CONTAINER_VERBS: dict[str, Menu | str] = {
+    "run": Action.LAUNCH,
+    "create": Action.UNSUPPORTED,
+    "start": Action.RESUME,
+    "restart": Action.RESUME,
+}
+
+_COMPOSE = Menu(
+    Grammar(
+        "all-resources compatibility dry-run h,help no-ansi verbose v,version",
+        "ansi env-file f,file parallel profile progress project-directory p,project-name workdir",
+    ),
+    dict.fromkeys(["create", "restart", "run", "start", "up"], Action.UNSUPPORTED),
+)
+
+DOCKER = Menu(
+    Grammar(
+        "D,debug h,help tls tlsverify v,version",
+        "config c,context H,host l,log-level tlscacert tlscert tlskey",
+    ),
+    {**_CONTAINER_VERBS, "container": Menu(_HELP, _CONTAINER_VERBS), "compose": _COMPOSE},
+)
+
+# Podman takes these anywhere, before or after a subcommand.
+PODMAN_SWITCHES = "help syslog trace transient-store"
+PODMAN_VALUED = """
+    cdi-spec-dir cgroup-manager conmon cpu-profile db-backend default-mounts-file events-backend
+    hooks-dir imagestore log-level max-workers memory-profile namespace network-backend
+    network-cmd-path network-config-dir pull-option registries-conf root runroot runtime
+    runtime-flag storage-driver storage-opt tmpdir volumepath
+"""
+
+PODMAN = Menu(
+    Grammar(
+        f"{PODMAN_SWITCHES} D,debug h,help noout r,remote v,version",
+        f"""{PODMAN_VALUED} config c,connection context H,host identity module out ssh tls-ca
+        tls-cert tls-details tls-key url""",
+    ),
+    {
+        **_CONTAINER_VERBS,
+        "container": Menu(Grammar(f"{PODMAN_SWITCHES} h,help", PODMAN_VALUED), _CONTAINER_VERBS),
+        "compose": _COMPOSE,
+    },
+)
+
+APPTAINER = Menu(
+    Grammar("build-config d,debug h,help nocolor q,quiet s,silent v,verbose version", "c,config"),
+    {
+        **dict.fromkeys(["exec", "run", "shell", "test"], Action.LAUNCH),
+        "instance": Menu(_HELP, dict.fromkeys(["run", "start"], Action.UNSUPPORTED)),
+    },
+)

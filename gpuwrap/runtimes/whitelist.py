@@ -1,0 +1,81 @@
+"""Which of the caller's variables follow a job into its container."""
+
+import os
+import re
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+from gpuwrap.errors import Refusal
+
+DEFAULT = (
+    "CUBLAS_WORKSPACE_CONFIG",
+    "CUDA_CACHE_DISABLE",
+    "CUDA_CACHE_MAXSIZE",
+    "CUDA_DEVICE_MAX_CONNECTIONS",
+    "CUDA_LAUNCH_BLOCKING",
+    "CUDA_MODULE_LOADING",
+    "NCCL_*",
+    "NVIDIA_DRIVER_CAPABILITIES",
+    "NVIDIA_TF32_OVERRIDE",
+    "PYTORCH_ALLOC_CONF",
+    "PYTORCH_CUDA_ALLOC_CONF",
+    "TF_FORCE_GPU_ALLOW_GROWTH",
+    "TORCH_NCCL_*",
+    "XLA_CLIENT_MEM_FRACTION",
+    "XLA_PYTHON_CLIENT_*",
+)
+# These describe the host's view of the cards or gpuwrap's own call, so no pattern passes them.
+_NEVER = ("*_VISIBLE_DEVICES", "GPUWRAP_*", "APPTAINERENV_*", "SINGULARITYENV_*")
+_LARGEST_ENV_FILE = 16 << 20
+
+
+def parse(text: str, origin: str) -> tuple[str, ...]:
+    patterns = tuple(text.replace(",", " ").split())
+    if not patterns or not all(re.fullmatch(r"[\w*?!\[\]-]+", each) for each in patterns):
+        # The text is not quoted back: NAME=secret is the likely mistake.
+        raise Refusal(
+            f"{origin} takes the names of variables, without values",
+            "Give a name such as HF_TOKEN, or a pattern such as 'WANDB_*'.",
+        )
+    return patterns
+
+
+def passed(
+    environment: dict[str, str], patterns: tuple[str, ...], own: Iterable[str], files: list[str]
+) -> list[str]:
+    """The variables to pass, less those that the command's `own` options or env `files` set."""
+
+    def wanted(name: str) -> bool:
+        if not (name.isascii() and name.isidentifier()) or _matches(name, _NEVER):
+            return False
+        # NCCL_ROOT, NCCL_TOPO_FILE and their like name paths that the container does not have.
+        by_default = _matches(name, DEFAULT) and "/" not in environment[name]
+        return by_default or _matches(name, patterns)
+
+    names = set(filter(wanted, environment)).difference(own)
+    for path in files if names else ():
+        if (in_file := _names_in(path)) is not None:
+            names -= in_file
+        else:  # It may set any of them, and only the user's own patterns justify overriding it.
+            names = {name for name in names if _matches(name, patterns)}
+    return sorted(names)
+
+
+def _matches(name: str, patterns: tuple[str, ...]) -> bool:
+    # Most patterns need no regular expression, and compiling one costs more than the whole scan.
+    return any(
+        fnmatchcase(name, pattern)
+        for pattern in patterns
+        if name.startswith(pattern.partition("*")[0]) or "?" in pattern or "[" in pattern
+    )
+
+
+def _names_in(path: str) -> set[str] | None:
+    """The variables that an env file sets. A pipe is not read, since it can be read only once."""
+    try:
+        if not os.path.isfile(path) or os.path.getsize(path) > _LARGEST_ENV_FILE:
+            return None
+        with open(path, encoding="utf-8-sig", errors="replace") as file:
+            return {line.partition("=")[0].strip().removeprefix("export ").strip() for line in file}
+    except OSError:
+        return None
