@@ -77,7 +77,7 @@ def next_turn(served: Sequence[int], waiting: Sequence[int], own: Sequence[int])
     A user's requests take successive turns, starting after the one now being served. So one
     person's single job goes after the next of another's 500, not after the last.
     """
-    return max([min(waiting, default=0), *served, *own]) + 1
+    return max([min(waiting, default=1) - 1, *served, *own]) + 1
 
 
 def _never(fault: str, pool: Pool) -> Refusal:

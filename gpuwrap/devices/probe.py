@@ -19,18 +19,18 @@ from gpuwrap.system.watch import wait_for_events
 LIMIT_SECONDS = 30
 
 
-def discover(meanwhile: Callable[[], object] = lambda: None, limit: int = LIMIT_SECONDS) -> Node:
+def discover(meanwhile: Callable[[], object] = lambda: None) -> Node:
     """Return the node's cards. `meanwhile` runs while the child is at work."""
     answers, to_parent = os.pipe()
-    child = children.fork(lambda: _answer(to_parent, limit), keep=[to_parent])
+    child = children.fork(lambda: _answer(to_parent), keep=[to_parent])
     os.close(to_parent)
     meanwhile()
     with open(answers, "rb", buffering=0) as pipe:
         pipe.read(1)
-        if not wait_for_events([answers], limit):
+        if not wait_for_events([answers], LIMIT_SECONDS):
             # Not reaped: a process stuck inside the driver may never die.
             os.kill(child, signal.SIGKILL)
-            raise _unusable(f"gave no answer in {limit} seconds")
+            raise _unusable(f"gave no answer in {LIMIT_SECONDS} seconds")
         message = pipe.readall()
     children.reap(child)
     if not message:
@@ -41,7 +41,7 @@ def discover(meanwhile: Callable[[], object] = lambda: None, limit: int = LIMIT_
     return Node(tuple(map(Device._make, answer["devices"])), answer["has_driver"])
 
 
-def _answer(pipe: int, limit: int) -> None:
+def _answer(pipe: int) -> None:
     answer: dict[str, Any]
     try:
         try:
@@ -49,7 +49,7 @@ def _answer(pipe: int, limit: int) -> None:
         finally:
             # The limit runs from here: when hundreds start at once, the imports alone are slow.
             os.write(pipe, b".")
-        signal.alarm(2 * limit)  # In case the parent is killed first.
+        signal.alarm(2 * LIMIT_SECONDS)  # In case the parent is killed first.
         node = nvidia.discover()
         answer = {"devices": list(map(tuple, node.devices)), "has_driver": node.has_driver}
     except Refusal as refusal:

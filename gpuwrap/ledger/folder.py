@@ -35,9 +35,11 @@ def _configured(config: str) -> str:
 
     try:
         with open(config, encoding="utf-8-sig") as file:
-            return str(tomllib.loads(file.read()).get("state_dir", DEFAULT_PATH)).strip()
+            table = tomllib.loads(file.read())
     except (OSError, ValueError) as error:
         raise Refusal(f"cannot read {config}: {error}") from None
+    settings = {key.lower().replace("-", "_"): value for key, value in table.items()}
+    return str(settings.get("state_dir", DEFAULT_PATH)).strip()
 
 
 class Folder:

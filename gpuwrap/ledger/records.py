@@ -77,7 +77,7 @@ def decode_lease(data: bytes, name: str, uid: int) -> Lease:
         _words(fields, "within"),
         _number(fields, "turn"),
         _number(fields, "since"),
-        _container(_get(fields, "container", dict)) if fields.get("container", 1) else None,
+        None if _is_null(fields, "container") else _container(_get(fields, "container", dict)),
     )
 
 
@@ -121,7 +121,7 @@ def _container(fields: dict[str, Any]) -> Container:
         _get(fields, "runtime", str),
         _get(fields, "place", str),
         _get(fields, "restarts", bool),
-        _process(_get(fields, "process", dict)) if fields.get("process") else None,
+        None if _is_null(fields, "process") else _process(_get(fields, "process", dict)),
         _get(fields, "daemon_was_down", bool),
     )
 
@@ -130,6 +130,10 @@ def _get(fields: dict[str, Any], key: str, kind: type[_T]) -> _T:
     if not isinstance(value := fields.get(key), kind):
         raise ValueError(f"its {key} is missing or of the wrong type")
     return value
+
+
+def _is_null(fields: dict[str, Any], key: str) -> bool:
+    return key in fields and fields[key] is None
 
 
 def _number(fields: dict[str, Any], key: str, allowed: range = range(2**63)) -> int:

@@ -1,7 +1,6 @@
 """`exec`, `run`, `shell` and `test`, in Apptainer and Singularity."""
 
 import csv
-import re
 
 from gpuwrap import flags
 from gpuwrap.console import quoted
@@ -13,6 +12,8 @@ from gpuwrap.system.handover import locate
 
 # Apptainer prints a notice for the old prefix alone, and Singularity does not know the new one.
 _PRODUCTS = "APPTAINER", "SINGULARITY"
+# Their shell unescapes a run of backslashes twice, unless an empty expansion breaks it up.
+_ESCAPES = str.maketrans({"$": r"\$", "`": r"\`", "\\": r"\\${_:+}"})
 
 
 class Launch(Job):
@@ -87,7 +88,7 @@ class Launch(Job):
         oci = self._is_on("oci") and not self._is_on("no-compat")
         if oci or self._is_on("no-eval") or self._is_on("compat"):
             return value
-        return re.sub(r"[\\$`]", r"\\\g<0>", value)
+        return value.translate(_ESCAPES)
 
     def _is_on(self, switch: str) -> bool:
         settings = flags.values(self._options, switch)[-1:] or self._from_environment(switch)
