@@ -1,0 +1,167 @@
+import functools
+import importlib.util
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+from rig import driver, require, runtimes
+from rig.machine import Machine
+from rig.processes import is_root
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and os.environ.get("CI") and not item.get_closest_marker("gpu"):
+        report.outcome = "failed"
+        report.longrepr = f"in CI only tests that need a real GPU may skip: {report.longrepr[2]}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def new_folder():
+    """Folders with short paths, for sockets, that other users can enter."""
+    os.umask(0o022)
+    top = tempfile.mkdtemp(prefix="gw-", dir="/tmp")
+    os.chmod(top, 0o755)
+
+    def make():
+        folder = Path(tempfile.mkdtemp(dir=top))
+        folder.chmod(0o755)
+        return folder
+
+    yield make
+    shutil.rmtree(top, ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def library(new_folder):
+    return functools.cache(lambda: driver.build(new_folder()))
+
+
+@pytest.fixture
+def bare_machine(new_folder, library):
+    """A node with whatever driver this machine really has."""
+    machine = Machine(new_folder(), library)
+    yield machine
+    machine.close()
+
+
+@pytest.fixture
+def driverless(bare_machine):
+    present = any(map(os.path.exists, ["/dev/nvidiactl", "/dev/kfd", "/dev/dxg"]))
+    require(not present, "this machine has a real GPU driver")
+    return bare_machine
+
+
+@pytest.fixture
+def machine(bare_machine):
+    bare_machine.cards(runtimes.CARDS)
+    return bare_machine
+
+
+@pytest.fixture
+def one_card(machine):
+    machine.environment["CUDA_VISIBLE_DEVICES"] = "0"
+    return machine
+
+
+@pytest.fixture(scope="session")
+def root_folder(new_folder):
+    return runtimes.make_root(new_folder())
+
+
+@pytest.fixture(scope="session")
+def docker_daemon(new_folder, root_folder):
+    daemon = runtimes.Docker(new_folder(), root_folder)
+    yield daemon
+    daemon.stop()
+
+
+@pytest.fixture(scope="session")
+def podman_store(new_folder, root_folder):
+    return runtimes.Podman(new_folder(), root_folder)
+
+
+def _use(machine, engine):
+    machine.environment |= engine.environment
+    yield engine
+    machine.close()
+    engine.clear()
+
+
+@pytest.fixture
+def docker(machine, docker_daemon):
+    yield from _use(machine, docker_daemon)
+
+
+@pytest.fixture
+def podman(machine, podman_store):
+    yield from _use(machine, podman_store)
+
+
+@pytest.fixture(scope="session")
+def apptainer(root_folder):
+    return runtimes.Apptainer("apptainer", root_folder)
+
+
+@pytest.fixture(scope="session")
+def singularity(root_folder):
+    return runtimes.Apptainer("singularity", root_folder)
+
+
+@pytest.fixture(params=["docker", "podman"])
+def engine(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["apptainer", "singularity"])
+def hpc_runtime(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["docker", "podman", "apptainer", "singularity"])
+def runtime(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def public_python(new_folder):
+    """The system's Python and a copy of gpuwrap, since ours may be under a private home."""
+    require(is_root(), "acting as other users needs root")
+    python = "/usr/bin/python3"
+    recent = os.path.exists(python) and subprocess.call([python, "-c", "import tomllib"]) == 0
+    require(recent, f"other users need Python 3.11 as {python}")
+    folder = new_folder()
+    packages = "certifi charset_normalizer docker filelock gpuwrap idna pynvml requests urllib3"
+    for spec in map(importlib.util.find_spec, packages.split()):
+        if spec.submodule_search_locations:
+            shutil.copytree(spec.submodule_search_locations[0], folder / spec.name)
+        else:
+            shutil.copy(spec.origin, folder)
+    subprocess.run(["chmod", "-R", "a+rX", folder], check=True)
+    subprocess.run([python, "-m", "compileall", "-q", folder], check=True)
+    return python, folder
+
+
+@pytest.fixture
+def user(machine, public_python):
+    """Options for `machine.run` and its like that make the caller another user."""
+    python, folder = public_python
+    machine.program = [python, "-m", "gpuwrap"]
+    machine.environment["PYTHONPATH"] = str(folder)
+    machine.folder.chmod(0o1777)
+    return lambda uid, umask=0o022: {"user": uid, "group": uid, "extra_groups": [], "umask": umask}
+
+
+@pytest.fixture(scope="session")
+def unshare():
+    works = is_root() and subprocess.call(["unshare", "--mount", "--pid", "--fork", "true"]) == 0
+    require(works, "making namespaces needs root")

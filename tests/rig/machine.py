@@ -1,0 +1,131 @@
+"""One test's own node: its cards, its state folder and its processes."""
+
+import json
+import os
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from rig import driver
+from rig.processes import PATIENCE, Running, eventually, kill, state
+
+GPUWRAP = str(Path(sys.executable).with_name("gpuwrap"))
+HOLD = ["sh", "-c", 'echo "$GPUWRAP_GRANTED"; read line; exit 0']
+"""A job that names its cards, then runs until its input ends."""
+SHOW = ["sh", "-c", 'echo "$GPUWRAP_GRANTED"']
+
+
+class Machine:
+    def __init__(self, folder, library):
+        self.folder = folder
+        self.state = folder / "state"
+        self.program = [GPUWRAP]
+        self.environment = {
+            "PATH": os.environ["PATH"],
+            "HOME": str(folder),
+            "LANG": "C.UTF-8",
+            "GPUWRAP_STATE_DIR": str(self.state),
+        }
+        self._library = library
+        self._started = []
+
+    def cards(self, cards, library=None, **facts):
+        """Install the stand-in driver, with this many healthy cards or with those described."""
+        cards = list(map(driver.card, range(cards))) if isinstance(cards, int) else cards
+        folder = self.folder / ("other-driver" if library else "driver")
+        driver.install(library or self._library(), folder, cards, **facts)
+        self.environment["LD_LIBRARY_PATH"] = str(folder)
+
+    def command(self, words, env=None, **options):
+        """Run any command on this node to its end. A variable given as None is unset."""
+        options = {"text": True, "cwd": self.folder, **options}
+        if "input" not in options:
+            options.setdefault("stdin", subprocess.DEVNULL)
+        words = [word if isinstance(word, bytes) else str(word) for word in words]
+        return subprocess.run(
+            words, env=self._env(env), capture_output=True, timeout=PATIENCE, check=False, **options
+        )
+
+    def spawn(self, words, env=None, **options):
+        self._started.append(Running(words, env=self._env(env), cwd=self.folder, **options))
+        return self._started[-1]
+
+    def run(self, *words, **options):
+        return self.command([*self.program, *words], **options)
+
+    def start(self, *words, **options):
+        return self.spawn([*self.program, *words], **options)
+
+    def output(self, *words, **options):
+        result = self.run(*words, **options)
+        assert result.returncode == 0, result.stderr
+        return result.stdout.strip()
+
+    def variables(self, *words, **options):
+        """The environment of `gpuwrap WORDS env`."""
+        lines = self.output(*words, "env", **options).splitlines()
+        return dict(line.split("=", 1) for line in lines if "=" in line)
+
+    def refusal(self, *words, status=125, **options):
+        """The one message with which gpuwrap refuses a command."""
+        result = self.run(*words, **options)
+        assert (result.returncode, result.stdout) == (status, ""), result.stderr
+        assert result.stderr.startswith("gpuwrap: "), result.stderr
+        assert "\ngpuwrap: " not in result.stderr and "Traceback" not in result.stderr
+        return result.stderr
+
+    def hold(self, *options, **more):
+        """Start a job on the host, and return once it has its cards."""
+        holder = self.start(*options, "exec", *HOLD, **more)
+        holder.granted = holder.line()
+        return holder
+
+    def queue(self, *options, **more):
+        """Start a job on the host, and return once it waits."""
+        return self.start(*options, "exec", *HOLD, **more).queued()
+
+    def is_free(self, *options, **more):
+        result = self.run("--no-wait", *options, "exec", "true", **more)
+        assert result.returncode in (0, 75), result.stderr
+        return result.returncode == 0
+
+    def leases(self):
+        found = {}
+        for path in self.state.glob("*.lease"):
+            with suppress(FileNotFoundError):
+                found[path] = json.loads(path.read_text())
+        return found
+
+    def edit_lease(self, change):
+        ((path, lease),) = self.leases().items()
+        change(lease)
+        path.write_text(json.dumps(lease))
+
+    def is_clean(self):
+        return not self.state.exists() or os.listdir(self.state) == ["lock"]
+
+    def keepers(self):
+        """The keepers that this test's calls have left."""
+        mark = f"GPUWRAP_STATE_DIR={self.state}\0".encode()
+        found = []
+        for process in Path("/proc").glob("[0-9]*"):
+            with suppress(OSError):
+                named = (process / "comm").read_text() == "gpuwrap-keeper\n"
+                if named and mark in (process / "environ").read_bytes():
+                    found.append(int(process.name))
+        return [pid for pid in found if state(pid) != "Z"]
+
+    def keeper(self):
+        return eventually(lambda: len(found := self.keepers()) == 1 and found[0])
+
+    def close(self):
+        for process in self._started:
+            process.end()
+        for keeper in self.keepers():
+            with suppress(ProcessLookupError):
+                kill(keeper)
+
+    def _env(self, changes):
+        merged = {**self.environment, **(changes or {})}
+        return {name: str(value) for name, value in merged.items() if value is not None}

@@ -1,0 +1,89 @@
+"""Start real processes, and wait for what they say."""
+
+import os
+import select
+import signal
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+
+PATIENCE = 60
+
+
+class Running(subprocess.Popen):
+    """A process in its own session, with pipes for all three streams."""
+
+    def __init__(self, words, **options):
+        streams = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+        options = {**streams, "bufsize": 0, "start_new_session": True, **options}
+        super().__init__(list(map(str, words)), **options)
+
+    def line(self):
+        return read_until(self.stdout.fileno(), b"\n").strip()
+
+    def says(self, text):
+        return read_until(self.stderr.fileno(), text.encode())
+
+    def queued(self):
+        self.says("waiting for")
+        return self
+
+    def has_printed(self):
+        return bool(select.select([self.stdout], [], [], 0)[0])
+
+    def finish(self):
+        """Close its input, which ends a holder, and return its status."""
+        self.stdin.close()
+        return self.wait(PATIENCE)
+
+    def end(self):
+        if self.poll() is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self.pid, signal.SIGKILL)
+        self.wait(PATIENCE)
+        for stream in self.stdin, self.stdout, self.stderr:
+            if stream:
+                stream.close()
+
+
+def read_until(descriptor, wanted):
+    seen = b""
+    while wanted not in seen:
+        assert select.select([descriptor], [], [], PATIENCE)[0], f"no {wanted} after {seen}"
+        byte = os.read(descriptor, 1)
+        assert byte, f"the stream ended with no {wanted}, after {seen}"
+        seen += byte
+    return seen.decode()
+
+
+def eventually(condition):
+    """Wait for a state that announces itself by no event."""
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+    return result
+
+
+def state(pid):
+    """The kernel's letter for a process. Z also stands for one that is gone."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0]
+    except OSError:
+        return "Z"
+
+
+def kill(*pids):
+    for pid in pids:
+        os.kill(pid, signal.SIGKILL)
+    eventually(lambda: all(state(pid) == "Z" for pid in pids))
+
+
+def stop(pid):
+    os.kill(pid, signal.SIGSTOP)
+    eventually(lambda: state(pid) == "T")
+
+
+def is_root():
+    return os.geteuid() == 0

@@ -1,0 +1,27 @@
+"""Read and rewrite a command line without running anything."""
+
+import shlex
+from importlib import import_module
+
+from gpuwrap import runtimes
+from gpuwrap.devices.model import Device
+from gpuwrap.runtimes.job import Grant
+
+CARDS = (
+    Device("GPU-b", 1, minor=5, number_is_certain=True),
+    Device("GPU-d", 3, minor=0, number_is_certain=True),
+)
+
+
+def command(line, **environment):
+    words = shlex.split(line) if isinstance(line, str) else line
+    return runtimes.read(words, {"PATH": "/nowhere", "DOCKER_CONFIG": "/nowhere", **environment})
+
+
+def job(line, **environment):
+    read = command(line, **environment)
+    return import_module(f"gpuwrap.runtimes.{read.module}").Launch(read)
+
+
+def rewritten(line, cards=2, **environment):
+    return job(line, **environment).rewrite(Grant(CARDS[:cards], "L" if cards else ""), ())

@@ -1,0 +1,200 @@
+"""Private instances of the real runtimes, each in a temporary folder of its own."""
+
+import json
+import os
+import shutil
+import stat
+import subprocess
+import tarfile
+
+from rig import driver, require
+from rig.processes import PATIENCE, eventually, is_root
+
+IMAGE = "localhost/gpuwrap-test"
+CARDS = 4
+
+
+def make_root(folder):
+    """The smallest root folder that all three runtimes accept."""
+    busybox = shutil.which("busybox")
+    static = busybox and subprocess.run(["ldd", busybox], capture_output=True, check=False)
+    require(static and static.returncode != 0, "the test image needs a static busybox")
+    for name in "bin", "dev", "etc", "proc", "shared", "sys", "tmp", "usr/bin", "var/tmp":
+        (folder / name).mkdir(parents=True)
+    shutil.copy(busybox, folder / "bin/busybox")
+    for applet in set(subprocess.check_output([busybox, "--list"], text=True).split()) - {
+        "busybox"
+    }:
+        (folder / "bin" / applet).symlink_to("busybox")
+    (folder / "etc/passwd").write_text("root:x:0:0::/:/bin/sh\n")
+    (folder / "etc/group").write_text("root:x:0:\n")
+    return folder
+
+
+def script(path, text):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{text}\n")
+    path.chmod(0o755)
+    return path
+
+
+class Engine:
+    """Docker or Podman."""
+
+    image = IMAGE
+
+    def __call__(self, *words, check=True):
+        """Use the runtime directly, without gpuwrap."""
+        result = subprocess.run(
+            [self.name, *map(str, words)],
+            env={"PATH": os.environ["PATH"], **self.environment},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=PATIENCE,
+            check=False,
+        )
+        assert result.returncode == 0 or not check, result.stderr
+        return result.stdout.strip()
+
+    def launch(self, *options):
+        """The words of a launch, up to and including the image."""
+        return [self.name, "run", "--network=none", *options, self.image]
+
+    def gpu_launch(self, shared):
+        return self.launch("--rm", "-i", "--gpus", "all", "-v", f"{shared}:/shared")
+
+    def inspect(self, name):
+        return json.loads(self("container", "inspect", name))[0]
+
+    def containers(self):
+        return self("ps", "--all", "--quiet").split()
+
+    def clear(self):
+        if containers := self.containers():
+            at_once = ["--time=0"] if self.name == "podman" else []
+            self("rm", "--force", *at_once, *containers, check=False)
+
+    def _import(self, root, folder):
+        with tarfile.open(folder / "image.tar", "w") as archive:
+            archive.add(root, ".")
+        # As CUDA's images do, and as some careless ones do.
+        settings = "ENV NVIDIA_VISIBLE_DEVICES=all", "ENV CUDA_VISIBLE_DEVICES=7"
+        self("import", *(f"--change={each}" for each in settings), folder / "image.tar", IMAGE)
+
+
+class Docker(Engine):
+    name = "docker"
+
+    def __init__(self, folder, root):
+        path = os.environ["PATH"] + ":/usr/sbin:/sbin"
+        require(shutil.which("docker") and shutil.which("dockerd", path=path), "Docker is absent")
+        require(is_root(), "a private Docker daemon needs root")
+        self.socket = folder / "sock"
+        self.environment = {"DOCKER_HOST": f"unix://{self.socket}"}
+        self._folder = folder
+        # With a hook of this name the daemon accepts --gpus, and sets the variable that it reads.
+        hook = script(folder / "bin/nvidia-container-runtime-hook", "cat >/dev/null")
+        self._path = f"{hook.parent}:{path}"
+        runtimes = {"nvidia": {"path": shutil.which("runc", path=path)}}
+        (folder / "daemon.json").write_text(json.dumps({"runtimes": runtimes}))
+        self.start()
+        self._import(root, folder)
+
+    def start(self):
+        folder = self._folder
+        options = {
+            "host": self.environment["DOCKER_HOST"],
+            "data-root": folder / "data",
+            "exec-root": folder / "exec",
+            "pidfile": folder / "pid",
+            "config-file": folder / "daemon.json",
+            "bridge": "none",
+            **dict.fromkeys(["iptables", "ip-forward", "ip-masq"], "false"),
+        }
+        with open(folder / "log", "a") as log:
+            self._daemon = subprocess.Popen(
+                ["dockerd", *(f"--{name}={value}" for name, value in options.items())],
+                env={"PATH": self._path},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+        eventually(lambda: self._daemon.poll() is not None or self("ps", check=False))
+        log = (folder / "log").read_text()
+        require(self._daemon.poll() is None, f"dockerd does not start here: {log[-300:]}")
+
+    def stop(self):
+        self._daemon.terminate()
+        self._daemon.wait(PATIENCE)
+
+
+class Podman(Engine):
+    name = "podman"
+
+    def __init__(self, folder, root):
+        require(shutil.which("podman"), "Podman is absent")
+        require(is_root(), "Podman's stand-in device nodes need root")
+        version = subprocess.check_output(["podman", "--version"], text=True).split()[-1]
+        require(int(version.split(".")[0]) >= 5, "a private CDI folder needs Podman 5")
+        self.environment = {
+            "HOME": str(folder),
+            "CONTAINERS_CONF": str(folder / "containers.conf"),
+            "CONTAINERS_STORAGE_CONF": str(folder / "storage.conf"),
+            "PODMAN_IGNORE_CGROUPSV1_WARNING": "1",
+        }
+        files = {
+            "containers.conf": f"""
+                [containers]
+                netns = "none"
+                default_ulimits = ["nofile=1024:1024", "nproc=4096:4096"]
+                [engine]
+                runtime = "runc"
+                cgroup_manager = "cgroupfs"
+                events_logger = "file"
+                lock_type = "file"
+                tmp_dir = "{folder}/tmp"
+                cdi_spec_dirs = ["{folder}/cdi"]
+            """,
+            "storage.conf": f"""
+                [storage]
+                driver = "vfs"
+                runroot = "{folder}/run"
+                graphroot = "{folder}/graph"
+            """,
+            ".config/containers/policy.json": '{"default": [{"type": "insecureAcceptAnything"}]}',
+            "cdi/nvidia.json": json.dumps(_cdi_spec(folder)),
+        }
+        for name, text in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_text(text)
+        self._import(root, folder)
+
+
+def _cdi_spec(folder):
+    """Each card is a copy of the null device, so that hiding can be seen from inside."""
+    devices = []
+    for card in map(driver.card, range(CARDS)):
+        node = folder / f"nvidia{card['minor']}"
+        os.mknod(node, stat.S_IFCHR | 0o666, os.makedev(1, 3))
+        edits = {"deviceNodes": [{"path": f"/dev/{node.name}", "hostPath": str(node)}]}
+        devices.append({"name": card["uuid"], "containerEdits": edits})
+    return {"cdiVersion": "0.6.0", "kind": "nvidia.com/gpu", "devices": devices}
+
+
+class Apptainer:
+    """Apptainer or Singularity, running a plain folder."""
+
+    def __init__(self, name, root):
+        require(shutil.which(name), f"{name} is absent")
+        self.name = name
+        self.image = str(root)
+        self.environment = {}
+        trial = subprocess.run([*self.launch(), "true"], capture_output=True, check=False)
+        require(trial.returncode == 0, f"{name} cannot run a container here: {trial.stderr}")
+
+    def launch(self, *options, verb="exec"):
+        return [self.name, "--silent", verb, "--userns", *options, self.image]
+
+    def gpu_launch(self, shared):
+        return self.launch("--nv", "-B", f"{shared}:/shared")

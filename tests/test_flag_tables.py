@@ -1,0 +1,39 @@
+"""The flag tables agree with the installed runtimes' own --help."""
+
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+from rig import require
+
+from gpuwrap.runtimes import tables, verbs
+
+ACTIONS = [(verb, tables.APPTAINER_ACTION) for verb in ("exec", "run", "shell", "test")]
+RESUMES = [("start", tables.START), ("restart", tables.RESTART)]
+TABLES = {
+    "docker": [("", verbs.DOCKER.grammar), ("run", tables.DOCKER_RUN), *RESUMES],
+    "podman": [("", verbs.PODMAN.grammar), ("run", tables.PODMAN_RUN), *RESUMES],
+    "apptainer": [("", verbs.APPTAINER.grammar), *ACTIONS],
+    "singularity": [("", verbs.APPTAINER.grammar), *ACTIONS],
+}
+# One space after the name comes a value's type; a description is further off.
+FLAG = re.compile(r"^ {2}(?:-(\w), | {4})--([\w-]+)( \S)?", re.MULTILINE)
+
+
+@pytest.mark.parametrize("program", TABLES)
+def test_every_documented_flag_is_in_the_table(program):
+    folders = os.environ["PATH"].split(":")
+    installed = {os.path.realpath(p) for f in folders if (p := shutil.which(program, path=f))}
+    require(installed, f"{program} is absent")
+    for path in installed:
+        for verb, grammar in TABLES[program]:
+            shown = subprocess.run([path, *verb.split(), "--help"], capture_output=True, check=True)
+            documented = FLAG.findall((shown.stdout + shown.stderr).decode())
+            assert documented, f"found no flags in `{path} {verb} --help`"
+            for letter, name, value in documented:
+                where = f"--{name} of `{path} {verb}`"
+                assert grammar.takes_value.get(name) == bool(value), where
+                if letter:
+                    assert grammar.takes_value[grammar.short[letter]] == bool(value), where

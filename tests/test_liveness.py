@@ -1,0 +1,106 @@
+"""Judging a lease on the host from the kernel's own facts."""
+
+import fcntl
+import os
+import sys
+
+import pytest
+from rig.driver import uuid
+from rig.machine import GPUWRAP, HOLD
+from rig.processes import eventually, kill, state, stop
+
+
+@pytest.fixture
+def unkept(one_card):
+    """A job whose keeper is dead."""
+    holder = one_card.hold()
+    kill(one_card.keeper())
+    return holder
+
+
+def test_a_running_or_stopped_job_holds_its_card(one_card, unkept):
+    assert not one_card.is_free()
+    stop(unkept.pid)
+    assert not one_card.is_free()
+
+
+def test_a_zombie_is_dead(one_card, unkept):
+    kill(unkept.pid)
+    assert os.path.exists(f"/proc/{unkept.pid}")
+    assert one_card.is_free()
+
+
+def test_a_job_whose_main_thread_has_left_is_alive(one_card):
+    program = (
+        "import ctypes, sys, threading;"
+        "threading.Thread(target=sys.stdin.read).start(); ctypes.CDLL(None).pthread_exit(0)"
+    )
+    job = one_card.start("exec", sys.executable, "-c", program)
+    eventually(lambda: state(job.pid) == "Z")
+    assert not one_card.is_free()
+
+
+def test_a_reused_pid_is_not_the_job(one_card, unkept):
+    one_card.edit_lease(lambda lease: lease["caller"]["process"].update(start=1))
+    assert one_card.is_free()
+
+
+def test_a_reboot_ends_the_lease(one_card, unkept):
+    def reboot(lease):
+        lease["caller"]["boot"]["id"] = lease["caller"]["process"]["view"] = "an earlier boot"
+
+    one_card.edit_lease(reboot)
+    assert one_card.is_free()
+
+
+def test_another_host_proves_nothing(one_card, unkept):
+    def move(lease):
+        lease["caller"]["boot"] = {"host": "node7", "id": "its boot"}
+        lease["caller"]["process"]["view"] = "its boot"
+
+    kill(unkept.pid)
+    one_card.edit_lease(move)
+    assert not one_card.is_free()
+    assert "cannot be seen from here (node7)" in one_card.output("status")
+
+
+@pytest.mark.parametrize("proc", [["--mount-proc"], []], ids=["own proc", "the host's proc"])
+def test_a_caller_in_another_pid_namespace_cannot_free_a_card(one_card, unkept, unshare, proc):
+    words = ["unshare", "--pid", "--fork", *proc, GPUWRAP, "--no-wait", "exec", "true"]
+    assert one_card.command(words).returncode == 75
+
+
+def test_a_job_in_another_pid_namespace_is_released_by_its_keeper(one_card, unshare):
+    init = ["unshare", "--pid", "--fork", "--mount-proc", "sh", "-c", '"$@"; sleep 600', "sh"]
+    job = one_card.spawn([*init, GPUWRAP, "exec", *HOLD])
+    job.line()
+    waiter = one_card.queue()
+    job.stdin.close()
+    assert waiter.line() == uuid(0)
+
+
+def test_the_keeper_works_without_pidfd(one_card):
+    old_kernel = "import os, sys, gpuwrap.cli; del os.pidfd_open; sys.exit(gpuwrap.cli.main())"
+    one_card.program = [sys.executable, "-c", old_kernel]
+    holder = one_card.hold()
+    assert not one_card.is_free()
+    holder.finish()
+    eventually(one_card.is_clean)
+
+
+def test_the_keeper_holds_nothing_of_the_callers_and_no_driver(one_card):
+    one_card.hold()
+    keeper = one_card.keeper()
+    held = [os.readlink(f"/proc/{keeper}/fd/{fd}") for fd in os.listdir(f"/proc/{keeper}/fd")]
+    assert not [path for path in held if path.startswith("pipe:")]
+    assert os.readlink(f"/proc/{keeper}/cwd") == "/"
+    with open(f"/proc/{keeper}/maps") as maps:
+        assert "libnvidia-ml" not in maps.read()
+
+
+def test_the_folder_is_marked_in_use_while_a_lease_lives(one_card):
+    one_card.hold()
+    folder = os.open(one_card.state, os.O_RDONLY)
+    with pytest.raises(BlockingIOError):
+        fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    os.close(folder)

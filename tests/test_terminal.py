@@ -1,0 +1,134 @@
+"""Behaviour on a terminal, under a real shell with job control."""
+
+import fcntl
+import os
+import shlex
+import termios
+
+import pytest
+from rig.machine import GPUWRAP
+from rig.processes import eventually, read_until, state
+
+
+class Terminal:
+    def __init__(self, machine):
+        self._ours, theirs = os.openpty()
+        self.resize(31, 101)
+
+        def attach():
+            fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+
+        shell = ["env", "--default-signal", "bash", "--norc", "--noediting", "-i"]
+        streams = dict.fromkeys(["stdin", "stdout", "stderr"], theirs)
+        machine.spawn(shell, env={"PS1": "prompt> "}, preexec_fn=attach, **streams)
+        os.close(theirs)
+        self.expect("prompt> ")
+
+    def type(self, text):
+        os.write(self._ours, text.encode())
+
+    def gpuwrap(self, *words):
+        self.type(shlex.join([GPUWRAP, *words]) + "\n")
+
+    def expect(self, text):
+        return read_until(self._ours, text.encode())
+
+    def resize(self, rows, columns):
+        termios.tcsetwinsize(self._ours, (rows, columns))
+
+    def status(self):
+        self.expect("prompt> ")
+        self.type('echo "status $?"x\n')
+        self.expect("$?")
+        self.expect("status ")
+        return int(self.expect("x")[:-1])
+
+    @property
+    def foreground(self):
+        return os.tcgetpgrp(self._ours)
+
+    def hang_up(self):
+        if self._ours is not None:
+            os.close(self._ours)
+        self._ours = None
+
+
+@pytest.fixture
+def terminal(one_card):
+    terminal = Terminal(one_card)
+    yield terminal
+    terminal.hang_up()
+
+
+# The sums keep the terminal's echo of a command from passing for its output.
+READY = "echo ready$((1+1))"
+TRAP = ["sh", "-c", f'trap "echo caught$((1+1)); exit 7" INT; {READY}; while :; do sleep 0.1; done']
+
+
+def interactive(runtime):
+    return (
+        runtime.launch("--rm", "-it") if runtime.name in ("docker", "podman") else runtime.launch()
+    )
+
+
+def test_ctrl_c_reaches_the_container(one_card, runtime, terminal):
+    terminal.gpuwrap(*interactive(runtime), *TRAP)
+    terminal.expect("ready2")
+    terminal.type("\x03")
+    terminal.expect("caught2")
+    assert terminal.status() == 7
+    assert one_card.is_free()
+
+
+def test_the_container_follows_the_window_size(runtime, terminal):
+    sizes = "while :; do stty size; sleep 0.1; done"
+    terminal.gpuwrap(*interactive(runtime), "sh", "-c", f'trap "exit 0" INT; {sizes}')
+    terminal.expect("31 101")
+    terminal.resize(44, 132)
+    terminal.expect("44 132")
+    terminal.type("\x03")
+    assert terminal.status() == 0
+
+
+def test_ctrl_c_ends_a_wait(one_card, terminal):
+    one_card.hold()
+    terminal.gpuwrap("exec", "true")
+    terminal.expect("waiting for")
+    terminal.type("\x03")
+    assert terminal.status() == 130
+
+
+def test_ctrl_z_suspends_a_job_that_keeps_its_card(one_card, terminal):
+    terminal.gpuwrap("exec", "sh", "-c", f"{READY}; read line; exit 5")
+    terminal.expect("ready2")
+    job = terminal.foreground
+    terminal.type("\x1a")
+    terminal.expect("prompt> ")
+    assert state(job) == "T" != state(one_card.keeper())
+    assert not one_card.is_free()
+    terminal.type("fg\n")
+    eventually(lambda: terminal.foreground == job)
+    terminal.type("\n")
+    assert terminal.status() == 5
+
+
+def test_a_hang_up_frees_a_job_on_the_host(one_card, terminal):
+    terminal.gpuwrap("exec", "sh", "-c", f"{READY}; sleep 600")
+    terminal.expect("ready2")
+    terminal.hang_up()
+    eventually(one_card.is_clean)
+
+
+@pytest.mark.parametrize("leave", ["detach keys", "hang up"])
+def test_a_container_that_outlives_its_terminal_keeps_its_card(one_card, engine, terminal, leave):
+    launch = engine.launch("-it", "--name=job", "--detach-keys=ctrl-x")
+    terminal.gpuwrap(*launch, "sh", "-c", f'trap "" HUP; {READY}; exec sleep 600')
+    terminal.expect("ready2")
+    if leave == "hang up":
+        terminal.hang_up()
+    else:
+        terminal.type("\x18")
+        terminal.expect("prompt> ")
+    assert not one_card.is_free()
+    engine("stop", "-t", "0", "job")
+    eventually(one_card.is_clean)
