@@ -5,103 +5,134 @@ import os
 import time
 from typing import NamedTuple
 
-from gpuwrap import keeper, placement, request
+from gpuwrap import keeper, request
 from gpuwrap.console import NORMAL, Console, gpus
-from gpuwrap.devices import pool, probe
-from gpuwrap.devices.model import labels
-from gpuwrap.devices.pool import Pool, PoolChoice
+from gpuwrap.devices import amd
+from gpuwrap.devices.model import AMD, NVIDIA, labels
+from gpuwrap.devices.pool import PoolChoice
 from gpuwrap.errors import Refusal
-from gpuwrap.ledger import folder, lock
+from gpuwrap.ledger import folder
 from gpuwrap.ledger.book import Ledger, peek
-from gpuwrap.ledger.records import Caller
+from gpuwrap.ledger.outlook import Outlook
+from gpuwrap.ledger.records import Caller, Waiter
 from gpuwrap.ledger.waiting import Ticket
-from gpuwrap.placement import Need
-from gpuwrap.request import Request
-from gpuwrap.runtimes.job import Grant, Invocation, Job
+from gpuwrap.placement import queue
+from gpuwrap.placement.matching import Impossible
+from gpuwrap.request import Capability, Criteria, Request, Share
+from gpuwrap.runtimes.grant import Grant
+from gpuwrap.runtimes.job import Invocation, Job
+from gpuwrap.survey import Survey
 from gpuwrap.system import handover
 from gpuwrap.system.processes import Process, this_boot
+from gpuwrap.units import MIB, Version
 
 
 class Settings(NamedTuple):
     request: Request | None = None
+    memory: int = 0
+    models: tuple[str, ...] = ()
+    capability: Capability | None = None
+    cuda: Version | None = None
+    optional: bool = False
     pool: PoolChoice | None = None
+    tolerance: int | None = 128 * MIB
     timeout: float = math.inf
     patterns: tuple[str, ...] = ()
     dry_run: bool = False
     verbosity: int = NORMAL
 
 
-def run(job: Job, settings: Settings) -> Refusal:
-    """Become the job. Only a failure returns, as the error to raise."""
-    deadline = time.monotonic() + settings.timeout
-    console = Console(settings.verbosity)
-    environment = job.command.environment
-    path = handover.require(job.command.words[0], environment)
-
-    grant = Grant(())
-    if _request(job, settings).size != 0:
-        job.check()
-        state = folder.locate(environment)
-        allowed, need = _assess(job, settings, state)
-        ledger = Ledger(folder.Folder(state, create=True))
+class Launch:
+    def __init__(self, job: Job, settings: Settings) -> None:
+        self._job = job
+        self._settings = settings
+        self._request = settings.request or job.request or request.DEFAULT
+        self._environment = job.command.environment
+        self._console = Console(settings.verbosity)
+        self._deadline = time.monotonic() + settings.timeout
         program = os.path.basename(job.command.words[0])
-        caller = Caller(folder.new_id(), os.geteuid(), program, this_boot(), Process.current())
+        self._caller = Caller(
+            folder.new_id(), os.geteuid(), program, this_boot(), Process.current()
+        )
 
-        hold = Ticket(ledger, caller, need, job.container, environment, console).wait(deadline)
+    def run(self) -> Refusal:
+        """Become the job. Only a failure returns, as the error to raise."""
+        path = handover.require(self._job.command.words[0], self._environment)
+        words, variables = self.invocation()
+        self._environment.pop("GPUWRAP_SHARE", None)  # An outer call's is not this job's.
+        return handover.become(path, words, self._environment | variables)
+
+    def invocation(self) -> Invocation:
+        """The rewritten command. Except in a dry run, its cards are this process's on return."""
+        grant = Grant((), vendors=(NVIDIA, AMD) if os.path.exists(amd.KFD) else (NVIDIA,))
+        if self._request.size != 0:
+            state = folder.locate(self._environment)
+            try:
+                survey = self._survey(state)
+                grant = (self._foresee if self._settings.dry_run else self._take)(survey, state)
+            except Impossible as refusal:
+                if not self._settings.optional:
+                    hint = "To run without a GPU where there is none for it, add --optional."
+                    raise Impossible(*refusal.lines, hint) from None
+                self._console.note(f"running without a GPU, because {refusal.lines[0]}")
+        if warning := self._job.warning(grant):
+            self._console.note(warning)
+        return self._job.rewrite(grant, self._settings.patterns)
+
+    def _take(self, survey: Survey, state: str) -> Grant:
+        job = self._job
+        job.check()
+        ledger = Ledger(folder.Folder(state, create=True))
+        ticket = Ticket(
+            ledger, self._caller, survey, job.container, self._environment, self._console
+        )
+        hold = ticket.wait(self._deadline)
         ledger.flush(hold.lease)
         keeper.start(ledger, hold, job.store())
-        grant = Grant(allowed.pick(hold.lease.cards), caller.id)
-        console.detail(f"lease {caller.id} holds GPU {labels(grant.cards)} ({grant.uuids})")
+        grant = self._grant(survey, hold.lease.cards)._replace(lease=self._caller.id)
+        self._console.detail(f"lease {grant.lease} holds GPU {labels(grant.cards)} ({grant.uuids})")
+        return grant
 
-    words, variables = _rewrite(job, settings, grant)
-    return handover.become(path, words, environment | variables)
+    def _foresee(self, survey: Survey, state: str) -> Grant:
+        """The cards that a launch would get now, or else those it would get on an idle node."""
+        page, me = peek(state), Waiter(self._caller, survey.need, turn=0, since=0)
+        page.queue.append(me)
+        cards = page.plan(Outlook(page, me, survey.occupants).loads).get(me.caller.id)
+        if not cards:
+            self._console.note(f"this launch would wait for {survey.need.describe()}")
+            cards = queue.plan([], [("", survey.need)], {})[""]
+        return self._grant(survey, cards)
 
-
-def preview(job: Job, settings: Settings) -> Invocation:
-    """What `run` would become now, or else once its cards were free."""
-    if _request(job, settings).size == 0:
-        return _rewrite(job, settings, Grant(()))
-    state = folder.locate(job.command.environment)
-    allowed, need = _assess(job, settings, state)
-    page = peek(state)
-    held = [(lease.caller.id, lease.cards) for lease in page.leases]
-    queue = [(waiter.caller.id, waiter.need) for waiter in page.contenders]
-    cards = placement.plan(held, [*queue, ("", need)]).get("")
-    if not cards:
-        Console(settings.verbosity).note(f"this launch would wait for {gpus(need.size)}")
-    return _rewrite(job, settings, Grant(allowed.pick(cards or need.candidates[: need.size])))
-
-
-def _request(job: Job, settings: Settings) -> Request:
-    return settings.request or job.request or request.DEFAULT
-
-
-def _assess(job: Job, settings: Settings, state: str) -> tuple[Pool, Need]:
-    environment = job.command.environment
-    node = probe.discover(meanwhile=lock.load)
-    allowed = pool.resolve(node, environment, settings.pool)
-    within: tuple[str, ...] = ()
-    if enclosing := environment.get("GPUWRAP_LEASE"):
-        for lease in peek(state).leases:
-            if lease.caller.id == enclosing:
-                allowed, within = allowed.inside(enclosing, lease.cards), (*lease.within, enclosing)
-    wanted = _request(job, settings)
-    need = placement.assess(wanted, allowed, node, within)
-
-    console = Console(settings.verbosity)
-    for warning in allowed.warnings:
-        console.note(warning)
-    stand_ins = "" if node.has_driver else " (stand-ins: this machine has no GPU driver)"
-    console.detail(f"the pool is {allowed.source}: GPU {labels(allowed.usable)}{stand_ins}")
-    if job.asks_for_all and wanted is request.DEFAULT and len(allowed.usable) > 1:
-        console.note(
-            f"{job.asks_for_all} gets 1 of the pool's {gpus(len(allowed.usable))};"
-            " for more, use gpuwrap -n COUNT or -n all"
+    def _survey(self, state: str) -> Survey:
+        chosen, job = self._settings, self._job
+        criteria = Criteria(
+            chosen.models, chosen.capability, chosen.cuda, chosen.memory, job.vendor
         )
-    return allowed, need
+        survey = Survey(
+            self._request, criteria, chosen.pool, chosen.tolerance, state, self._environment
+        )
+        allowed = survey.match.pool
+        for warning in allowed.warnings:
+            self._console.note(warning)
+        stand_ins = "" if survey.match.node.vendors else " (stand-ins: there is no GPU driver)"
+        self._console.detail(
+            f"the pool is {allowed.source}: GPU {labels(allowed.usable)}{stand_ins}"
+        )
+        if job.asks_for_all and self._request is request.DEFAULT and len(allowed.usable) > 1:
+            self._console.note(
+                f"{job.asks_for_all} gets 1 of the pool's {gpus(len(allowed.usable))};"
+                " for more, use gpuwrap -n COUNT or -n all"
+            )
+        return survey
 
-
-def _rewrite(job: Job, settings: Settings, grant: Grant) -> Invocation:
-    if job.warning:
-        Console(settings.verbosity).note(job.warning)
-    return job.rewrite(grant, settings.patterns)
+    def _grant(self, survey: Survey, shares: dict[str, Share]) -> Grant:
+        match = survey.match
+        cards = match.pool.pick(tuple(shares))
+        for card in cards:
+            if unchecked := match.unchecked(card):
+                self._console.note(f"GPU {card.label} does not report its {' or '.join(unchecked)}")
+        if len(cards) > 1 and any(card.parent for card in cards):
+            self._console.note(
+                "this job gets several MIG slices, and most programs can use only one"
+            )
+        return Grant(cards, min(shares.values()), match.node.vendors)

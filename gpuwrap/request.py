@@ -3,57 +3,152 @@
 import re
 from typing import NamedTuple
 
+from gpuwrap import units
 from gpuwrap.console import quoted
 from gpuwrap.errors import Refusal
+from gpuwrap.units import Version
 
-_SECONDS = {
-    unit: seconds
-    for seconds, units in {
-        0.001: "ms",
-        1: "s sec secs second seconds",
-        60: "m min mins minute minutes",
-        3600: "h hr hrs hour hours",
-        86400: "d day days",
-    }.items()
-    for unit in units.split()
-}
-_NUMBER = r"[0-9]{1,9}(?:\.[0-9]*)?|\.[0-9]+"
+Share = int
+"""A part of one card, in parts of WHOLE."""
+
+# Fine enough that rounding a share by memory down gives away less than a byte.
+WHOLE: Share = 10**15
+_SMALLEST = WHOLE // 1000
+_MOST_VALUES = 64
+
+_COUNT_HINT = (
+    "Give a count (2), a range (1-4), a share (0.25 or 250m), a model and count (p100:1),"
+    " all, or 0 for none."
+)
 
 
 class Request(NamedTuple):
+    """How much is asked for."""
+
     origin: str
     """The user's own words for it, to quote in messages."""
     size: int | None = 1
-    """None asks for the whole pool."""
+    """The fewest cards that will do. None asks for the whole pool."""
+    most: int = 0
+    """The top of a range."""
+    share: Share | None = WHOLE
+    """Of each card. None takes whatever there is: a whole card, or an enclosing lease's share."""
     named: tuple[str, ...] = ()
-    """Particular cards, as the command spelled them. They replace the count."""
+    """Particular cards, as the command spelled them. They replace the size."""
+    model: str = ""
+    """The type in Slurm's spelling."""
 
 
-DEFAULT = Request("the default of one GPU")
+class Capability(NamedTuple):
+    versions: tuple[Version, ...]
+    exact: bool
+
+    def admits(self, version: Version) -> bool:
+        return version in self.versions if self.exact else version >= self.versions[0]
+
+
+class Criteria(NamedTuple):
+    """What each card must be."""
+
+    models: tuple[str, ...] = ()
+    capability: Capability | None = None
+    cuda: Version | None = None
+    memory: int = 0
+    vendor: str = ""
+    """The one that the command's flags suggest. It decides only in a pool that has it."""
+
+
+DEFAULT = Request("the default request", share=None)
 
 
 def parse_count(text: str, origin: str) -> Request:
-    word = text.strip().lower()
-    if word == "all":
-        return Request(f"{origin} all", None)
-    if re.fullmatch(r"\+?[0-9]{1,9}", word):
-        return Request(f"{origin} {word}", int(word))
-    hint = "Give a whole number such as 2, or all, or 0 to run without a GPU."
-    if "," in word:
-        hint += " To choose among particular GPUs, use --pool."
-    raise Refusal(f"{origin}: {quoted(text)} is not a number of GPUs", hint)
+    """Read `-n`: an amount, with or without Slurm's GRES spelling around it."""
+    word = re.sub(r"\s*([-:,=])\s*", r"\1", text.strip().lower())
+    model, amount = _from_gres(word) if len(word) < 1000 else ("", "")
+    request = _amount(amount, f"{origin} {word}")
+    if request is None or (model and not words_of(model)):
+        several = re.fullmatch("[0-9]+(,[0-9]+)+", word)
+        pool = ["To choose among particular GPUs, use --pool."] if several else []
+        raise Refusal(f"{origin}: {quoted(text)} is not a number of GPUs", _COUNT_HINT, *pool)
+    return request._replace(model=model)
 
 
-def parse_duration(text: str, origin: str) -> float:
-    """Seconds, from `90`, `1.5h` or `1h 30m`."""
-    word = text.strip().lower()
-    if re.fullmatch(_NUMBER, word):
-        return float(word)
-    part = rf"({_NUMBER})\s*([a-z]+)\s*"
-    parts = re.findall(part, word) if re.fullmatch(f"(?:{part})+", word) else []
-    if not parts or any(unit not in _SECONDS for _, unit in parts):
+def parse_models(text: str, origin: str) -> tuple[str, ...]:
+    models = tuple(model.strip() for model in text.strip(", \r\n").split(","))
+    if len(models) > _MOST_VALUES or not all(map(words_of, models)):
         raise Refusal(
-            f"{origin}: {quoted(text)} is not a duration",
-            "Give seconds, or a number with a unit: 90, 30s, 10m, 1h30m, 2d.",
+            f"{origin}: {quoted(text)} is not a list of models",
+            "Give words of a GPU's name, with commas between alternatives: a100,h100.",
         )
-    return sum(float(number) * _SECONDS[unit] for number, unit in parts)
+    return models
+
+
+def parse_capability(text: str, origin: str) -> Capability:
+    """As in CWL, one value is a minimum and a list is the exact set. `8.0,` is a list."""
+    exact = "," in text
+    entries = text.strip(", \r\n").split(",")
+    # In a list each needs its point, or 8,6 could be a decimal comma. And 80 is someone's sm_80.
+    parsed = [units.parse_version(entry) for entry in entries if "." in entry or not exact]
+    versions = tuple(each for each in parsed if each and 0 < each[0] < 20 and each[1] < 10)
+    if len(versions) != len(entries) or len(entries) > _MOST_VALUES:
+        raise Refusal(
+            f"{origin}: {quoted(text)} is not a compute capability",
+            "Give a minimum such as 8.0, or the exact set, such as 7.0,8.6.",
+        )
+    return Capability(versions, exact)
+
+
+def parse_cuda_version(text: str, origin: str) -> Version:
+    if version := units.parse_version(text):
+        return version
+    raise Refusal(f"{origin}: {quoted(text)} is not a CUDA version", "Give one such as 12.2.")
+
+
+def words_of(name: str) -> list[str]:
+    """The words of a model's name. A MIG profile such as 3g.40gb is one word."""
+    return re.findall(r"[a-z0-9]+(?:\.[a-z0-9]+)*", name.lower())
+
+
+def show_share(share: Share) -> str:
+    """Rounded down to six places, so that a job that keeps to it stays within its share."""
+    return f"{share // (WHOLE // 10**6) / 10**6:.6f}".rstrip("0").rstrip(".")
+
+
+def _from_gres(word: str) -> tuple[str, str]:
+    """The model and amount in `2`, `p100:2`, `gpu:p100:2` or `gres/gpu=2,lscratch:50`."""
+    # Slurm's own output adds such remarks as (IDX:0,2).
+    entries = re.sub(r"\([^()]*\)", "", word).strip(",").split(",")
+    fields = [re.split("[:=]", re.sub("^gres[:/]", "", entry)) for entry in entries]
+    ours = [each[1:] for each in fields if each[0] == "gpu"]
+    match ours, fields:
+        case [[]], _:
+            return "", "1"
+        case [[one]], _:
+            is_amount = re.fullmatch(r"[0-9.+-]*m?|all", one)
+            return ("", one) if is_amount else (one, "1")
+        case ([[model, amount]], _) | ([], [[model, amount]]) if model and not _is_index(model):
+            return model, amount
+        case [], [[amount]]:
+            return "", amount
+    return "", ""
+
+
+def _is_index(word: str) -> bool:
+    """`0:1` is someone's MIG slice, where `2080:1` is a model."""
+    return word.isdigit() and len(word) < 3
+
+
+def _amount(word: str, origin: str) -> Request | None:
+    if word == "all":
+        return Request(origin, None, share=None)
+    if word == "none":
+        return Request(origin, 0)
+    if found := re.fullmatch("([0-9]{1,9})-([0-9]{1,9})", word):
+        least, most = map(int, found.groups())
+        return Request(origin, least, most) if 0 < least <= most else None
+    if not (found := re.fullmatch(rf"\+?({units.NUMBER}) ?(m?)", word)):
+        return None
+    parts = units.scale(found[1], WHOLE // 1000 if found[2] else WHOLE)
+    if parts >= WHOLE or not found[1].strip("0."):
+        return Request(origin, -(-parts // WHOLE))
+    return Request(origin, share=parts) if parts >= _SMALLEST else None

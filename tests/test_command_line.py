@@ -10,8 +10,9 @@ from rig.runtimes import script
 
 from gpuwrap import __version__
 from gpuwrap.cli.options import TABLE
-from gpuwrap.request import parse_count, parse_duration
+from gpuwrap.request import parse_count
 from gpuwrap.runtimes import whitelist
+from gpuwrap.units import parse_duration
 
 
 @pytest.fixture

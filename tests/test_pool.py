@@ -107,7 +107,7 @@ def test_a_driver_without_the_optional_calls_is_usable(machine, new_folder):
 def test_a_card_in_mig_mode_is_never_granted_whole(machine):
     machine.cards([card(0, mig=1), card(1, mig=0)])
     pool, message = whole_pool(machine)
-    assert pool == [1] and "MIG mode" in message
+    assert pool == [1] and "skipping GPU 0" in message
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from rig.rewriting import command, job, rewritten
 
 from gpuwrap.errors import Refusal
 from gpuwrap.runtimes import tables
+from gpuwrap.runtimes.grant import Grant
 
 TOLD = (
     "-e GPUWRAP_GRANTED=GPU-b,GPU-d -e GPUWRAP_COUNT=2 -e GPUWRAP_LEASE=L --label gpuwrap.lease=L"
@@ -159,7 +160,7 @@ def test_exec_corrects_a_prefixed_variable_that_it_inherits():
 )
 def test_where_hiding_is_defeated_uuids_mask(option, exposes):
     line = f"docker run {option} img"
-    assert bool(job(line).warning) == exposes
+    assert bool(job(line).warning(Grant(()))) == exposes
     assert f"CUDA_VISIBLE_DEVICES={'GPU-b,GPU-d' if exposes else '0,1'}" in rewritten(line).words
 
 

@@ -190,7 +190,7 @@ def test_a_lease_in_format_1_is_understood(one_card):
                     "boot": written["caller"]["boot"],
                     "process": written["caller"]["process"],
                 },
-                "cards": [uuid(0)],
+                "cards": {uuid(0): 10**15},
                 "within": [],
                 "turn": 1,
                 "since": 1_700_000_000_000_000_000,

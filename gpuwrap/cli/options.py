@@ -29,16 +29,38 @@ class Entry:
 TABLE = (
     Entry(
         "n,gpus",
-        "how many GPUs: a number, all, or 0 to run with none (default: the command's own GPU"
-        " flags, else 1)",
-        value="COUNT",
+        "how many GPUs: 2, a range 1-4, all, 0 for none, a share 0.25 or 250m, or Slurm's"
+        " gpu:p100:1 (default: the command's own GPU flags, else 1)",
+        value="SPEC",
         setting="request",
     ),
+    Entry("memory", "a share of each GPU, by memory: 20G", value="SIZE", setting="memory"),
+    Entry(
+        "model",
+        "words of the GPU's name, or a MIG profile; commas separate alternatives: a100,h100",
+        value="NAME",
+        setting="models",
+    ),
+    Entry(
+        "compute-capability",
+        "a minimum, 8.0, or the exact set, 7.0,8.6",
+        value="X.Y",
+        setting="capability",
+    ),
+    Entry("cuda-version", "the least that the driver must support", value="X.Y", setting="cuda"),
+    Entry("optional", "run with no GPU where the request can never be met", setting="optional"),
     Entry(
         "pool",
         "the GPUs to choose from, in place of CUDA_VISIBLE_DEVICES: indices, UUIDs or all",
         value="LIST",
         setting="pool",
+    ),
+    Entry(
+        "busy-above",
+        "a GPU is busy while processes without a lease have more than this of its memory;"
+        " off ignores them (default: 128M)",
+        value="SIZE",
+        setting="tolerance",
     ),
     Entry(
         "timeout",

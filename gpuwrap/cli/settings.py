@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from gpuwrap import request
+from gpuwrap import request, units
 from gpuwrap.cli.options import TABLE, Entry
 from gpuwrap.console import quoted
 from gpuwrap.devices.pool import PoolChoice
@@ -11,18 +11,32 @@ from gpuwrap.errors import Refusal
 from gpuwrap.flags import Option
 from gpuwrap.launch import Settings
 from gpuwrap.runtimes import whitelist
+from gpuwrap.runtimes.grant import OURS
+
+
+def _parse_tolerance(text: str, origin: str) -> int | None:
+    word = text.strip().lower()
+    if word == "0":
+        return 0
+    return None if _TRUTH.get(word) is False else units.parse_size(text, origin)
+
 
 _PARSERS: dict[str, Callable[[str, str], object]] = {
     "request": request.parse_count,
     "pool": PoolChoice,
-    "timeout": request.parse_duration,
+    "memory": units.parse_size,
+    "models": request.parse_models,
+    "capability": request.parse_capability,
+    "cuda": request.parse_cuda_version,
+    "tolerance": _parse_tolerance,
+    "timeout": units.parse_duration,
 }
 _TRUTH = {
     **dict.fromkeys(["1", "on", "t", "true", "y", "yes"], True),
     **dict.fromkeys(["0", "off", "f", "false", "n", "no"], False),
 }
 # Meant for a gpuwrap inside the container.
-_NOT_OPTIONS = "GPUWRAP_COUNT", "GPUWRAP_GRANTED", "GPUWRAP_LEASE", "GPUWRAP_STATE_DIR"
+_NOT_OPTIONS = *OURS, "GPUWRAP_STATE_DIR"
 
 _Mention = tuple[Entry, str, str]
 """An option, its text, and how the user wrote its name."""
@@ -31,7 +45,8 @@ _Mention = tuple[Entry, str, str]
 def gather(given: list[Option], environment: dict[str, str], carried: dict[str, str]) -> Settings:
     """Weakest first: variables, gpuwrap's options, and variables `carried` by the container's."""
     _refuse_unknown(carried)
-    found: dict[str, Any] = {}
+    # Where Slurm has given this job a shard, other jobs' processes on its card are in order.
+    found: dict[str, Any] = {"tolerance": None} if "SLURM_SHARDS_ON_NODE" in environment else {}
     mentions = [*_variables(environment, ""), *_options(given), *_variables(carried, "-e ")]
     for entry, text, origin in mentions:
         if entry.setting == "patterns":

@@ -6,15 +6,17 @@ from contextlib import suppress
 
 from gpuwrap import console
 from gpuwrap.cli import settings
-from gpuwrap.console import gpus, printable, quoted
+from gpuwrap.console import printable, quoted
 from gpuwrap.devices import pool, probe
 from gpuwrap.devices.model import Device
 from gpuwrap.errors import Refusal
 from gpuwrap.flags import Option
-from gpuwrap.ledger import folder, recovery
+from gpuwrap.ledger import folder, recovery, strangers
 from gpuwrap.ledger.book import Holding, Ledger, Page
 from gpuwrap.ledger.liveness import State
 from gpuwrap.ledger.records import Caller
+from gpuwrap.ledger.strangers import Occupant
+from gpuwrap.request import WHOLE, show_share
 from gpuwrap.system.processes import user_name
 
 
@@ -24,17 +26,21 @@ def run(given: list[Option], arguments: list[str], environment: dict[str, str]) 
             f"`status` takes no arguments, but got {quoted(arguments[0])}",
             "gpuwrap's options go before it: gpuwrap --pool 0,1 status",
         )
-    choice = settings.gather(given, environment, {}).pool
+    chosen = settings.gather(given, environment, {})
     node = probe.discover()
-    allowed = pool.resolve(node, environment, choice)
+    allowed = pool.resolve(node, environment, chosen.pool)
     page = _read(folder.locate(environment), environment)
 
     # Leases may hold cards that this caller cannot see, or stand-ins that it has not named.
-    devices = list(node.devices if node.has_driver else allowed.devices)
+    devices = list(node.devices if node.vendors else allowed.devices)
     mentioned = {card for lease in page.leases for card in lease.cards}
     devices += map(Device, sorted(mentioned - {device.uuid for device in devices}))
 
-    rows = [row for device in devices for row in _card_rows(device, allowed, page)]
+    unleased = strangers.among(strangers.identify(node.uses, page.leases), page.leases)
+    loads, tolerance = strangers.loads(unleased), chosen.tolerance
+    busy = [each for each in unleased if tolerance is not None and loads[each.card] > tolerance]
+
+    rows = [row for device in devices for row in _card_rows(device, allowed, page, busy)]
     lines = _table(["GPU", "MODEL", "STATE", "USER", "PID", "PROGRAM", "FOR", "LEASE"], rows)
     lines += ["", f"The pool is {allowed.source}."]
     lines += [
@@ -64,30 +70,41 @@ def _read(path: str, environment: dict[str, str]) -> Page:
     return page._replace(holdings=remaining)
 
 
-def _card_rows(device: Device, allowed: pool.Pool, page: Page) -> list[list[str]]:
+def _card_rows(
+    device: Device, allowed: pool.Pool, page: Page, busy: list[Occupant]
+) -> list[list[str]]:
     card = [device.label, device.model or "-"]
     holdings = [holding for holding in page.holdings if device.uuid in holding.lease.cards]
-    if holdings:
-        return [[*card, *_holder(holding)] for holding in holdings]
+    users = [_holder(holding, device) for holding in holdings]
+    users += [_stranger(each) for each in busy if each.card == device.uuid]
+    if users:
+        return [[*card, *user] for user in users]
     if device.fault or page.damage:
         return [[*card, "unusable" if device.fault else "unknown"]]
     return [[*card, "free" if device in allowed.devices else "not in pool"]]
 
 
-def _holder(holding: Holding) -> list[str]:
+def _holder(holding: Holding, device: Device) -> list[str]:
     lease = holding.lease
     state = "unsure" if holding.verdict.state is State.UNSURE else "held"
+    if (share := lease.cards[device.uuid]) < WHOLE:
+        state += f" {show_share(share)}"
     caller = lease.caller
     if lease.container and lease.container.process and not caller.process.life().alive:
         caller = caller._replace(process=lease.container.process)
     return [state, *_who(caller, lease.since), caller.id]
 
 
+def _stranger(stranger: Occupant) -> list[str]:
+    user = "?" if stranger.uid is None else user_name(stranger.uid)
+    return ["stranger", user, str(stranger.pid or "?"), stranger.name or "?"]
+
+
 def _queue_rows(page: Page) -> list[list[str]]:
     return [
         [
             str(place),
-            gpus(waiter.need.size),
+            waiter.need.describe(),
             "stopped" if waiter.caller.id in page.stopped else "waiting",
             *_who(waiter.caller, waiter.since),
         ]

@@ -4,6 +4,7 @@ import textwrap
 
 from gpuwrap.cli.options import TABLE, Entry
 
+_COLUMN = 26
 _PAGE = """\
 usage: gpuwrap [OPTIONS] docker|podman|apptainer|singularity ARGS...
        gpuwrap [OPTIONS] exec COMMAND...
@@ -30,6 +31,8 @@ def text() -> str:
 
 def _describe(entry: Entry) -> str:
     letter = f"-{entry.letter}, " if entry.letter else "    "
-    names = f"  {letter}--{entry.name} {entry.value}".ljust(26)
+    names = f"  {letter}--{entry.name} {entry.value}"
     summary = f"{entry.summary} [{entry.variable}]" if entry.variable else entry.summary
-    return textwrap.fill(summary, 79, initial_indent=names, subsequent_indent=" " * 26)
+    lines = textwrap.wrap(summary, 79 - _COLUMN, break_on_hyphens=False)
+    first = [names] if len(names) > _COLUMN - 2 else [names.ljust(_COLUMN) + lines.pop(0)]
+    return "\n".join([*first, *(" " * _COLUMN + line for line in lines)])

@@ -3,10 +3,11 @@
 import os
 from importlib import import_module
 
-from gpuwrap import console, launch
+from gpuwrap import console
 from gpuwrap.cli import settings
 from gpuwrap.errors import Refusal
 from gpuwrap.flags import Option
+from gpuwrap.launch import Launch
 from gpuwrap.runtimes import Command
 from gpuwrap.runtimes.job import Invocation, Job
 from gpuwrap.runtimes.verbs import Action
@@ -22,13 +23,13 @@ def run(given: list[Option], command: Command) -> None:
         )
     job: Job | None = None
     if command.action == Action.LAUNCH:
-        job = import_module(f"gpuwrap.runtimes.{command.module}").Launch(command)
+        job = import_module(f"gpuwrap.runtimes.{command.module}").JOB(command)
     chosen = settings.gather(given, command.environment, job.variables if job else {})
 
     if job and not job.only_help:
         if not chosen.dry_run:
-            raise launch.run(job, chosen)
-        _print(launch.preview(job, chosen))
+            raise Launch(job, chosen).run()
+        _print(Launch(job, chosen).invocation())
     elif chosen.dry_run:
         _print(Invocation(command.words, {}))
     else:

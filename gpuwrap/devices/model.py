@@ -2,30 +2,79 @@
 
 from typing import NamedTuple
 
+from gpuwrap.units import Version
+
+NVIDIA, AMD = "NVIDIA", "AMD"
+
+# Between two cards. Those in between are the levels of the PCIe tree.
+LINKED, FAR = 0, 7
+
+Use = tuple[int, int | None]
+"""A PID that computes on a card, and its memory if known. PID 0 is memory with no owner shown."""
+
 
 class Device(NamedTuple):
+    """A card or a MIG slice. None, or an empty model, means that the driver does not say."""
+
     uuid: str
     """The card's identity. Empty only for a card too broken to tell it."""
     number: int | None = None
-    """Its place in nvidia-smi's order, as this caller sees it."""
+    """Its place in nvidia-smi's or ROCm's order for this caller. A slice has its parent's."""
     model: str = ""
-    minor: int | None = None
-    """The N of /dev/nvidiaN."""
+    vendor: str = NVIDIA
+    memory: int | None = None
+    capability: Version | None = None
+    shareable: bool = True
+    has_display: bool = False
     fault: str = ""
     """Why it cannot be granted."""
     number_is_certain: bool = False
-    """Whether CUDA, in PCI order and seeing what this caller sees, gives it the same index."""
+    """Whether a job that sees what this caller sees gives it the same number."""
+    slot: int | None = None
+    """A MIG slice's place in its parent."""
+    parent: str = ""
+    """The UUID of a slice's card."""
+    aliases: tuple[str, ...] = ()
+    """Other names that a list may use for it."""
+    selector: str = ""
+    """What picks it from the whole host's cards, where its UUID does not."""
+    node: str = ""
+    """Its device file."""
 
     @property
     def label(self) -> str:
-        """What people call it."""
-        return self.uuid if self.number is None else str(self.number)
+        """What people call it, which --pool also takes."""
+        if self.number is None:
+            return self.uuid
+        if self.vendor == AMD:
+            return f"amd:{self.number}"
+        return str(self.number) if self.slot is None else f"{self.number}:{self.slot}"
 
 
 class Node(NamedTuple):
     devices: tuple[Device, ...]
-    has_driver: bool = True
-    """Without a driver there is nothing to discover, and any name stands for a card."""
+    vendors: tuple[str, ...]
+    """Those whose driver is here. With none, any name is a card."""
+    cuda: Version | None
+    """The newest CUDA that the driver supports."""
+    distances: dict[tuple[str, str], int]
+    """By two UUIDs, in either order, where known."""
+    uses: dict[str, list[Use]]
+
+    def of(self, vendor: str) -> "Node":
+        return self._replace(devices=tuple(each for each in self.devices if each.vendor == vendor))
+
+    def joined(self, other: "Node") -> "Node":
+        return Node(
+            self.devices + other.devices,
+            self.vendors + other.vendors,
+            self.cuda or other.cuda,
+            self.distances | other.distances,
+            self.uses | other.uses,
+        )
+
+
+NO_DRIVER = Node((), (), None, {}, {})
 
 
 def labels(devices: tuple[Device, ...]) -> str:

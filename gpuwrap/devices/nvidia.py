@@ -2,67 +2,175 @@
 
 import os
 from collections.abc import Callable
-from typing import Any
+from contextlib import suppress
+from itertools import combinations
+from typing import Any, NamedTuple
 
 import pynvml
 
-from gpuwrap.devices.model import Device, Node
+from gpuwrap.devices.model import LINKED, NO_DRIVER, NVIDIA, Device, Node, Use
 from gpuwrap.errors import Refusal
+from gpuwrap.units import GIB
 
 _NO_DRIVER = pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED
-_NO_ANSWER = (
-    pynvml.NVML_ERROR_NOT_SUPPORTED,
-    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
-    pynvml.NVML_ERROR_NO_PERMISSION,
+_CARD_FAILED = (
+    pynvml.NVML_ERROR_GPU_IS_LOST,
+    pynvml.NVML_ERROR_RESET_REQUIRED,
+    pynvml.NVML_ERROR_UNKNOWN,  # What a card that has fallen off the bus often gives.
 )
+# An idle card shows some hundreds of megabytes in use, depending on the driver.
+_IDLE_MEMORY = GIB
 
-_PciAddress = tuple[int, int, int]
+
+class _Found(NamedTuple):
+    device: Device
+    handle: Any = None
+    address: tuple[int, int, int] | None = None
+    uses: tuple[Use, ...] = ()
 
 
-def discover() -> Node:
+def discover(*, topology: bool) -> Node:
     try:
         pynvml.nvmlInit()
         try:
-            found = [_examine(index) for index in range(pynvml.nvmlDeviceGetCount())]
+            found = [each for index in range(pynvml.nvmlDeviceGetCount()) for each in _card(index)]
+            cuda = _ask(pynvml.nvmlSystemGetCudaDriverVersion)
+            distances = _distances([each for each in found if each.handle]) if topology else {}
         finally:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError as error:
-        if error.value not in _NO_DRIVER or os.path.exists("/dev/nvidiactl"):
-            raise Refusal(
-                f"the NVIDIA driver is present but unusable: {error}",
-                "Check that `nvidia-smi` works here.",
-            ) from None
-        if os.path.exists("/dev/kfd"):
-            raise Refusal("this machine has AMD's driver, and gpuwrap supports NVIDIA's") from None
-        return Node((), has_driver=False)
+        if error.value in _NO_DRIVER and not os.path.exists("/dev/nvidiactl"):
+            return NO_DRIVER
+        raise Refusal(
+            f"the NVIDIA driver is present but unusable: {error}",
+            "Check that `nvidia-smi` works here.",
+        ) from None
 
-    # CUDA leaves a failed card out of its numbering, where NVML keeps its place.
-    addresses = [address for device, address in found if address and not device.fault]
-    certain = len(found) == 1 or (len(addresses) == len(found) and addresses == sorted(addresses))
-    return Node(tuple(device._replace(number_is_certain=certain) for device, _ in found))
+    # CUDA numbers neither failed cards nor those in MIG mode as NVML does.
+    addresses = [each.address for each in found if each.address]
+    in_order = len(addresses) == len(found) and addresses == sorted(addresses)
+    certain = in_order or (len(found) == 1 and not found[0].device.parent)
+    return Node(
+        tuple(each.device._replace(number_is_certain=certain) for each in found),
+        (NVIDIA,),
+        (cuda // 1000, cuda % 1000 // 10) if cuda else None,
+        distances,
+        {each.device.uuid: list(each.uses) for each in found if each.uses},
+    )
 
 
-def _examine(index: int) -> tuple[Device, _PciAddress | None]:
-    uuid = ""
+def _card(index: int) -> list[_Found]:
+    """The card at `index`, or its slices."""
+    card = Device("", index)
     try:
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-        uuid = pynvml.nvmlDeviceGetUUID(handle)
-        model = _optional(pynvml.nvmlDeviceGetName, handle) or ""
-        minor = _optional(pynvml.nvmlDeviceGetMinorNumber, handle)
-        pci = _optional(pynvml.nvmlDeviceGetPciInfo, handle)
-        mig = _optional(pynvml.nvmlDeviceGetMigMode, handle)
+        card = card._replace(uuid=pynvml.nvmlDeviceGetUUID(handle))
+        minor = _ask(pynvml.nvmlDeviceGetMinorNumber, handle)
+        card = card._replace(
+            model=_ask(pynvml.nvmlDeviceGetName, handle) or "",
+            capability=_ask(pynvml.nvmlDeviceGetCudaComputeCapability, handle),
+            has_display=bool(_ask(pynvml.nvmlDeviceGetDisplayActive, handle)),
+            node="" if minor is None else f"/dev/nvidia{minor}",
+        )
+        if (_ask(pynvml.nvmlDeviceGetMigMode, handle) or [0])[0]:
+            no_slices = _Found(card._replace(fault="it is in MIG mode and has no slices"))
+            return _slices(card, handle) or [no_slices]
+        pci = _ask(pynvml.nvmlDeviceGetPciInfo, handle)
+        address = (pci.domain, pci.bus, pci.device) if pci else None
+        return [_measure(card, handle)._replace(handle=handle, address=address)]
     except pynvml.NVMLError as error:
-        return Device(uuid, index, fault=str(error)), None
-    fault = "it is in MIG mode, and gpuwrap grants whole GPUs" if mig and mig[0] else ""
-    address = (pci.domain, pci.bus, pci.device) if pci else None
-    return Device(uuid, index, model, minor, fault), address
+        return [_Found(card._replace(fault=str(error)))]
 
 
-def _optional(query: Callable[[Any], Any], handle: Any) -> Any:
+def _slices(parent: Device, handle: Any) -> list[_Found]:
+    found = []
+    for slot in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
+        if not (part := _ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, slot)):
+            continue  # An empty slot, or a slice that is another job's.
+        gi = _ask(pynvml.nvmlDeviceGetGpuInstanceId, part)
+        ci = _ask(pynvml.nvmlDeviceGetComputeInstanceId, part)
+        device = parent._replace(
+            uuid=pynvml.nvmlDeviceGetUUID(part),
+            model=_slice_model(parent, part),
+            slot=slot,
+            parent=parent.uuid,
+            aliases=() if gi is None else (f"MIG-{parent.uuid}/{gi}/{ci}",),  # Before driver 470.
+        )
+        found.append(_measure(device, part))
+    return found
+
+
+def _slice_model(parent: Device, handle: Any) -> str:
+    if "MIG" in (name := _ask(pynvml.nvmlDeviceGetName, handle) or ""):
+        return name
+    if not (size := _ask(pynvml.nvmlDeviceGetAttributes, handle)):
+        return f"{parent.model} MIG"
+    return f"{parent.model} MIG {size.gpuInstanceSliceCount}g.{-(-size.memorySizeMB // 1024)}gb"
+
+
+def _measure(device: Device, handle: Any) -> _Found:
+    """Add the facts that a slice has of its own: its memory, its mode and who computes on it."""
+    # Only the second version leaves the driver's own reserve out of what is used.
+    memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
+    memory = memory or _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    mode = _ask(pynvml.nvmlDeviceGetComputeMode, handle)
+    device = device._replace(
+        memory=(memory and memory.total) or None,
+        shareable=not mode,
+        fault="its compute mode is prohibited"
+        if mode == pynvml.NVML_COMPUTEMODE_PROHIBITED
+        else "",
+    )
+
+    computing = _processes("Compute", handle)
+    if computing is None:
+        return _Found(device)
+    uses = computing | (_processes("MPSCompute", handle) or {})
+    # A PID namespace hides other people's processes, but not their memory. A desktop's memory is no
+    # job, though, and neither is what Linux or Windows keeps in a card that it manages itself.
+    if memory and not uses and memory.used > _IDLE_MEMORY and not device.has_display:
+        drawing = sum(filter(None, (_processes("Graphics", handle) or {}).values()))
+        is_system_memory = _ask_by_name("nvmlDeviceGetNumaNodeId", handle) is not None
+        if memory.used - drawing > _IDLE_MEMORY and not is_system_memory and not _is_wsl():
+            uses[0] = memory.used - drawing
+    return _Found(device, uses=tuple(uses.items()))
+
+
+def _processes(kind: str, handle: Any) -> dict[int, int | None] | None:
+    for version in "_v3", "_v2":
+        listed = _ask_by_name(f"nvmlDeviceGet{kind}RunningProcesses{version}", handle)
+        if listed is not None:
+            return {each.pid: each.usedGpuMemory for each in listed}
+    return None
+
+
+def _distances(cards: list[_Found]) -> dict[tuple[str, str], int]:
+    distances = {}
+    for one, other in combinations(cards, 2):
+        pair, handles = (one.device.uuid, other.device.uuid), (one.handle, other.handle)
+        with suppress(pynvml.NVMLError):
+            distances[pair] = 1 + pynvml.nvmlDeviceGetTopologyCommonAncestor(*handles) // 10
+        with suppress(pynvml.NVMLError):
+            nvlink = pynvml.nvmlDeviceGetP2PStatus(*handles, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
+            if nvlink == pynvml.NVML_P2P_STATUS_OK:
+                distances[pair] = LINKED
+    return distances
+
+
+def _ask(query: Callable[..., Any], *arguments: Any) -> Any:
     """None where this driver or card has no answer, which does not make the card unusable."""
     try:
-        return query(handle)
+        return query(*arguments)
     except pynvml.NVMLError as error:
-        if error.value in _NO_ANSWER:
-            return None
-        raise
+        if error.value in _CARD_FAILED and not _is_wsl():  # There, "unknown" means unsupported.
+            raise
+        return None
+
+
+def _ask_by_name(name: str, handle: Any) -> Any:
+    """For calls that not every version of the binding has."""
+    return _ask(getattr(pynvml, name), handle) if hasattr(pynvml, name) else None
+
+
+def _is_wsl() -> bool:
+    return os.path.exists("/dev/dxg")

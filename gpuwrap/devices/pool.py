@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from gpuwrap.console import quoted
 from gpuwrap.devices import visibility
-from gpuwrap.devices.model import Device, Node
+from gpuwrap.devices.model import AMD, NVIDIA, Device, Node
 from gpuwrap.errors import Refusal
 
 # Schedulers set no visibility variable for a job without GPUs, which CUDA reads as "all of them".
@@ -46,6 +46,13 @@ class Pool(NamedTuple):
         by_uuid = {device.uuid: device for device in self.devices}
         return tuple(by_uuid[uuid] for uuid in uuids)
 
+    def as_in(self, node: Node) -> "Pool":
+        """The same cards, as a later look at the node shows them."""
+        now = {device.uuid: device for device in node.devices if device.uuid}
+        gone = "the driver no longer shows it"
+        devices = (now.get(old.uuid, old._replace(fault=old.fault or gone)) for old in self.devices)
+        return self._replace(devices=tuple(devices))
+
     def inside(self, lease: str, uuids: tuple[str, ...]) -> "Pool":
         """The part of the pool that an enclosing lease holds."""
         return self._replace(
@@ -58,15 +65,18 @@ class Pool(NamedTuple):
 def resolve(node: Node, environment: dict[str, str], choice: PoolChoice | None) -> Pool:
     if choice:
         return _chosen(node, choice)
-    if (text := environment.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return _inherited(node, "CUDA_VISIBLE_DEVICES", text)
-
-    text = environment.get("NVIDIA_VISIBLE_DEVICES", "")
-    names = visibility.entries(text.lower())
-    if names and not {"all", "void"} & set(names):
-        # In a container the list is in the host's numbering and has been applied already.
-        applied = all(map(str.isdigit, names)) and len(set(names)) == len(node.devices)
-        return _whole(node) if applied else _inherited(node, "NVIDIA_VISIBLE_DEVICES", text)
+    nvidia = _nvidia(node.of(NVIDIA), environment) if node.vendors != (AMD,) else None
+    amd = (
+        _amd(node.of(AMD), environment, beside_nvidia=NVIDIA in node.vendors)
+        if AMD in node.vendors
+        else None
+    )
+    # On a node with both vendors, a parent that lists one's cards has not allowed the other's.
+    if nvidia and amd:
+        source = f"{nvidia.source} and {amd.source}"
+        return Pool(nvidia.devices + amd.devices, source, cut=nvidia.cut or amd.cut)
+    if listed := nvidia or amd:
+        return listed
 
     for variable, scheduler in _JOB_VARIABLES.items():
         if environment.get(variable):
@@ -78,8 +88,40 @@ def resolve(node: Node, environment: dict[str, str], choice: PoolChoice | None) 
     return _whole(node)
 
 
+def _nvidia(node: Node, environment: dict[str, str]) -> Pool | None:
+    if (text := environment.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return _inherited(node, "CUDA_VISIBLE_DEVICES", text)
+    text = environment.get("NVIDIA_VISIBLE_DEVICES", "")
+    names = visibility.entries(text.lower())
+    if not names or {"all", "void"} & set(names):
+        return None
+    # In a container the list is in the host's numbering and has been applied already.
+    numbers = all(name.replace(":", "").isdigit() for name in names)
+    applied = numbers and len(set(names)) == len(node.devices)
+    return _whole(node) if applied else _inherited(node, "NVIDIA_VISIBLE_DEVICES", text)
+
+
+def _amd(node: Node, environment: dict[str, str], *, beside_nvidia: bool) -> Pool | None:
+    """ROCr's list selects from the cards, and then HIP's from what ROCr has left."""
+    rocr = environment.get("ROCR_VISIBLE_DEVICES")
+    first = None if rocr is None else _inherited(node, "ROCR_VISIBLE_DEVICES", rocr)
+    names = ["HIP_VISIBLE_DEVICES"] + ([] if beside_nvidia else ["CUDA_VISIBLE_DEVICES"])
+    present = [name for name in names if name in environment]
+    if not present:
+        return first
+    name = next((name for name in present if environment[name].strip()), present[0])
+    if rocr is not None and visibility.entries(rocr) == visibility.entries(environment[name]):
+        return first  # Slurm gives every vendor's variable the same list, and means it once.
+    second = _inherited(
+        node._replace(devices=first.devices) if first else node, name, environment[name]
+    )
+    if not first:
+        return second
+    return second._replace(source=f"{second.source} of {first.source}", cut=first.cut or second.cut)
+
+
 def _whole(node: Node) -> Pool:
-    if node.has_driver:
+    if node.vendors:
         return Pool(node.devices, "every GPU that this machine shows", "Ask for fewer.")
     return Pool(
         (),

@@ -19,10 +19,10 @@ from gpuwrap.system.watch import wait_for_events
 LIMIT_SECONDS = 30
 
 
-def discover(meanwhile: Callable[[], object] = lambda: None) -> Node:
+def discover(*, topology: bool = False, meanwhile: Callable[[], object] = lambda: None) -> Node:
     """Return the node's cards. `meanwhile` runs while the child is at work."""
     answers, to_parent = os.pipe()
-    child = children.fork(lambda: _answer(to_parent), keep=[to_parent])
+    child = children.fork(lambda: _answer(to_parent, topology), keep=[to_parent])
     os.close(to_parent)
     meanwhile()
     with open(answers, "rb", buffering=0) as pipe:
@@ -38,20 +38,20 @@ def discover(meanwhile: Callable[[], object] = lambda: None) -> Node:
     answer = marshal.loads(message)
     if "refusal" in answer:
         raise Refusal(*answer["refusal"])
-    return Node(tuple(map(Device._make, answer["devices"])), answer["has_driver"])
+    return Node(**answer | {"devices": tuple(map(Device._make, answer["devices"]))})
 
 
-def _answer(pipe: int) -> None:
+def _answer(pipe: int, topology: bool) -> None:
     answer: dict[str, Any]
     try:
         try:
-            from gpuwrap.devices import nvidia
+            from gpuwrap.devices import amd, nvidia
         finally:
             # The limit runs from here: when hundreds start at once, the imports alone are slow.
             os.write(pipe, b".")
         signal.alarm(2 * LIMIT_SECONDS)  # In case the parent is killed first.
-        node = nvidia.discover()
-        answer = {"devices": list(map(tuple, node.devices)), "has_driver": node.has_driver}
+        node = nvidia.discover(topology=topology).joined(amd.discover(topology=topology))
+        answer = node._asdict() | {"devices": list(map(tuple, node.devices))}
     except Refusal as refusal:
         answer = {"refusal": refusal.lines}
     except Exception as error:  # The child has no stderr of its own to show it on.

@@ -1,10 +1,10 @@
-"""CUDA's grammar for a list of cards."""
+"""CUDA's grammar for a list of cards, which ROCm's follows closely."""
 
 import re
 from typing import NamedTuple
 
 from gpuwrap.console import gpus, quoted
-from gpuwrap.devices.model import Device, Node
+from gpuwrap.devices.model import NVIDIA, Device, Node
 
 MOST_ENTRIES = 1024
 
@@ -36,37 +36,65 @@ def select(names: list[str], node: Node) -> Selection:
     devices: dict[Device, None] = {}
     for name in names:
         try:
-            devices[_find(name, node)] = None
+            devices |= dict.fromkeys(_find(name, node) if node.vendors else [_stand_in(name)])
         except NoSuchCard as cause:
             return Selection(tuple(devices), f"{quoted(name)} {cause}")
     return Selection(tuple(devices))
 
 
-def _find(name: str, node: Node) -> Device:
-    if not node.has_driver:
-        if _INDEX.fullmatch(name):
-            return Device(str(int(name)))
-        if _PLAIN_NAME.fullmatch(name) and name.lower() not in _KEYWORDS:
-            return Device(name)
-        raise NoSuchCard("is not a GPU's index or name")
+def _stand_in(name: str) -> Device:
     if _INDEX.fullmatch(name):
-        if int(name) >= len(node.devices):
-            raise NoSuchCard(f"is out of range: this machine shows {gpus(len(node.devices))}")
-        return node.devices[int(name)]
-    if name.upper().startswith("MIG-"):
-        raise NoSuchCard("names a MIG slice, and gpuwrap grants whole GPUs")
-    if name.upper().startswith("GPU-"):
-        return _find_by_uuid(name, node)
+        return Device(str(int(name)))
+    if _PLAIN_NAME.fullmatch(name) and name.lower() not in _KEYWORDS:
+        return Device(name)
+    raise NoSuchCard("is not a GPU's index or name")
+
+
+def _find(name: str, node: Node) -> list[Device]:
+    """One card, or all the slices of one."""
+    if _INDEX.fullmatch(name):
+        return _by_index(int(name), node.of(NVIDIA).devices or node.devices)
+    word = name.lower()
+    for device in node.devices:
+        if word in map(str.lower, (device.uuid, device.label, *device.aliases)):
+            return [device]
+    if word.startswith(("gpu-", "mig-")):
+        return _by_prefix(name, node.devices)
+    if re.match(r"[0-9]+:|amd[:.]|/dev/", word):
+        raise NoSuchCard("is no GPU here")
     raise NoSuchCard("is neither an index nor a GPU-... UUID")
 
 
-def _find_by_uuid(prefix: str, node: Node) -> Device:
-    matches = [each for each in node.devices if each.uuid.lower().startswith(prefix.lower())]
+def _by_index(index: int, devices: tuple[Device, ...]) -> list[Device]:
+    # Beside whole cards an integer is nvidia-smi's. Among slices alone it counts them, as in CUDA.
+    sliced = any(each.parent for each in devices)
+    if sliced and not all(each.parent or each.fault for each in devices):
+        found = [each for each in devices if each.number == index]
+    else:
+        found = [each for each in devices if each.parent or not sliced][index : index + 1]
+    if not found:
+        raise NoSuchCard(f"is out of range: there {_are(len(devices))}")
+    return found
+
+
+def _by_prefix(prefix: str, devices: tuple[Device, ...]) -> list[Device]:
+    # In MIG-GPU-8932f937/1/0 it is the middle that is cut short.
+    start, slash, instances = prefix.lower().partition("/")
+    matches: dict[str, list[Device]] = {}
+    for device in devices:
+        for name in {device.uuid, device.parent, *device.aliases}:
+            head, its_slash, tail = name.lower().partition("/")
+            if head.startswith(start) and (its_slash, tail) == (slash, instances):
+                matches.setdefault(name, []).append(device)
     if len(matches) > 1:
         raise NoSuchCard(f"starts the UUIDs of {gpus(len(matches))}")
     if matches:
-        return matches[0]
-    if any(not each.uuid for each in node.devices):
+        return matches.popitem()[1]
+    if any(not each.uuid for each in devices):
         # Very likely the card that no longer tells its UUID. The rest of the list still counts.
-        return Device(prefix, fault="no working GPU has this UUID")
+        return [Device(prefix, fault="no working GPU has this UUID")]
     raise NoSuchCard("starts the UUID of no GPU here")
+
+
+def _are(count: int) -> str:
+    return f"{'is' if count == 1 else 'are'} {gpus(count)}"

@@ -4,16 +4,17 @@ import math
 import os
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
-from gpuwrap import placement
 from gpuwrap.errors import Refusal
 from gpuwrap.ledger import bell, liveness, lock, records
 from gpuwrap.ledger.folder import Folder
 from gpuwrap.ledger.liveness import State, Verdict
 from gpuwrap.ledger.records import Lease, Waiter
+from gpuwrap.placement import queue
+from gpuwrap.request import Share
 from gpuwrap.system.processes import Life
 
 _ENTRY = re.compile(r"([0-9a-f]{16})\.(lease|keeper|wait|bell|draft)")
@@ -49,13 +50,11 @@ class Page(NamedTuple):
     def contenders(self) -> list[Waiter]:
         return [waiter for waiter in self.queue if waiter.caller.id not in self.stopped]
 
-    def plan(self) -> dict[str, tuple[str, ...]]:
+    def plan(self, loads: dict[str, float]) -> dict[str, dict[str, Share]]:
         if self.damage:
             return {}
-        return placement.plan(
-            ((lease.caller.id, lease.cards) for lease in self.leases),
-            ((waiter.caller.id, waiter.need) for waiter in self.contenders),
-        )
+        waiting = [(waiter.caller.id, waiter.need) for waiter in self.contenders]
+        return queue.plan([lease.held for lease in self.leases], waiting, loads)
 
 
 class Ledger:
@@ -120,9 +119,13 @@ class Ledger:
     def remove(self, record: Lease | Waiter) -> None:
         self.folder.remove(record_name(record), bell_name(record))
 
-    def wake(self, page: Page) -> None:
-        """Ring for those who can be served now. A stopped waiter hears it when it continues."""
-        for key in [*page.plan(), *page.stopped]:
+    def wake(self, page: Page, *, but: str = "") -> None:
+        """Ring for those that the leases leave room for. Each then looks for strangers itself."""
+        self.ring(page, page.plan({}).keys() - {but})
+
+    def ring(self, page: Page, served: Iterable[str]) -> None:
+        """A stopped waiter is always rung, and hears it when it continues."""
+        for key in [*served, *page.stopped]:
             bell.ring(self.folder, f"{key}.bell")
 
     def _read_lease(self, key: str, page: Page) -> None:

@@ -12,7 +12,7 @@ from gpuwrap.errors import Refusal
 DEFAULT_PATH = "/var/tmp/gpuwrap"
 SYSTEM_CONFIG = "/etc/gpuwrap.toml"
 LOCK = "lock"
-LARGEST_RECORD = 256 * 1024
+LARGEST_RECORD = 1 << 20
 
 
 def locate(environment: dict[str, str], config: str = SYSTEM_CONFIG) -> str:

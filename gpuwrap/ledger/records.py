@@ -7,11 +7,13 @@ import json
 from typing import Any, NamedTuple, TypeVar
 
 from gpuwrap.containers.model import Container
-from gpuwrap.placement import Need
+from gpuwrap.placement.need import Candidate, Held, Need
+from gpuwrap.request import WHOLE, Share
 from gpuwrap.system.processes import Boot, Process
 
 FORMAT = 1
 
+_SHARES = range(1, WHOLE + 1)
 _T = TypeVar("_T")
 
 
@@ -41,11 +43,15 @@ class Waiter(NamedTuple):
 
 class Lease(NamedTuple):
     caller: Caller
-    cards: tuple[str, ...]
+    cards: dict[str, Share]
     within: tuple[str, ...]
     turn: int
     since: int
     container: Container | None
+
+    @property
+    def held(self) -> Held:
+        return Held(self.caller.id, self.cards, self.within)
 
 
 class NewerFormat(ValueError):
@@ -60,10 +66,9 @@ def encode(record: Waiter | Lease) -> bytes:
 
 def decode_waiter(data: bytes, name: str, uid: int) -> Waiter:
     fields = _load(data)
-    need = _get(fields, "need", dict)
     return Waiter(
         _caller(fields, name, uid),
-        Need(_number(need, "size"), _words(need, "candidates"), _words(need, "within")),
+        _need(_get(fields, "need", dict)),
         _number(fields, "turn"),
         _number(fields, "since"),
     )
@@ -71,9 +76,10 @@ def decode_waiter(data: bytes, name: str, uid: int) -> Waiter:
 
 def decode_lease(data: bytes, name: str, uid: int) -> Lease:
     fields = _load(data)
+    cards = _get(fields, "cards", dict)
     return Lease(
         _caller(fields, name, uid),
-        _words(fields, "cards"),
+        {uuid: _number(cards, uuid, _SHARES) for uuid in cards},
         _words(fields, "within"),
         _number(fields, "turn"),
         _number(fields, "since"),
@@ -84,7 +90,7 @@ def decode_lease(data: bytes, name: str, uid: int) -> Lease:
 def _plain(value: Any) -> Any:
     if hasattr(value, "_asdict"):
         return {key: _plain(field) for key, field in value._asdict().items()}
-    return value
+    return list(map(_plain, value)) if isinstance(value, tuple) else value
 
 
 def _load(data: bytes) -> dict[str, Any]:
@@ -108,6 +114,34 @@ def _caller(fields: dict[str, Any], name: str, uid: int) -> Caller:
         _get(caller, "program", str),
         Boot(_get(boot, "host", str), _get(boot, "id", str)),
         _process(_get(caller, "process", dict)),
+    )
+
+
+def _need(fields: dict[str, Any]) -> Need:
+    listed = _get(fields, "candidates", list)
+    sizes = range(1, len(listed) + 1)
+    least = _number(fields, "least", sizes)
+    return Need(
+        least,
+        _number(fields, "most", range(least, sizes.stop)),
+        tuple(_candidate(each, len(listed)) for each in listed),
+        _words(fields, "within"),
+        None if _is_null(fields, "tolerance") else _number(fields, "tolerance"),
+    )
+
+
+def _candidate(fields: object, among: int) -> Candidate:
+    if not isinstance(fields, dict):
+        raise ValueError("a candidate is not a JSON object")
+    distances = _get(fields, "distances", str)
+    if distances.strip("0123456789") or len(distances) not in (0, among):
+        raise ValueError("a candidate's distances are malformed")
+    return Candidate(
+        _get(fields, "uuid", str),
+        _number(fields, "share", _SHARES),
+        _get(fields, "model", str),
+        _get(fields, "has_display", bool),
+        distances,
     )
 
 

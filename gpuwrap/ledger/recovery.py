@@ -25,12 +25,16 @@ def investigate(ledger: Ledger, holdings: list[Holding], env: dict[str, str]) ->
     return remaining
 
 
-def await_keepers(ledger: Ledger, holdings: list[Holding]) -> None:
-    """Give a moment to the keepers of work that may have just ended, where only they can tell."""
+def settle(ledger: Ledger, holdings: list[Holding], env: dict[str, str]) -> bool:
+    """For a caller about to give up. Returns whether any of the holdings may have ended."""
+    remaining = investigate(ledger, holdings, env)
+    if len(remaining) < len(holdings):
+        return True
+    # Where only its keeper can tell that the work has just ended, give that a moment.
     deadline = time.monotonic() + _KEEPER_SECONDS
-    for holding in holdings:
-        if holding.verdict.state is not State.UNSURE:
-            continue
+    doubts = [holding for holding in remaining if holding.verdict.state is State.UNSURE]
+    for holding in doubts:
         if (keeper := bell.reach(ledger.folder, bell_name(holding.lease))) is not None:
             wait_for_events([keeper], deadline - time.monotonic())
             os.close(keeper)
+    return bool(doubts)

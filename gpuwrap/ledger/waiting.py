@@ -3,23 +3,38 @@
 import os
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from gpuwrap import placement
-from gpuwrap.console import Console, gpus
+from gpuwrap.console import Console
 from gpuwrap.containers.model import Container
 from gpuwrap.errors import OutOfTime
 from gpuwrap.ledger import bell, recovery
-from gpuwrap.ledger.book import Holding, Ledger, Page, bell_name
+from gpuwrap.ledger.book import Ledger, Page, bell_name
+from gpuwrap.ledger.outlook import Outlook
 from gpuwrap.ledger.records import Caller, Lease, Waiter
-from gpuwrap.placement import Need
-from gpuwrap.system.processes import user_name
+from gpuwrap.ledger.strangers import Occupant
+from gpuwrap.placement.need import Need
 from gpuwrap.system.watch import wait_for_events
 
-# Bells do the waking. Looking again unprompted covers only what rings none, such as a keeper's
-# death, so those further back do it less often.
+# Bells do the waking. Looking again unprompted covers only what rings none, such as a stranger's
+# exit or a keeper's death, so those further back do it less often.
 _RECHECK_SECONDS = 2
 _LONGEST_SLEEP = 60
+# How often the first waiter checks that the cards it waits for have not failed.
+_HEALTH_SECONDS = 30
+# The driver takes a moment to clear up after a job. Its memory is watched closely for this long.
+_DRAIN_SECONDS = 3
+_DRAIN_PAUSE = 0.05
+
+
+class Sight(Protocol):
+    """What the driver last showed."""
+
+    need: Need
+    occupants: list[Occupant]
+    taken: float
+
+    def refresh(self) -> None: ...
 
 
 class Hold(NamedTuple):
@@ -35,54 +50,79 @@ class Ticket:
         self,
         ledger: Ledger,
         caller: Caller,
-        need: Need,
+        sight: Sight,
         container: Callable[[], Container | None],
         environment: dict[str, str],
         console: Console,
     ) -> None:
         self._ledger = ledger
+        self._sight = sight
         self._container = container
         self._environment = environment
         self._console = console
-        self._waiter = Waiter(caller, need, turn=0, since=0)
+        self._waiter = Waiter(caller, sight.need, turn=0, since=0)
         self._bell: int | None = None
+        self._fresh = True
+        """No card is taken on a sight from before a sleep."""
+        self._draining_since: float | None = None
 
     def wait(self, deadline: float) -> Hold:
         """Return a lease, or raise if there is none by `deadline` on the monotonic clock."""
-        said: list[str] = []
-        rung = True
+        try:
+            return self._wait(deadline) or self._last_try(deadline)
+        finally:
+            self._leave()
+
+    def _wait(self, deadline: float) -> Hold | None:
+        said: set[bool] = set()
+        woken = True
         while time.monotonic() < deadline:
-            outcome = self._attempt(deadline, stay=True)
-            if isinstance(outcome, Hold):
-                return outcome
+            outlook = self._attempt(deadline, stay=True)
+            if isinstance(outlook, Hold):
+                return outlook
             # A living keeper is quicker than we are, unless its silence is what woke us.
-            doubts = [each for each in self._in_the_way(outcome) if not (each.kept and rung)]
+            doubts = [each for each in outlook.holdings if not (each.kept and woken)]
             if len(recovery.investigate(self._ledger, doubts, self._environment)) < len(doubts):
                 continue
-            news = "damage" if outcome.damage else "wait"
-            if news not in said:
-                said.append(news)
-                self._announce(outcome)
-            rung = self._sleep(outcome, deadline)
-        return self._last_try(deadline)
+            overdue = time.monotonic() - self._sight.taken > _HEALTH_SECONDS and not outlook.ahead
+            if not self._fresh and (outlook.has_room or overdue):
+                self._look()
+                continue
+            if (damaged := bool(outlook.page.damage)) not in said:
+                said.add(damaged)
+                waiting = f"waiting for {self._waiter.need.describe()}: {outlook.describe()}"
+                self._console.note(*(outlook.page.damage[0].lines if damaged else [waiting]))
+            woken = self._sleep(outlook, deadline)
+        return None
 
     def _last_try(self, deadline: float) -> Hold:
         """Before giving up, make sure that nothing in the way has only just ended."""
-        outcome = self._attempt(deadline, stay=self._bell is not None)
-        if isinstance(outcome, Page):
-            doubts = self._in_the_way(outcome)
-            remaining = recovery.investigate(self._ledger, doubts, self._environment)
-            if len(remaining) == len(doubts):
-                recovery.await_keepers(self._ledger, remaining)
-            outcome = self._attempt(deadline, stay=False)
-        if isinstance(outcome, Hold):
-            return outcome
-        if outcome.damage:
-            raise outcome.damage[0]
-        wanted = gpus(self._waiter.need.size)
-        raise OutOfTime(f"could not get {wanted} in time: {self._obstacles(outcome)}")
+        investigated = False
+        while True:
+            if not self._fresh:
+                self._look()
+            outlook = self._attempt(deadline, stay=self._bell is not None)
+            if isinstance(outlook, Hold):
+                return outlook
+            if outlook.page.damage:
+                raise outlook.page.damage[0]
+            if not investigated and recovery.settle(
+                self._ledger, outlook.holdings, self._environment
+            ):
+                investigated = True
+            elif self._is_draining(outlook):
+                time.sleep(_DRAIN_PAUSE)
+            else:
+                wanted = self._waiter.need.describe()
+                raise OutOfTime(f"could not get {wanted} in time: {outlook.describe()}")
+            self._fresh = False
 
-    def _attempt(self, deadline: float, *, stay: bool) -> Hold | Page:
+    def _look(self) -> None:
+        self._sight.refresh()
+        self._waiter = self._waiter._replace(need=self._sight.need)
+        self._fresh = True
+
+    def _attempt(self, deadline: float, *, stay: bool) -> Hold | Outlook:
         """Take a lease if it is our turn. Otherwise stay in the queue, or out of it."""
         ledger = self._ledger
         container = self._container()  # Afresh: a daemon can stop during a long wait.
@@ -93,91 +133,65 @@ class Ticket:
             listed = self._waiter in page.queue
             if not listed:
                 self._take_place(page)
-            if cards := page.plan().get(self._waiter.caller.id):
-                caller, need, turn, _ = self._waiter
+            outlook = Outlook(page, self._waiter, self._sight.occupants)
+            caller, need, turn, _ = self._waiter
+            plan = page.plan(outlook.loads)
+            if self._fresh and (cards := plan.pop(caller.id, None)):
                 lease = Lease(caller, cards, need.within, turn, time.time_ns(), container)
-                try:
-                    hold = Hold(lease, ledger.add(lease))
-                finally:
-                    self._leave()
-                ledger.wake(page)
-                return hold
-            if not stay:
+                hold = Hold(lease, ledger.add(lease))
                 self._leave()
-                page.queue.remove(self._waiter)
-            elif not listed:
+                ledger.ring(page, plan)
+                return hold
+            if stay and not listed:
                 self._leave()
                 self._bell = ledger.add(self._waiter)
-            ledger.wake(page)
-            return page
+            elif not stay:
+                page.queue.remove(self._waiter)
+            # Only with news: waiters who see different strangers would ring each other for ever.
+            if page.litter:
+                ledger.wake(page, but=caller.id)
+            return outlook
 
     def _take_place(self, page: Page) -> None:
         me = self._waiter
         if not me.since:
-            rivals = self._rivals(page)
-            turn = placement.next_turn(
-                served=[holding.lease.turn for holding in self._in_the_way(page)],
-                waiting=[rival.turn for rival in rivals],
-                own=[rival.turn for rival in rivals if rival.caller.uid == me.caller.uid],
-            )
+            turn = Outlook(page, me, []).next_turn()
             me = self._waiter = me._replace(turn=turn, since=time.time_ns())
         others = [waiter for waiter in page.queue if waiter.caller.id != me.caller.id]
         page.queue[:] = sorted([*others, me], key=lambda waiter: waiter.place)
 
     def _leave(self) -> None:
+        """Closing the bell wakes whoever is next, so this needs no lock."""
         if self._bell is not None:
             self._ledger.remove(self._waiter)
             os.close(self._bell)
             self._bell = None
 
-    def _sleep(self, page: Page, deadline: float) -> bool:
+    def _is_draining(self, outlook: Outlook) -> bool:
+        """Whether what is in the way may be only the remains of a job."""
+        if all(stranger.name for stranger in outlook.strangers):
+            self._draining_since = None
+            return False
+        self._draining_since = self._draining_since or time.monotonic()
+        return time.monotonic() - self._draining_since < _DRAIN_SECONDS
+
+    def _sleep(self, outlook: Outlook, deadline: float) -> bool:
         """Sleep until rung, or until the one just ahead for any of our cards leaves the queue."""
         assert self._bell is not None
-        ahead = self._ahead(page)
-        nearest = {card: waiter for waiter in ahead for card in waiter.need.candidates}
-        watched = {nearest[card] for card in self._waiter.need.candidates if card in nearest}
+        ahead = outlook.ahead
+        nearest = {card: bell_name(waiter) for waiter in ahead for card in waiter.need.uuids}
+        watched = {nearest[card] for card in self._waiter.need.uuids if card in nearest}
         with self._ledger.folder.explained():
-            reached = [bell.reach(self._ledger.folder, bell_name(waiter)) for waiter in watched]
+            reached = [bell.reach(self._ledger.folder, name) for name in watched]
         ends = [end for end in reached if end is not None]
-        seconds = min(_RECHECK_SECONDS * (1 + len(ahead)), _LONGEST_SLEEP)
-        seconds_left = min(seconds, deadline - time.monotonic())
-        rung = None in reached or wait_for_events([self._bell, *ends], seconds_left)
+
+        seconds: float = min(_RECHECK_SECONDS * (1 + len(ahead)), _LONGEST_SLEEP)
+        if not ahead and self._is_draining(outlook):
+            seconds = _DRAIN_PAUSE
+        seconds = min(seconds, deadline - time.monotonic())
+        woken = None in reached or wait_for_events([self._bell, *ends], seconds)
         bell.silence(self._bell)
         for end in ends:
             os.close(end)
-        return rung
-
-    def _in_the_way(self, page: Page) -> list[Holding]:
-        need = self._waiter.need
-        return [
-            holding
-            for holding in page.holdings
-            if need.competes_for(holding.lease.cards) and holding.lease.caller.id not in need.within
-        ]
-
-    def _rivals(self, page: Page) -> list[Waiter]:
-        need = self._waiter.need
-        return [
-            waiter
-            for waiter in page.contenders
-            if waiter.need.within == need.within and need.competes_for(waiter.need.candidates)
-        ]
-
-    def _ahead(self, page: Page) -> list[Waiter]:
-        return [rival for rival in self._rivals(page) if rival.place < self._waiter.place]
-
-    def _announce(self, page: Page) -> None:
-        if page.damage:
-            self._console.note(*page.damage[0].lines)
-        else:
-            wanted = gpus(self._waiter.need.size)
-            self._console.note(f"waiting for {wanted}: {self._obstacles(page)}")
-
-    def _obstacles(self, page: Page) -> str:
-        callers = [holding.lease.caller for holding in self._in_the_way(page)]
-        holders = [f"{user_name(c.uid)} ({c.program}, PID {c.process.pid})" for c in callers[:3]]
-        more = f" and {len(callers) - 3} more" if len(callers) > 3 else ""
-        parts = [f"held by {', '.join(holders)}{more}"] if holders else []
-        if ahead := len(self._ahead(page)):
-            parts.append(f"{ahead} ahead in the queue")
-        return "; ".join(parts) or "see `gpuwrap status`"
+        self._fresh = False
+        return woken

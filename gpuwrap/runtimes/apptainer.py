@@ -4,24 +4,25 @@ import csv
 
 from gpuwrap import flags
 from gpuwrap.console import quoted
+from gpuwrap.devices.model import AMD, NVIDIA
 from gpuwrap.errors import Refusal
 from gpuwrap.flags import Option
 from gpuwrap.runtimes import Command, gpu_flags, tables, whitelist
-from gpuwrap.runtimes.job import CUDA, NVIDIA, Grant, Invocation, Job, amd_refusal
+from gpuwrap.runtimes.grant import NVIDIA_LIST, OURS, Grant
+from gpuwrap.runtimes.job import Invocation, Job
 from gpuwrap.system.handover import locate
 
 # Apptainer prints a notice for the old prefix alone, and Singularity does not know the new one.
 _PRODUCTS = "APPTAINER", "SINGULARITY"
+_SWITCHES = {"nv": NVIDIA, "nvccli": NVIDIA, "rocm": AMD}
 # Their shell unescapes a run of backslashes twice, unless an empty expansion breaks it up.
 _ESCAPES = str.maketrans({"$": r"\$", "`": r"\`", "\\": r"\\${_:+}"})
 
 
-class Launch(Job):
+class ApptainerJob(Job):
     def __init__(self, command: Command) -> None:
         super().__init__(command)
         self._options, self._payload = self._scan(tables.APPTAINER_ACTION)
-        if self._is_on("rocm"):
-            raise amd_refusal("--rocm")
         for value in flags.values(self._options, "env"):
             self.variables.update(_pairs(value))
 
@@ -30,14 +31,18 @@ class Launch(Job):
             for value in flags.values(self._options, "device")
         ]
         found += map(gpu_flags.from_gpus, flags.values(self._options, "gpus"))
-        listed = self.variables.get(NVIDIA, "")
-        self.request, self.asks_for_all = gpu_flags.combine(list(filter(None, found)), listed)
+        listed = gpu_flags.from_variable(NVIDIA_LIST, self.variables.get(NVIDIA_LIST, ""))
+        vendors = {vendor for switch, vendor in _SWITCHES.items() if self._is_on(switch)}
+        self._adopt(list(filter(None, found)), [listed], vendors.pop() if len(vendors) == 1 else "")
 
     def rewrite(self, grant: Grant, patterns: tuple[str, ...]) -> Invocation:
         environment = self.command.environment
-        ours = {**grant.masking(same_view=not self._may_hide_cards()), **grant.variables()}
+        ours = {
+            **grant.masking(same_view=grant.vendor == AMD or not self._may_hide_cards()),
+            **grant.variables(),
+        }
         dropped = [option for option in self._options if self._gives_way(option, grant, ours)]
-        added = ["--nv"] if grant.cards else []
+        added = {NVIDIA: ["--nv"], AMD: ["--rocm"]}.get(grant.vendor, [])
 
         files = flags.values(self._options, "env-file") or self._from_environment("env-file")[:1]
         if files or self.variables:
@@ -54,7 +59,8 @@ class Launch(Job):
         variables = dict(ours)
         for product in _PRODUCTS:
             variables |= {f"{product}ENV_{name}": value for name, value in overrides.items()}
-            switches = () if grant.cards else (f"{product}_NV", f"{product}_NVCCLI")
+            unwanted = [switch for switch, vendor in _SWITCHES.items() if vendor != grant.vendor]
+            switches = [f"{product}_{switch.upper()}" for switch in unwanted]
             variables |= {name: "" for name in switches if name in environment}
 
         kept = flags.spell(self._options, without=dropped)
@@ -62,7 +68,7 @@ class Launch(Job):
 
     def _gives_way(self, option: Option, grant: Grant, ours: dict[str, str]) -> bool:
         if option.name == "env":
-            return _pairs(option.value).keys() <= {CUDA, NVIDIA, *ours}
+            return _pairs(option.value).keys() <= {*OURS, *ours}
         if option.name == "device":
             gpus = list(map(gpu_flags.is_cdi_gpu, option.value.split(",")))
             if any(gpus) and not all(gpus):
@@ -71,7 +77,10 @@ class Launch(Job):
                     "Give the GPUs a --device of their own.",
                 )
             return all(gpus)
-        return option.name in ("gpus", "nv") or (option.name == "nvccli" and not grant.cards)
+        return option.name in ("gpus", *_SWITCHES) and (option.name, grant.vendor) != (
+            "nvccli",
+            NVIDIA,
+        )
 
     def _may_hide_cards(self) -> bool:
         """With a minimal /dev, nvidia-container-cli hides cards and so renumbers the rest.
@@ -107,3 +116,6 @@ def _pairs(value: str) -> dict[str, str]:
     except csv.Error:  # A bare line break, where the runtime's reader stops too.
         fields = value.splitlines()[:1]
     return {name: text for name, _, text in (field.partition("=") for field in fields)}
+
+
+JOB = ApptainerJob

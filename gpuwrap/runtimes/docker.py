@@ -2,33 +2,30 @@
 
 import os
 
-from gpuwrap import flags
 from gpuwrap.containers.docker import Daemon, find_socket, is_down
 from gpuwrap.containers.model import Container, Store
 from gpuwrap.errors import Refusal
-from gpuwrap.flags import Option
 from gpuwrap.runtimes import Command, tables
 from gpuwrap.runtimes.gpu_flags import csv_field, csv_record
-from gpuwrap.runtimes.job import NVIDIA, Grant
+from gpuwrap.runtimes.grant import NVIDIA_LIST, Grant
 from gpuwrap.runtimes.oci import OciJob
 
 _CAPABILITIES = "NVIDIA_DRIVER_CAPABILITIES"
 
 
-class Launch(OciJob):
+class DockerJob(OciJob):
     grammar = tables.DOCKER_RUN
 
     def __init__(self, command: Command) -> None:
         super().__init__(command)
         self._socket = find_socket(command.options, command.environment)
-        self._nvidia_runtime = flags.last(self.options, "runtime").startswith("nvidia")
 
-    def attach(self, grant: Grant) -> tuple[list[str], dict[str, str]]:
+    def attach_nvidia(self, grant: Grant) -> tuple[list[str], dict[str, str]]:
         if self.cdi_kind:
             return self.attach_by_cdi(grant)
         settings = dict(field.split("=", 1) for wish in self.wishes for field in wish.settings)
-        variables = {NVIDIA: grant.uuids}
-        if self._nvidia_runtime:  # It reads only the environment.
+        variables = {NVIDIA_LIST: grant.uuids}
+        if self.runtime.startswith("nvidia"):  # It reads only the environment.
             wanted = [each for each in settings.get("capabilities", "").split(",") if each != "gpu"]
             return [], {**variables, _CAPABILITIES: ",".join(wanted)} if any(wanted) else variables
         # Docker reads this value as CSV: without the inner quotes, "device=1,0" is one GPU.
@@ -36,11 +33,6 @@ class Launch(OciJob):
         if settings:
             value += "," + csv_record([f"{key}={text}" for key, text in settings.items()])
         return ["--gpus", value], variables
-
-    def dropped(self, grant: Grant) -> list[Option]:
-        if grant.cards or not self._nvidia_runtime:
-            return self.replaced
-        return [*self.replaced, *(option for option in self.options if option.name == "runtime")]
 
     def check(self) -> None:
         if not is_down(self._socket) and not os.access(self._socket, os.W_OK):
@@ -56,3 +48,6 @@ class Launch(OciJob):
 
     def store(self) -> Store:
         return Daemon(self._socket)
+
+
+JOB = DockerJob

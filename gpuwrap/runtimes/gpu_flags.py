@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 from gpuwrap.console import quoted
 from gpuwrap.devices import visibility
+from gpuwrap.devices.model import AMD, NVIDIA
 from gpuwrap.errors import Refusal
 from gpuwrap.request import Request
-from gpuwrap.runtimes.job import NVIDIA, amd_refusal
 
 CDI_KIND = "nvidia.com/gpu"
+_AMD_KIND = "amd.com/gpu"
 _EXAMPLES = "Write --gpus all, --gpus 2 for a count, or --gpus '\"device=0,2\"' for those GPUs."
 
 
@@ -20,6 +21,7 @@ class Wish(NamedTuple):
     flag: str
     size: int | None = None
     names: tuple[str, ...] = ()
+    vendor: str = ""
     cdi_kind: str = ""
     settings: tuple[str, ...] = ()
     """Fields of --gpus that choose no card, such as its capabilities."""
@@ -50,8 +52,6 @@ def from_gpus(value: str, *, bare_list_names_cards: bool = False) -> Wish:
             raise Refusal(f"{flag} is malformed", _EXAMPLES)
         keyed[key] = text.strip()
 
-    if keyed.get("driver", "").startswith("amd"):
-        raise amd_refusal(flag)
     count, names = keyed.pop("count", None), keyed.pop("device", None)
     if names is None:
         wish = _counted(flag, "1" if count is None else count)
@@ -59,6 +59,8 @@ def from_gpus(value: str, *, bare_list_names_cards: bool = False) -> Wish:
         wish = from_cdi(flag, listed.split(",")) or from_list(flag, listed)
     else:
         raise Refusal(f"{flag} is malformed", _EXAMPLES)
+    if keyed.get("driver") == "amd":
+        return wish if wish.vendor else _for_amd(wish)
     return wish._replace(settings=tuple(f"{key}={text}" for key, text in keyed.items()))
 
 
@@ -67,29 +69,30 @@ def from_list(flag: str, text: str) -> Wish:
     return Wish(flag, names=() if "all" in map(str.lower, names) else tuple(names))
 
 
+def from_variable(name: str, text: str) -> Wish | None:
+    """Read the list of NVIDIA's or of AMD's container toolkit."""
+    if text.strip().lower() in ("", "none", "void"):
+        return None
+    wish = from_list(f"{name}={quoted(text)}", text)
+    return _for_amd(wish) if name.startswith(AMD) else wish._replace(vendor=NVIDIA)
+
+
 def from_cdi(flag: str, devices: list[str]) -> Wish | None:
     """Read devices of which some may be CDI names of GPUs. None if there are no such names."""
-    if any(device.startswith("amd.com/gpu=") for device in devices):
-        raise amd_refusal(flag)
     pairs = [device.strip().partition("=") for device in devices if is_cdi_gpu(device)]
     if not pairs:
         return None
-    return from_list(flag, ",".join(name for _, _, name in pairs))._replace(cdi_kind=pairs[0][0])
+    wish = from_list(flag, ",".join(name for _, _, name in pairs))._replace(cdi_kind=pairs[0][0])
+    return _for_amd(wish) if wish.cdi_kind == _AMD_KIND else wish._replace(vendor=NVIDIA)
 
 
 def is_cdi_gpu(device: str) -> bool:
     kind, equals, _ = device.strip().partition("=")
-    return bool(equals) and (kind == CDI_KIND or kind.endswith(f".{CDI_KIND}"))
+    return bool(equals) and (kind in (CDI_KIND, _AMD_KIND) or kind.endswith(f".{CDI_KIND}"))
 
 
-def combine(wishes: list[Wish], listed: str) -> tuple[Request | None, str]:
-    """The request that a command's flags make together, or else the flag that asks for all.
-
-    `listed` is the container's NVIDIA_VISIBLE_DEVICES, which any more exact flag beats.
-    """
-    exact = any(wish.names or wish.size for wish in wishes)
-    if not exact and listed.strip().lower() not in ("", "none", "void"):
-        wishes = [*wishes, from_list(f"{NVIDIA}={quoted(listed)}", listed)]
+def combine(wishes: list[Wish]) -> tuple[Request | None, str]:
+    """The request that a command's flags make together, or else the flag that asks for all."""
     named = [wish for wish in wishes if wish.names]
     counted = [wish for wish in wishes if wish.size]
     if named and counted:
@@ -98,7 +101,7 @@ def combine(wishes: list[Wish], listed: str) -> tuple[Request | None, str]:
         )
     if named:
         names = tuple(name for wish in named for name in wish.names)
-        return Request(" ".join(wish.flag for wish in named), named=names), ""
+        return Request(" ".join(wish.flag for wish in named), share=None, named=names), ""
     if counted:
         return Request(counted[-1].flag, counted[-1].size), ""
     return None, wishes[0].flag if wishes else ""
@@ -110,6 +113,11 @@ def csv_record(fields: list[str]) -> str:
 
 def csv_field(text: str) -> str:
     return '"' + text.replace('"', '""') + '"'
+
+
+def _for_amd(wish: Wish) -> Wish:
+    """AMD's toolkit numbers cards in an order of its own, which discovery knows by CDI name."""
+    return wish._replace(names=tuple(f"{_AMD_KIND}={name}" for name in wish.names), vendor=AMD)
 
 
 def _is_count(text: str) -> bool:

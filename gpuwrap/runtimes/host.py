@@ -2,16 +2,18 @@
 
 import os
 
-from gpuwrap.runtimes import Command
-from gpuwrap.runtimes.job import CUDA, Grant, Invocation, Job
+from gpuwrap.runtimes.grant import Grant
+from gpuwrap.runtimes.job import Invocation, Job
 
 
-class Launch(Job):
-    def __init__(self, command: Command) -> None:
-        super().__init__(command)
-        program = os.path.basename(command.words[0])
-        if program in ("docker", "podman") and "run" in command.rest:
-            self.warning = f"a container does not inherit {CUDA}; write `gpuwrap {program} run ...`"
+class HostJob(Job):
+    def warning(self, grant: Grant) -> str:
+        program = os.path.basename(self.command.words[0])
+        if program in ("docker", "podman") and "run" in self.command.rest:
+            return (
+                f"a container does not inherit its client's GPUs; write `gpuwrap {program} run ...`"
+            )
+        return ""
 
     def rewrite(self, grant: Grant, patterns: tuple[str, ...]) -> Invocation:
         variables = {**grant.masking(same_view=True), **grant.variables()}
@@ -23,3 +25,6 @@ class Launch(Job):
             if prefix + name in self.command.environment
         }
         return Invocation(self.command.words, variables | copies)
+
+
+JOB = HostJob

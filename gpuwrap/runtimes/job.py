@@ -4,42 +4,12 @@ from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 from gpuwrap.containers.model import Container, Store
-from gpuwrap.devices.model import Device
 from gpuwrap.errors import Refusal
 from gpuwrap.flags import Grammar, Option, operands, switched_on
 from gpuwrap.request import Request
-from gpuwrap.runtimes import Command
-
-CUDA = "CUDA_VISIBLE_DEVICES"
-NVIDIA = "NVIDIA_VISIBLE_DEVICES"
-
-
-class Grant(NamedTuple):
-    cards: tuple[Device, ...]
-    lease: str = ""
-    """Empty where nothing is held: in a dry run, or with no cards."""
-
-    @property
-    def uuids(self) -> str:
-        return ",".join(card.uuid for card in self.cards)
-
-    def variables(self) -> dict[str, str]:
-        """What every job is told."""
-        lease = {"GPUWRAP_LEASE": self.lease} if self.lease else {}
-        return {"GPUWRAP_GRANTED": self.uuids, "GPUWRAP_COUNT": str(len(self.cards)), **lease}
-
-    def masking(self, *, same_view: bool) -> dict[str, str]:
-        """Select our cards for a job that can see others too.
-
-        Many programs call int() on the entries, so indices are better wherever they are certain:
-        the job must have the `same_view` of the node as this process.
-        """
-        indices = same_view and all(card.number_is_certain for card in self.cards)
-        return {
-            CUDA: ",".join(str(card.number) if indices else card.uuid for card in self.cards),
-            "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
-            NVIDIA: self.uuids or "void",
-        }
+from gpuwrap.runtimes import Command, gpu_flags
+from gpuwrap.runtimes.gpu_flags import Wish
+from gpuwrap.runtimes.grant import Grant
 
 
 class Invocation(NamedTuple):
@@ -60,11 +30,15 @@ class Job(ABC):
         """What its GPU flags ask for, where that is more than "a GPU"."""
         self.asks_for_all = ""
         """The GPU flag that says `all`, if one does."""
-        self.warning = ""
+        self.vendor = ""
+        """The one that its flags are meant for, if they tell."""
 
     @abstractmethod
     def rewrite(self, grant: Grant, patterns: tuple[str, ...]) -> Invocation:
         """The launch with just the granted cards. `patterns` add to the variables that enter it."""
+
+    def warning(self, grant: Grant) -> str:
+        return ""
 
     def container(self) -> Container | None:
         """The container that can outlive the runtime's process, if there is one."""
@@ -76,6 +50,14 @@ class Job(ABC):
     def check(self) -> None:  # noqa: B027 (most runtimes have nothing to check)
         """Refuse a launch that this caller could not follow to its end."""
 
+    def _adopt(self, wishes: list[Wish], lists: list[Wish | None], vendor: str) -> None:
+        """Take the request from the GPU flags. Any exact one beats the variables' `lists`."""
+        if not any(wish.names or wish.size for wish in wishes):
+            wishes = [*wishes, *filter(None, lists)]
+        self.request, self.asks_for_all = gpu_flags.combine(wishes)
+        vendors = {vendor, *(wish.vendor for wish in wishes)} - {""}
+        self.vendor = vendors.pop() if len(vendors) == 1 else ""
+
     def _scan(self, grammar: Grammar) -> tuple[list[Option], list[str]]:
         """The subcommand's options, and the words from the image on, which are never touched."""
         name = self.command.name
@@ -84,7 +66,3 @@ class Job(ABC):
         if not operands(payload) and not self.only_help:
             raise Refusal(f"`{name}` needs an image", f"See `{name} --help`.")
         return options, payload
-
-
-def amd_refusal(flag: str) -> Refusal:
-    return Refusal(f"{flag} asks for AMD GPUs, and gpuwrap supports NVIDIA's")

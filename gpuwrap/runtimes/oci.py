@@ -7,22 +7,18 @@ from abc import abstractmethod
 from gpuwrap import flags
 from gpuwrap.console import quoted
 from gpuwrap.containers.model import is_restart_policy, label
+from gpuwrap.devices.amd import KFD
+from gpuwrap.devices.model import AMD, NVIDIA
 from gpuwrap.flags import Grammar, Option
 from gpuwrap.runtimes import Command, gpu_flags, whitelist
 from gpuwrap.runtimes.gpu_flags import Wish
-from gpuwrap.runtimes.job import CUDA, NVIDIA, Grant, Invocation, Job, amd_refusal
+from gpuwrap.runtimes.grant import NVIDIA_LIST, OURS, Grant
+from gpuwrap.runtimes.job import Invocation, Job
 
-_OURS = CUDA, NVIDIA, "GPUWRAP_COUNT", "GPUWRAP_GRANTED", "GPUWRAP_LEASE"
-
-_CARD_NODES = "/+dev(/+nvidia[0-9]+|/*)"
+_AMD_LIST = "AMD_VISIBLE_DEVICES"
 _TOOLKIT_MOUNTS = "/var/run/nvidia-container-devices"
-_EXPOSES = {
-    "annotation": re.escape(f"{gpu_flags.CDI_KIND}="),
-    "device": "^/+dev/*(:|$)",
-    "device-cgroup-rule": r"^\s*(a|c\s+(195|\*):)",  # 195 is NVIDIA's major number.
-    "mount": f'(^|,)"?(source|src)={_CARD_NODES}([,"]|$)|{_TOOLKIT_MOUNTS}',
-    "volume": f"^{_CARD_NODES}:|{_TOOLKIT_MOUNTS}",
-}
+# By vendor: the paths that hold its cards' nodes, and their major number.
+_NODES = {NVIDIA: ("nvidia[0-9]+", 195), AMD: ("dri(/[a-zA-Z0-9]*)?", 226)}
 
 
 class OciJob(Job):
@@ -32,19 +28,27 @@ class OciJob(Job):
     def __init__(self, command: Command) -> None:
         super().__init__(command)
         self.options, self._payload = self._scan(self.grammar)
-        self.replaced: list[Option] = []
-        """The options that choose GPUs, which give way to ours."""
+        self.runtime = flags.last(self.options, "runtime")
         self.wishes: list[Wish] = []
-        self._listed = ""
-        self._wants_nodes = False
+        self._replaced: list[Option] = []
+        """The options that choose GPUs, which give way to ours."""
+        self._lists: dict[str, str] = {}
         for option in self.options:
             if self._read(option):
-                self.replaced.append(option)
+                self._replaced.append(option)
 
-        self.request, self.asks_for_all = gpu_flags.combine(self.wishes, self._listed)
-        self._exposure = _exposure(self.options)
-        if self._exposure:
-            self.warning = f"{self._exposure} can expose every GPU; only {CUDA} masks the others"
+        self._nodes = {
+            option: os.path.normpath(option.value.partition(":")[0]).replace("//", "/")
+            for option in self.options
+            if option.name == "device"
+        }
+        if KFD in self._nodes.values():
+            # With KFD, a render node names a card. Without, it is for drawing.
+            names = tuple(n for n in self._nodes.values() if n.startswith("/dev/dri/renderD"))
+            flag = f"--device {' --device '.join(names) or '/dev/dri'}"
+            self.wishes.append(Wish(flag, names=names, vendor=AMD))
+        lists = [gpu_flags.from_variable(name, text) for name, text in self._lists.items()]
+        self._adopt(self.wishes, lists, {"nvidia": NVIDIA, "amd": AMD}.get(self.runtime, ""))
 
     @property
     def restarts(self) -> bool:
@@ -52,44 +56,68 @@ class OciJob(Job):
 
     @property
     def cdi_kind(self) -> str:
-        return next((wish.cdi_kind for wish in self.wishes if wish.cdi_kind), "")
+        return next((w.cdi_kind for w in self.wishes if w.cdi_kind and w.vendor == NVIDIA), "")
 
     @abstractmethod
-    def attach(self, grant: Grant) -> tuple[list[str], dict[str, str]]:
-        """The options and variables that give a container these cards, one or more."""
+    def attach_nvidia(self, grant: Grant) -> tuple[list[str], dict[str, str]]:
+        """The options and variables that give a container these cards."""
 
     def attach_by_cdi(self, grant: Grant) -> tuple[list[str], dict[str, str]]:
         kind = self.cdi_kind or gpu_flags.CDI_KIND
-        words = [word for card in grant.cards for word in ("--device", f"{kind}={card.uuid}")]
-        # An image's own `all` would have NVIDIA's runtime or hook add the other cards.
-        return words, {NVIDIA: "void"}
+        return _each("--device", [f"{kind}={card.uuid}" for card in grant.cards]), {}
 
-    def dropped(self, grant: Grant) -> list[Option]:
-        return self.replaced
+    def groups(self, nodes: list[str]) -> list[str]:
+        """The groups that open these nodes, by number, since their names differ in an image."""
+        return [str(gid) for gid in dict.fromkeys(os.stat(node).st_gid for node in nodes) if gid]
+
+    def warning(self, grant: Grant) -> str:
+        exposure = _exposure(self.options, grant.vendor or NVIDIA)
+        return exposure and f"{exposure} can expose every GPU; only a variable masks the others"
 
     def rewrite(self, grant: Grant, patterns: tuple[str, ...]) -> Invocation:
-        added, attaching = self.attach(grant) if grant.cards else ([], {NVIDIA: "void"})
-        if self._wants_nodes:
-            minors = [card.minor for card in grant.cards if card.minor is not None]
-            added += [word for minor in minors for word in ("--device", f"/dev/nvidia{minor}")]
-
-        if self._exposure:  # The daemon's numbering need not be this caller's.
-            visible = grant.masking(same_view=False)
-        else:
-            visible = {CUDA: ",".join(map(str, range(len(grant.cards))))}
+        added, attaching = self._attach(grant)
+        # Where hiding is defeated, the daemon's numbering need not be this caller's.
+        visible = grant.masking(same_view=False) if self.warning(grant) else grant.attached()
         # These come last, where they beat --env-file, --env-host, patterns and the image's ENV.
-        variables = {**visible, **attaching, **grant.variables()}
+        # An image's own `all` would have NVIDIA's runtime or hook add the other cards.
+        variables = {**visible, NVIDIA_LIST: "void", **attaching, **grant.variables()}
         files = flags.values(self.options, "env-file")
         own = [*self.variables, *variables]
         # By name only: the client reads the values from its environment, and `ps` shows none.
-        settings = whitelist.passed(self.command.environment, patterns, own, files)
-        settings += [f"{name}={value}" for name, value in variables.items()]
-        added += [word for setting in settings for word in ("-e", setting)]
+        passed = whitelist.passed(self.command.environment, patterns, own, files)
+        added += _each("-e", [*passed, *(f"{name}={value}" for name, value in variables.items())])
         if grant.lease:
             added += ["--label", label(grant.lease)]
 
-        kept = flags.spell(self.options, without=self.dropped(grant))
+        kept = flags.spell(self.options, without=self._dropped(grant))
         return Invocation([*self.command.head, *kept, *added, *self._payload], {})
+
+    def _attach(self, grant: Grant) -> tuple[list[str], dict[str, str]]:
+        nodes = list(dict.fromkeys(card.node for card in grant.cards if card.node))
+        if grant.vendor == AMD:
+            present = flags.values(self.options, "group-add")
+            groups = [group for group in self.groups([KFD, *nodes]) if group not in present]
+            return [*_each("--device", [KFD, *nodes]), *_each("--group-add", groups)], {}
+        if not grant.cards:
+            return [], {}
+        words, variables = self.attach_nvidia(grant)
+        # People list the nodes so that a reload of systemd cannot take them away. They get ours.
+        wants_nodes = any(map(_is_nvidia_card, self._nodes.values()))
+        return [*words, *_each("--device", nodes if wants_nodes else [])], variables
+
+    def _dropped(self, grant: Grant) -> list[Option]:
+        computes_on_amd = grant.vendor == AMD or KFD in self._nodes.values()
+        nodes = [
+            option
+            for option, node in self._nodes.items()
+            if _is_nvidia_card(node)
+            or (computes_on_amd and re.match(f"{KFD}$|/dev/dri(/|$)", node))
+        ]
+        unused = self.runtime == "amd" or (
+            self.runtime.startswith("nvidia") and grant.vendor != NVIDIA
+        )
+        runtimes = [option for option in self.options if option.name == "runtime" and unused]
+        return [*self._replaced, *nodes, *runtimes]
 
     def _read(self, option: Option) -> bool:
         """Take note of one option, and say whether it has to give way to ours."""
@@ -98,35 +126,41 @@ class OciJob(Job):
             self.wishes.append(gpu_flags.from_gpus(option.value, bare_list_names_cards=bare))
             return True
         if option.name == "device":
-            return self._read_device(option.value)
+            wish = gpu_flags.from_cdi(f"--device {quoted(option.value)}", [option.value])
+            self.wishes += [wish] if wish else []
+            return wish is not None
         if option.name == "env":
             name, equals, value = option.value.partition("=")
             if equals or name in self.command.environment:
                 self.variables[name] = value if equals else self.command.environment[name]
-            if name == NVIDIA:  # A bare name copies the caller's pool, and so chooses nothing.
-                self._listed = value
-            return name in _OURS
+            if name in (NVIDIA_LIST, _AMD_LIST):
+                self._lists[name] = value  # A bare name copies the caller's pool: no choice.
+            return name in OURS or name == _AMD_LIST
         return False
 
-    def _read_device(self, device: str) -> bool:
-        flag = f"--device {quoted(device)}"
-        if wish := gpu_flags.from_cdi(flag, [device]):
-            self.wishes.append(wish)
-            return True
-        node = os.path.normpath(device.partition(":")[0])
-        if node == "/dev/kfd":
-            raise amd_refusal(flag)
-        # People list the nodes so that a reload of systemd cannot take them away. They get ours.
-        is_card = bool(re.fullmatch("/+dev/nvidia[0-9]+", node))
-        self._wants_nodes |= is_card
-        return is_card
+
+def _each(flag: str, values: list[str]) -> list[str]:
+    return [word for value in values for word in (flag, value)]
 
 
-def _exposure(options: list[Option]) -> str:
+def _is_nvidia_card(node: str) -> bool:
+    return bool(re.fullmatch("/dev/nvidia[0-9]+", node))
+
+
+def _exposure(options: list[Option], vendor: str) -> str:
     """An option that may let the container open cards beyond those attached to it."""
     if flags.switched_on(options, "privileged"):
         return "--privileged"
+    names, major = _NODES[vendor]
+    source = f"/+dev(/+{names}|/*)"
+    exposes = {
+        "annotation": r"(nvidia|amd)\.com/gpu=",
+        "device": "^/+dev/*(:|$)",
+        "device-cgroup-rule": rf"^\s*(a|c\s+({major}|\*):)",
+        "mount": f'(^|,)"?(source|src)={source}([,"]|$)|{_TOOLKIT_MOUNTS}',
+        "volume": f"^{source}:|{_TOOLKIT_MOUNTS}",
+    }
     for option in options:
-        if option.name in _EXPOSES and re.search(_EXPOSES[option.name], option.value):
+        if option.name in exposes and re.search(exposes[option.name], option.value):
             return f"--{option.name} {quoted(option.value)}"
     return ""

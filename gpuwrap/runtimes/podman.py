@@ -2,15 +2,16 @@
 
 import os
 
+from gpuwrap import flags
 from gpuwrap.containers.model import Container
 from gpuwrap.containers.podman import Podman, is_remote
 from gpuwrap.errors import Refusal
 from gpuwrap.runtimes import Command, tables, verbs
-from gpuwrap.runtimes.job import Grant
+from gpuwrap.runtimes.grant import Grant
 from gpuwrap.runtimes.oci import OciJob
 
 
-class Launch(OciJob):
+class PodmanJob(OciJob):
     grammar = tables.PODMAN_RUN
     bare_list_names_cards = True
 
@@ -23,9 +24,18 @@ class Launch(OciJob):
                 "Run gpuwrap there, or drop --remote, --url, --connection and CONTAINER_HOST.",
             )
 
-    def attach(self, grant: Grant) -> tuple[list[str], dict[str, str]]:
+    def attach_nvidia(self, grant: Grant) -> tuple[list[str], dict[str, str]]:
         # Podman's own --gpus is ignored before 5.0, and takes a count for an index since.
         return self.attach_by_cdi(grant)
+
+    def groups(self, nodes: list[str]) -> list[str]:
+        present = flags.values(self.options, "group-add")
+        if os.geteuid() == 0 and "keep-groups" not in present:
+            return super().groups(nodes)
+        # Rootless, the host's groups have no number inside. They can only be kept, all together,
+        # which Podman refuses beside any other --group-add.
+        open_to_all = all(os.stat(node).st_mode & 0o006 == 0o006 for node in nodes)
+        return [] if present or open_to_all else ["keep-groups"]
 
     def container(self) -> Container:
         return Container("podman", self.store().place, self.restarts)
@@ -34,3 +44,6 @@ class Launch(OciJob):
         global_names = verbs.PODMAN.grammar.takes_value
         late = [option for option in self.options if option.name in global_names]
         return Podman(self.command.path, [*self.command.options, *late], self.command.environment)
+
+
+JOB = PodmanJob

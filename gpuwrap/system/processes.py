@@ -23,6 +23,7 @@ class Stat(NamedTuple):
     name: str
     life: Life
     start: int
+    parent: int
 
     @classmethod
     def parse(cls, line: bytes) -> "Stat":
@@ -35,7 +36,7 @@ class Stat(NamedTuple):
             life = Life.DEAD
         else:
             life = Life.STOPPED if state == b"T" else Life.RUNNING
-        return cls(os.fsdecode(head.partition(b"(")[2]), life, start)
+        return cls(os.fsdecode(head.partition(b"(")[2]), life, start, int(fields[1]))
 
 
 class Process(NamedTuple):

@@ -5,11 +5,11 @@ from importlib import import_module
 
 from gpuwrap import runtimes
 from gpuwrap.devices.model import Device
-from gpuwrap.runtimes.job import Grant
+from gpuwrap.runtimes.grant import Grant
 
 CARDS = (
-    Device("GPU-b", 1, minor=5, number_is_certain=True),
-    Device("GPU-d", 3, minor=0, number_is_certain=True),
+    Device("GPU-b", 1, node="/dev/nvidia5", number_is_certain=True),
+    Device("GPU-d", 3, node="/dev/nvidia0", number_is_certain=True),
 )
 
 
@@ -20,8 +20,8 @@ def command(line, **environment):
 
 def job(line, **environment):
     read = command(line, **environment)
-    return import_module(f"gpuwrap.runtimes.{read.module}").Launch(read)
+    return import_module(f"gpuwrap.runtimes.{read.module}").JOB(read)
 
 
 def rewritten(line, cards=2, **environment):
-    return job(line, **environment).rewrite(Grant(CARDS[:cards], "L" if cards else ""), ())
+    return job(line, **environment).rewrite(Grant(CARDS[:cards], lease="L" if cards else ""), ())

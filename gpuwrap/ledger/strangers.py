@@ -1,0 +1,104 @@
+"""Tell lease holders' own processes from strangers, who compute on a card without a lease."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gpuwrap.devices.model import Use
+from gpuwrap.ledger.records import Lease
+from gpuwrap.system import processes
+from gpuwrap.units import show_size
+
+# Most only draw, and so are never listed. These can also hold a compute context. Linux keeps 15
+# characters of a name.
+_NOT_JOBS = {
+    "X",
+    "Xorg",
+    "Xwayland",
+    "gnome-remote-de",
+    "gnome-shell",
+    "kwin_wayland",
+    "kwin_x11",
+    "nvidia-cuda-mps",
+}
+
+
+class Occupant(NamedTuple):
+    card: str
+    pid: int
+    memory: float
+    """Infinite where the driver does not say."""
+    name: str = ""
+    """Empty if the process cannot be seen, which it also cannot once it has ended."""
+    uid: int | None = None
+    owners: frozenset[str] = frozenset()
+    """The leases that it is, or may be, part of."""
+
+    def describe(self) -> str:
+        memory = show_size(int(self.memory)) if self.memory < math.inf else "memory"
+        if self.name and self.uid is not None:
+            return f"{processes.user_name(self.uid)} ({self.name}, PID {self.pid})"
+        return f"an unseen process ({memory} in use)"
+
+
+def identify(uses: dict[str, list[Use]], leases: list[Lease]) -> list[Occupant]:
+    """Name whoever computes on the cards. It reads their /proc, so never under the lock."""
+    occupants = []
+    for card, listed in uses.items():
+        holders = [lease for lease in leases if card in lease.cards]
+        for pid, memory in listed:
+            occupant = Occupant(card, pid, math.inf if memory is None else memory)
+            found = processes.stat(pid) if pid else None
+            if not found or not found.life.alive:
+                owners = frozenset(lease.caller.id for lease in holders)
+                occupants.append(occupant._replace(owners=owners))
+            elif found.name not in _NOT_JOBS:
+                owners = frozenset(_owners(pid, holders))
+                uid = processes.real_uid(pid)
+                occupants.append(occupant._replace(name=found.name, uid=uid, owners=owners))
+    return occupants
+
+
+def among(occupants: list[Occupant], leases: list[Lease]) -> list[Occupant]:
+    """The strangers. A process that outlives its lease becomes one."""
+    live = {lease.caller.id for lease in leases}
+    return [occupant for occupant in occupants if live.isdisjoint(occupant.owners)]
+
+
+def loads(strangers: list[Occupant]) -> dict[str, float]:
+    totals: dict[str, float] = {}
+    for stranger in strangers:
+        totals[stranger.card] = totals.get(stranger.card, 0) + stranger.memory
+    return totals
+
+
+def _owners(pid: int, holders: list[Lease]) -> Iterator[str]:
+    family = set(_ancestry(pid)) if holders else set()
+    # This finds a process that has left its parent, where we may read it.
+    environment = processes.read(pid, "environ").split(b"\0") if holders else []
+    for lease in holders:
+        inherited = f"GPUWRAP_LEASE={lease.caller.id}".encode() in environment
+        if inherited or not family.isdisjoint(_roots(lease)) or _cannot_tell(lease):
+            yield lease.caller.id
+
+
+def _roots(lease: Lease) -> Iterator[int]:
+    if lease.caller.process.life().alive:
+        yield lease.caller.process.pid
+    first = lease.container and lease.container.process
+    if first and first.life().alive and (found := processes.stat(first.pid)):
+        yield first.pid
+        if found.parent > 1:  # Its shim or conmon, under which `exec` starts its processes too.
+            yield found.parent
+
+
+def _cannot_tell(lease: Lease) -> bool:
+    """Whether the lease's own processes are unknown, so that any on its card may be one."""
+    process = lease.container.process if lease.container else lease.caller.process
+    return process is None or not process.in_view
+
+
+def _ancestry(pid: int) -> Iterator[int]:
+    while pid > 0 and (found := processes.stat(pid)):
+        yield pid
+        pid = found.parent

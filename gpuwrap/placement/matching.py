@@ -1,0 +1,161 @@
+"""Which cards of a pool could ever serve a request, and why not the others."""
+
+from typing import NamedTuple
+
+from gpuwrap.console import gpus
+from gpuwrap.devices import visibility
+from gpuwrap.devices.model import AMD, FAR, NVIDIA, Device, Node
+from gpuwrap.devices.pool import Pool
+from gpuwrap.errors import Refusal
+from gpuwrap.placement.need import Candidate, Held, Need
+from gpuwrap.request import WHOLE, Criteria, Request, Share, show_share, words_of
+from gpuwrap.units import show_size, show_version
+
+
+class Impossible(Refusal):
+    """No amount of waiting could meet the request."""
+
+
+class Match(NamedTuple):
+    request: Request
+    criteria: Criteria
+    pool: Pool
+    node: Node
+    parent: Held | None = None
+    """The lease that encloses the caller."""
+
+    def need(self) -> Need:
+        devices = self._named() if self.request.named else self._eligible()
+        least = len(devices) if self.request.named else self.request.size or len(devices)
+        most = min(max(least, self.request.most), len(devices))
+        candidates = tuple(self._candidate(device, devices) for device in devices)
+        within = (*self.parent.within, self.parent.id) if self.parent else ()
+        return Need(least, most, candidates, within)
+
+    def unchecked(self, device: Device) -> list[str]:
+        """What was asked of a card that its driver does not report. It is given the benefit."""
+        criteria = self.criteria
+        facts = {
+            "model": (criteria.models or self.request.model, device.model),
+            "compute capability": (criteria.capability, device.capability),
+            "CUDA version": (criteria.cuda, self.node.cuda),
+            "memory": (criteria.memory, device.memory),
+        }
+        return [name for name, (asked, known) in facts.items() if asked and not known]
+
+    def _eligible(self) -> list[Device]:
+        """The cards that fit, all of one vendor: a job is built for one."""
+        least = self.request.size or 1
+        fitting = [device for device in self.pool.devices if not self._objection(device)]
+        for vendor in NVIDIA, AMD:
+            devices = [device for device in fitting if device.vendor == vendor]
+            # Few programs can use several slices, so those serve only where whole cards cannot.
+            whole = [device for device in devices if not device.parent]
+            if self.request.size and max(least, self.request.most) > 1 and len(whole) >= least:
+                return whole
+            if len(devices) >= least:
+                return devices
+
+        if not self.pool.usable:
+            raise self._never("the pool has no usable GPU")
+        if not fitting:
+            raise self._never(f"no GPU in the pool can ever meet {self._asked()}")
+        if len(fitting) >= least:
+            raise self._never(f"{self._asked()} would mix NVIDIA's GPUs with AMD's")
+        of = "a pool of" if len(fitting) == len(self.pool.usable) else "which the pool has"
+        raise self._never(f"{self._asked()} asks for {gpus(least)} of {of} {len(fitting)}")
+
+    def _named(self) -> list[Device]:
+        origin = self.request.origin
+        named, cut = visibility.select(list(self.request.named), self.node)
+        if cut:
+            raise self._never(f"{origin}: {cut}")
+        allowed = {device.uuid for device in self.pool.devices}
+        for device in named:
+            if device.uuid not in allowed and not device.fault:
+                raise self._never(f"{origin} names GPU {device.label}, which is outside the pool")
+            if objection := self._objection(device):
+                raise self._never(
+                    f"{origin} names GPU {device.label}, which cannot serve: {objection}"
+                )
+        if len({device.vendor for device in named}) > 1:
+            raise self._never(f"{origin} would mix NVIDIA's GPUs with AMD's")
+        return list(named)
+
+    def _objection(self, device: Device) -> str:
+        """Why this card can never serve, in terms of what it is."""
+        criteria = self.criteria
+        if device.fault:
+            return device.fault
+        suggested = any(each.vendor == criteria.vendor for each in self.pool.usable)
+        if suggested and device.vendor != criteria.vendor:
+            return f"the command asks for {criteria.vendor}'s GPUs"
+        for models in criteria.models, tuple(filter(None, [self.request.model])):
+            if models and device.model and not any(is_model(device, each) for each in models):
+                return "another model"
+        if (criteria.capability or criteria.cuda) and device.vendor != NVIDIA:
+            return "not a CUDA GPU"
+        capability = device.capability
+        if criteria.capability and capability and not criteria.capability.admits(capability):
+            return f"compute capability {show_version(capability)}"
+        if criteria.cuda and self.node.cuda and self.node.cuda < criteria.cuda:
+            return f"its driver supports CUDA {show_version(self.node.cuda)}"
+        if device.memory and criteria.memory > device.memory:
+            return f"{show_size(device.memory)} of memory"
+        if self._share(device) > self._capacity(device):
+            return f"the enclosing lease has {show_share(self._capacity(device))} of it"
+        return ""
+
+    def _capacity(self, device: Device) -> Share:
+        return self.parent.cards.get(device.uuid, 0) if self.parent else WHOLE
+
+    def _share(self, device: Device) -> Share:
+        fraction, memory = self.request.share, self.criteria.memory
+        if not device.shareable:
+            return WHOLE
+        if not memory:
+            return fraction or self._capacity(device)
+        if not device.memory:
+            return self._capacity(device)
+        # Beside --memory, a whole number only counts the cards.
+        return max(memory * WHOLE // device.memory, (fraction or 0) % WHOLE)
+
+    def _candidate(self, device: Device, among: list[Device]) -> Candidate:
+        known, ours = self.node.distances, device.uuid
+        pairs = [(ours, other.uuid) for other in among] if known else []
+        distances = "".join(str(known.get(pair, known.get(pair[::-1], FAR))) for pair in pairs)
+        return Candidate(ours, self._share(device), device.model, device.has_display, distances)
+
+    def _asked(self) -> str:
+        criteria = self.criteria
+        versions = criteria.capability.versions if criteria.capability else ()
+        options = {
+            "--model": ",".join(criteria.models),
+            "--compute-capability": ",".join(map(show_version, versions)),
+            "--cuda-version": criteria.cuda and show_version(criteria.cuda),
+            "--memory": criteria.memory and show_size(criteria.memory),
+        }
+        words = [f"{name} {value}" for name, value in options.items() if value]
+        is_default = self.request.share is None and self.request.size == 1
+        return " ".join(words if words and is_default else [self.request.origin, *words])
+
+    def _never(self, fault: str) -> Impossible:
+        devices = self.pool.devices
+        label, model = (
+            max((len(getattr(d, f)) for d in devices), default=0) for f in ("label", "model")
+        )
+        cards = [
+            f"  {d.label:{label}}  {d.model:{model}}  {self._objection(d) or 'would do'}"
+            for d in devices
+        ]
+        cut = [f"{self.pool.cut}."] if self.pool.cut else []
+        return Impossible(
+            fault, *cards, *cut, f"The pool is {self.pool.source}. {self.pool.remedy}"
+        )
+
+
+def is_model(device: Device, model: str) -> bool:
+    """Whether each word of `model` is a word of the card's name, or a few of them run together."""
+    words = words_of(f"{device.vendor} {device.model}")
+    runs = {"".join(words[at : at + n]) for at in range(len(words)) for n in (1, 2, 3)}
+    return runs.issuperset(words_of(model))

@@ -1,0 +1,51 @@
+"""A request worked out against a pool, in a form that any other process can place."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from gpuwrap.console import gpus
+from gpuwrap.request import WHOLE, Share, show_share
+
+
+class Candidate(NamedTuple):
+    uuid: str
+    share: Share = WHOLE
+    """How much of this card the request would take."""
+    model: str = ""
+    has_display: bool = False
+    distances: str = ""
+    """A digit for each of the need's candidates, in order. Empty where none is known."""
+
+
+class Need(NamedTuple):
+    least: int
+    most: int
+    candidates: tuple[Candidate, ...]
+    """In the pool's order, which settles ties."""
+    within: tuple[str, ...] = ()
+    """The leases that enclose the caller, outermost first."""
+    tolerance: int | None = None
+    """The memory that strangers may have on a card before it is busy. None ignores them."""
+
+    @property
+    def uuids(self) -> list[str]:
+        return [candidate.uuid for candidate in self.candidates]
+
+    def competes_for(self, cards: Iterable[str]) -> bool:
+        return not set(self.uuids).isdisjoint(cards)
+
+    def describe(self) -> str:
+        share = min(candidate.share for candidate in self.candidates)
+        count = gpus(self.least) if self.most == self.least else f"{self.least}-{self.most} GPUs"
+        return count if share == WHOLE else f"{show_share(share)} of {count}"
+
+    def minds(self, load: float) -> bool:
+        return self.tolerance is not None and load > self.tolerance
+
+
+class Held(NamedTuple):
+    """What placement knows of a lease."""
+
+    id: str
+    cards: dict[str, Share]
+    within: tuple[str, ...] = ()
