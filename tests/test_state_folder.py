@@ -186,6 +186,8 @@ def test_a_lease_in_format_1_is_understood(one_card):
             {
                 "format": 1,
                 "caller": {
+                    "task": "",
+                    "folder": "",
                     "program": "train",
                     "boot": written["caller"]["boot"],
                     "process": written["caller"]["process"],
@@ -193,6 +195,8 @@ def test_a_lease_in_format_1_is_understood(one_card):
                 "cards": {uuid(0): 10**15},
                 "within": [],
                 "turn": 1,
+                "waited": 0,
+                "until": None,
                 "since": 1_700_000_000_000_000_000,
                 "container": None,
                 "added later": True,

@@ -12,7 +12,7 @@ from gpuwrap.errors import Refusal
 from gpuwrap.ledger import bell, liveness, lock, records
 from gpuwrap.ledger.folder import Folder
 from gpuwrap.ledger.liveness import State, Verdict
-from gpuwrap.ledger.records import Lease, Waiter
+from gpuwrap.ledger.records import Drain, Lease, Waiter
 from gpuwrap.placement import queue
 from gpuwrap.request import Share
 from gpuwrap.system.processes import Life
@@ -37,10 +37,12 @@ class Page(NamedTuple):
     damage: list[Refusal]
     """A lease that cannot be read may hold any card."""
     litter: list[str]
+    drains: dict[str, Drain]
+    """By card."""
 
     @classmethod
     def blank(cls) -> "Page":
-        return cls([], [], set(), [], [])
+        return cls([], [], set(), [], [], {})
 
     @property
     def leases(self) -> list[Lease]:

@@ -27,6 +27,10 @@ class Caller(NamedTuple):
     program: str
     boot: Boot
     process: Process
+    task: str = ""
+    """What a workflow engine calls the job."""
+    folder: str = ""
+    """Where that engine runs it."""
 
 
 class Waiter(NamedTuple):
@@ -48,19 +52,34 @@ class Lease(NamedTuple):
     turn: int
     since: int
     container: Container | None
+    waited: int = 0
+    """Nanoseconds in the queue."""
+    until: int | None = None
+    """The end of a reservation, which no process keeps alive."""
 
     @property
     def held(self) -> Held:
-        return Held(self.caller.id, self.cards, self.within)
+        reserved = self.until is not None
+        return Held(self.caller.id, self.cards, self.within, self.caller.uid, reserved)
+
+
+class Drain(NamedTuple):
+    """A card that is out of service."""
+
+    card: str
+    reason: str
+    since: int
+    uid: int
 
 
 class NewerFormat(ValueError):
     pass
 
 
-def encode(record: Waiter | Lease) -> bytes:
+def encode(record: Waiter | Lease | Drain) -> bytes:
     fields = _plain(record)
-    del fields["caller"]["id"], fields["caller"]["uid"]
+    for key in "id", "uid":  # The file's name and owner say these.
+        fields.get("caller", fields).pop(key, None)
     return json.dumps({"format": FORMAT, **fields}).encode() + b"\n"
 
 
@@ -84,7 +103,15 @@ def decode_lease(data: bytes, name: str, uid: int) -> Lease:
         _number(fields, "turn"),
         _number(fields, "since"),
         None if _is_null(fields, "container") else _container(_get(fields, "container", dict)),
+        _number(fields, "waited"),
+        None if _is_null(fields, "until") else _number(fields, "until"),
     )
+
+
+def decode_drain(data: bytes, uid: int) -> Drain:
+    fields = _load(data)
+    card, reason = _get(fields, "card", str), _get(fields, "reason", str)
+    return Drain(card, reason, _number(fields, "since"), uid)
 
 
 def _plain(value: Any) -> Any:
@@ -114,6 +141,8 @@ def _caller(fields: dict[str, Any], name: str, uid: int) -> Caller:
         _get(caller, "program", str),
         Boot(_get(boot, "host", str), _get(boot, "id", str)),
         _process(_get(caller, "process", dict)),
+        _get(caller, "task", str),
+        _get(caller, "folder", str),
     )
 
 
@@ -127,6 +156,7 @@ def _need(fields: dict[str, Any]) -> Need:
         tuple(_candidate(each, len(listed)) for each in listed),
         _words(fields, "within"),
         None if _is_null(fields, "tolerance") else _number(fields, "tolerance"),
+        None if _is_null(fields, "quota") else _number(fields, "quota"),
     )
 
 

@@ -134,10 +134,11 @@ class Ticket:
             if not listed:
                 self._take_place(page)
             outlook = Outlook(page, self._waiter, self._sight.occupants)
-            caller, need, turn, _ = self._waiter
+            caller, need, turn, since = self._waiter
             plan = page.plan(outlook.loads)
             if self._fresh and (cards := plan.pop(caller.id, None)):
-                lease = Lease(caller, cards, need.within, turn, time.time_ns(), container)
+                now = time.time_ns()
+                lease = Lease(caller, cards, need.within, turn, now, container, max(now - since, 0))
                 hold = Hold(lease, ledger.add(lease))
                 self._leave()
                 ledger.ring(page, plan)

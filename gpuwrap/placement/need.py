@@ -26,6 +26,8 @@ class Need(NamedTuple):
     """The leases that enclose the caller, outermost first."""
     tolerance: int | None = None
     """The memory that strangers may have on a card before it is busy. None ignores them."""
+    quota: int | None = None
+    """The most cards that its user may hold, if the administrator has set a limit."""
 
     @property
     def uuids(self) -> list[str]:
@@ -49,3 +51,5 @@ class Held(NamedTuple):
     id: str
     cards: dict[str, Share]
     within: tuple[str, ...] = ()
+    user: int = 0
+    reserved: bool = False

@@ -103,7 +103,8 @@ class Machine:
         path.write_text(json.dumps(lease))
 
     def is_clean(self):
-        return not self.state.exists() or os.listdir(self.state) == ["lock"]
+        names = os.listdir(self.state) if self.state.exists() else []
+        return all(name == "lock" or name.startswith("history") for name in names)
 
     def keepers(self):
         """The keepers that this test's calls have left."""
