@@ -288,3 +288,28 @@ def test_any_value_is_rewritten_or_refused(launch, flag, value):
         assert flag in refusal.lines[0]
     else:
         assert words[-2:] == ["img", "job"]
+
+
+@pytest.mark.parametrize(
+    ("line", "environment", "asks"),
+    [
+        ("docker run --gpus all img", {}, True),
+        ("podman run --device nvidia.com/gpu=0 img", {}, True),
+        ("docker run --runtime=nvidia img", {}, True),
+        ("docker run --runtime=amd img", {}, True),
+        ("docker run -e AMD_VISIBLE_DEVICES=all img", {}, True),
+        ("docker run -e NVIDIA_VISIBLE_DEVICES img", {"NVIDIA_VISIBLE_DEVICES": "1"}, True),
+        ("docker run --device /dev/kfd img", {}, True),
+        ("docker run --device /dev/nvidia0 img", {}, True),
+        ("apptainer exec --nv --rocm img true", {}, True),
+        ("singularity exec img true", {"SINGULARITY_NV": "1"}, True),
+        ("docker run -e NVIDIA_VISIBLE_DEVICES=void img", {}, False),
+        ("docker run -e NVIDIA_VISIBLE_DEVICES img", {}, False),
+        ("docker run --device /dev/dri img --gpus all", {}, False),
+        ("docker -H ssh://node run img", {}, False),
+        ("podman --remote run img", {}, False),
+        ("apptainer exec --nv=false img true", {"APPTAINER_NV": "1"}, False),
+    ],
+)
+def test_a_job_knows_whether_its_command_asks_for_a_gpu(line, environment, asks):
+    assert job(line, **environment).has_gpu_flag is asks

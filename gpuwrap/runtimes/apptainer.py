@@ -33,6 +33,7 @@ class ApptainerJob(Job):
         found += map(gpu_flags.from_gpus, flags.values(self._options, "gpus"))
         listed = gpu_flags.from_variable(NVIDIA_LIST, self.variables.get(NVIDIA_LIST, ""))
         vendors = {vendor for switch, vendor in _SWITCHES.items() if self._is_on(switch)}
+        self.has_gpu_flag = bool(vendors)
         self._adopt(list(filter(None, found)), [listed], vendors.pop() if len(vendors) == 1 else "")
 
     def rewrite(self, grant: Grant, patterns: tuple[str, ...]) -> Invocation:

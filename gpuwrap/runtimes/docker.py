@@ -1,11 +1,12 @@
 """`docker run`."""
 
 import os
+from functools import cached_property
 
 from gpuwrap.containers.docker import Daemon, find_socket, is_down
 from gpuwrap.containers.model import Container, Store
 from gpuwrap.errors import Refusal
-from gpuwrap.runtimes import Command, tables
+from gpuwrap.runtimes import tables
 from gpuwrap.runtimes.gpu_flags import csv_field, csv_record
 from gpuwrap.runtimes.grant import NVIDIA_LIST, Grant
 from gpuwrap.runtimes.oci import OciJob
@@ -16,9 +17,12 @@ _CAPABILITIES = "NVIDIA_DRIVER_CAPABILITIES"
 class DockerJob(OciJob):
     grammar = tables.DOCKER_RUN
 
-    def __init__(self, command: Command) -> None:
-        super().__init__(command)
-        self._socket = find_socket(command.options, command.environment)
+    @cached_property
+    def _socket(self) -> str:
+        return find_socket(self.command.options, self.command.environment)
+
+    def require_local(self) -> None:
+        find_socket(self.command.options, self.command.environment)
 
     def attach_nvidia(self, grant: Grant) -> tuple[list[str], dict[str, str]]:
         if self.cdi_kind:

@@ -24,6 +24,12 @@ class Job(ABC):
     def __init__(self, command: Command) -> None:
         self.command = command
         self.only_help = False
+        self.name = ""
+        """The container's, if the command gives it one."""
+        self.payload: list[str] = []
+        """The words from the image on."""
+        self.has_gpu_flag = False
+        """Whether the command would ask for a GPU without gpuwrap."""
         self.variables: dict[str, str] = {}
         """Those that the command's own options set in the container."""
         self.request: Request | None = None
@@ -48,10 +54,14 @@ class Job(ABC):
         return None
 
     def check(self) -> None:  # noqa: B027 (most runtimes have nothing to check)
-        """Refuse a launch that this caller could not follow to its end."""
+        """Refuse a launch that this caller could not follow to its end.
+
+        Not the constructor's job: a shim reads commands that it then leaves alone.
+        """
 
     def _adopt(self, wishes: list[Wish], lists: list[Wish | None], vendor: str) -> None:
         """Take the request from the GPU flags. Any exact one beats the variables' `lists`."""
+        self.has_gpu_flag |= bool(wishes or any(lists) or vendor)
         if not any(wish.names or wish.size for wish in wishes):
             wishes = [*wishes, *filter(None, lists)]
         self.request, self.asks_for_all = gpu_flags.combine(wishes)
@@ -63,6 +73,7 @@ class Job(ABC):
         name = self.command.name
         options, payload = grammar.scan(self.command.rest, name)
         self.only_help = switched_on(options, "help")
-        if not operands(payload) and not self.only_help:
+        self.payload = operands(payload)
+        if not self.payload and not self.only_help:
             raise Refusal(f"`{name}` needs an image", f"See `{name} --help`.")
         return options, payload

@@ -28,6 +28,7 @@ class OciJob(Job):
     def __init__(self, command: Command) -> None:
         super().__init__(command)
         self.options, self._payload = self._scan(self.grammar)
+        self.name = flags.last(self.options, "name")
         self.runtime = flags.last(self.options, "runtime")
         self.wishes: list[Wish] = []
         self._replaced: list[Option] = []
@@ -49,6 +50,11 @@ class OciJob(Job):
             self.wishes.append(Wish(flag, names=names, vendor=AMD))
         lists = [gpu_flags.from_variable(name, text) for name, text in self._lists.items()]
         self._adopt(self.wishes, lists, {"nvidia": NVIDIA, "amd": AMD}.get(self.runtime, ""))
+        self.has_gpu_flag |= (
+            self.runtime.startswith("nvidia")
+            or any(map(_is_nvidia_card, self._nodes.values()))
+            or any(gpu_flags.from_variable(n, self.variables.get(n, "")) for n in self._lists)
+        )
 
     @property
     def restarts(self) -> bool:
@@ -57,6 +63,13 @@ class OciJob(Job):
     @property
     def cdi_kind(self) -> str:
         return next((w.cdi_kind for w in self.wishes if w.cdi_kind and w.vendor == NVIDIA), "")
+
+    @abstractmethod
+    def require_local(self) -> None:
+        """Refuse a runtime on another machine, whose cards are not this one's."""
+
+    def check(self) -> None:
+        self.require_local()
 
     @abstractmethod
     def attach_nvidia(self, grant: Grant) -> tuple[list[str], dict[str, str]]:
@@ -75,6 +88,7 @@ class OciJob(Job):
         return exposure and f"{exposure} can expose every GPU; only a variable masks the others"
 
     def rewrite(self, grant: Grant, patterns: tuple[str, ...]) -> Invocation:
+        self.require_local()
         added, attaching = self._attach(grant)
         # Where hiding is defeated, the daemon's numbering need not be this caller's.
         visible = grant.masking(same_view=False) if self.warning(grant) else grant.attached()

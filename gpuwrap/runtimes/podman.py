@@ -6,7 +6,7 @@ from gpuwrap import flags
 from gpuwrap.containers.model import Container
 from gpuwrap.containers.podman import Podman, is_remote
 from gpuwrap.errors import Refusal
-from gpuwrap.runtimes import Command, tables, verbs
+from gpuwrap.runtimes import tables, verbs
 from gpuwrap.runtimes.grant import Grant
 from gpuwrap.runtimes.oci import OciJob
 
@@ -15,8 +15,8 @@ class PodmanJob(OciJob):
     grammar = tables.PODMAN_RUN
     bare_list_names_cards = True
 
-    def __init__(self, command: Command) -> None:
-        super().__init__(command)
+    def require_local(self) -> None:
+        command = self.command
         program = os.path.basename(os.path.realpath(command.path))
         if program == "podman-remote" or is_remote(command.options, command.environment):
             raise Refusal(
