@@ -3,7 +3,7 @@
 import os
 from typing import NamedTuple
 
-from gpuwrap.devices.model import AMD, LINKED, NO_DRIVER, Device, Node, Use
+from gpuwrap.devices.model import AMD, LINKED, NO_DRIVER, Activity, Device, Node, Use
 from gpuwrap.errors import Refusal
 
 KFD = "/dev/kfd"
@@ -32,7 +32,7 @@ class _Gpu(NamedTuple):
         return self.facts.get("domain", 0), location & 0xFFF8, location & 7 | location >> 28
 
 
-def discover(*, topology: bool) -> Node:
+def discover(*, topology: bool, activity: bool) -> Node:
     if not os.path.exists(KFD):
         return NO_DRIVER
     if not _numbered(_NODES):
@@ -46,7 +46,9 @@ def discover(*, topology: bool) -> Node:
     devices = {gpu.key: _device(gpu, number, readable) for number, gpu in enumerate(gpus)}
     uses = {device.uuid: _uses(key) for key, device in devices.items()}
     distances = _distances(devices) if topology else {}
-    return Node(tuple(devices.values()), (AMD,), None, distances, uses)
+    busy = {devices[gpu.key].uuid: _activity(gpu) for gpu in gpus if activity}
+    driver = _read("/sys/module/amdgpu/version")  # The kernel's own module has none.
+    return Node(tuple(devices.values()), (AMD,), None, distances, uses, busy, driver)
 
 
 def _device(gpu: _Gpu, number: int, every: list[_Gpu]) -> Device:
@@ -102,6 +104,11 @@ def _uses(key: str) -> list[Use]:
     name = "vram_" + _read(f"{_NODES}/{key}/gpu_id")
     sizes = {int(pid): _read(f"{_PROCESSES}/{pid}/{name}") for pid in _numbered(_PROCESSES)}
     return [(pid, int(size)) for pid, size in sizes.items() if size.isdigit() and int(size)]
+
+
+def _activity(gpu: _Gpu) -> Activity:
+    used, busy = _read(f"{_drm(gpu)}/mem_info_vram_used"), _read(f"{_drm(gpu)}/gpu_busy_percent")
+    return int(used) if used.isdigit() else None, int(busy) if busy.isdigit() else None
 
 
 def _distances(devices: dict[str, Device]) -> dict[tuple[str, str], int]:

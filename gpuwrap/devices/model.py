@@ -12,6 +12,9 @@ LINKED, FAR = 0, 7
 Use = tuple[int, int | None]
 """A PID that computes on a card, and its memory if known. PID 0 is memory with no owner shown."""
 
+Activity = tuple[int | None, int | None]
+"""The bytes of a card's memory in use, and its utilisation in percent."""
+
 
 class Device(NamedTuple):
     """A card or a MIG slice. None, or an empty model, means that the driver does not say."""
@@ -60,6 +63,10 @@ class Node(NamedTuple):
     distances: dict[tuple[str, str], int]
     """By two UUIDs, in either order, where known."""
     uses: dict[str, list[Use]]
+    activity: dict[str, Activity]
+    """Empty unless it was asked for."""
+    driver: str = ""
+    """The driver's version: NVIDIA's, on a node with both."""
 
     def of(self, vendor: str) -> "Node":
         return self._replace(devices=tuple(each for each in self.devices if each.vendor == vendor))
@@ -71,10 +78,12 @@ class Node(NamedTuple):
             self.cuda or other.cuda,
             self.distances | other.distances,
             self.uses | other.uses,
+            self.activity | other.activity,
+            self.driver or other.driver,
         )
 
 
-NO_DRIVER = Node((), (), None, {}, {})
+NO_DRIVER = Node((), (), None, {}, {}, {})
 
 
 def labels(devices: tuple[Device, ...]) -> str:

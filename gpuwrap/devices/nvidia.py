@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import pynvml
 
-from gpuwrap.devices.model import LINKED, NO_DRIVER, NVIDIA, Device, Node, Use
+from gpuwrap.devices.model import LINKED, NO_DRIVER, NVIDIA, Activity, Device, Node, Use
 from gpuwrap.errors import Refusal
 from gpuwrap.units import GIB
 
@@ -27,15 +27,20 @@ class _Found(NamedTuple):
     handle: Any = None
     address: tuple[int, int, int] | None = None
     uses: tuple[Use, ...] = ()
+    used: int | None = None
 
 
-def discover(*, topology: bool) -> Node:
+def discover(*, topology: bool, activity: bool) -> Node:
     try:
         pynvml.nvmlInit()
         try:
             found = [each for index in range(pynvml.nvmlDeviceGetCount()) for each in _card(index)]
             cuda = _ask(pynvml.nvmlSystemGetCudaDriverVersion)
-            distances = _distances([each for each in found if each.handle]) if topology else {}
+            driver = _ask(pynvml.nvmlSystemGetDriverVersion)
+            working = [each for each in found if each.handle]
+            whole = [each for each in working if not each.device.parent]
+            distances = _distances(whole) if topology else {}
+            busy = {each.device.uuid: _activity(each) for each in working if activity}
         finally:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError as error:
@@ -56,6 +61,8 @@ def discover(*, topology: bool) -> Node:
         (cuda // 1000, cuda % 1000 // 10) if cuda else None,
         distances,
         {each.device.uuid: list(each.uses) for each in found if each.uses},
+        busy,
+        driver or "",
     )
 
 
@@ -77,7 +84,7 @@ def _card(index: int) -> list[_Found]:
             return _slices(card, handle) or [no_slices]
         pci = _ask(pynvml.nvmlDeviceGetPciInfo, handle)
         address = (pci.domain, pci.bus, pci.device) if pci else None
-        return [_measure(card, handle)._replace(handle=handle, address=address)]
+        return [_measure(card, handle)._replace(address=address)]
     except pynvml.NVMLError as error:
         return [_Found(card._replace(fault=str(error)))]
 
@@ -121,10 +128,11 @@ def _measure(device: Device, handle: Any) -> _Found:
         if mode == pynvml.NVML_COMPUTEMODE_PROHIBITED
         else "",
     )
+    found = _Found(device, handle, used=memory.used if device.memory else None)
 
     computing = _processes("Compute", handle)
     if computing is None:
-        return _Found(device)
+        return found
     uses = computing | (_processes("MPSCompute", handle) or {})
     # A PID namespace hides other people's processes, but not their memory. A desktop's memory is no
     # job, though, and neither is what Linux or Windows keeps in a card that it manages itself.
@@ -133,7 +141,14 @@ def _measure(device: Device, handle: Any) -> _Found:
         is_system_memory = _ask_by_name("nvmlDeviceGetNumaNodeId", handle) is not None
         if memory.used - drawing > _IDLE_MEMORY and not is_system_memory and not _is_wsl():
             uses[0] = memory.used - drawing
-    return _Found(device, uses=tuple(uses.items()))
+    return found._replace(uses=tuple(uses.items()))
+
+
+def _activity(card: _Found) -> Activity:
+    try:
+        return card.used, pynvml.nvmlDeviceGetUtilizationRates(card.handle).gpu
+    except pynvml.NVMLError:  # A slice never tells.
+        return card.used, None
 
 
 def _processes(kind: str, handle: Any) -> dict[int, int | None] | None:

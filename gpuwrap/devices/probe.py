@@ -19,10 +19,15 @@ from gpuwrap.system.watch import wait_for_events
 LIMIT_SECONDS = 30
 
 
-def discover(*, topology: bool = False, meanwhile: Callable[[], object] = lambda: None) -> Node:
+def discover(
+    *,
+    topology: bool = False,
+    activity: bool = False,
+    meanwhile: Callable[[], object] = lambda: None,
+) -> Node:
     """Return the node's cards. `meanwhile` runs while the child is at work."""
     answers, to_parent = os.pipe()
-    child = children.fork(lambda: _answer(to_parent, topology), keep=[to_parent])
+    child = children.fork(lambda: _answer(to_parent, topology, activity), keep=[to_parent])
     os.close(to_parent)
     meanwhile()
     with open(answers, "rb", buffering=0) as pipe:
@@ -41,7 +46,7 @@ def discover(*, topology: bool = False, meanwhile: Callable[[], object] = lambda
     return Node(**answer | {"devices": tuple(map(Device._make, answer["devices"]))})
 
 
-def _answer(pipe: int, topology: bool) -> None:
+def _answer(pipe: int, topology: bool, activity: bool) -> None:
     answer: dict[str, Any]
     try:
         try:
@@ -50,7 +55,8 @@ def _answer(pipe: int, topology: bool) -> None:
             # The limit runs from here: when hundreds start at once, the imports alone are slow.
             os.write(pipe, b".")
         signal.alarm(2 * LIMIT_SECONDS)  # In case the parent is killed first.
-        node = nvidia.discover(topology=topology).joined(amd.discover(topology=topology))
+        node = nvidia.discover(topology=topology, activity=activity)
+        node = node.joined(amd.discover(topology=topology, activity=activity))
         answer = node._asdict() | {"devices": list(map(tuple, node.devices))}
     except Refusal as refusal:
         answer = {"refusal": refusal.lines}

@@ -1,6 +1,7 @@
 """Describe a node to the stand-in NVML."""
 
 import hashlib
+import re
 import shutil
 import subprocess
 import uuid as uuids
@@ -9,6 +10,7 @@ from pathlib import Path
 from rig import require
 
 LIBRARY = "libnvidia-ml.so.1"
+MIB, GIB = 1 << 20, 1 << 30
 
 
 def uuid(index):
@@ -17,9 +19,58 @@ def uuid(index):
 
 
 def card(index, **changes):
-    """A healthy card. As on many real machines, its minor number is not its index."""
-    facts = {"uuid": uuid(index), "name": "NVIDIA A100-SXM4-40GB", "bus": 16 + index}
-    return {**facts, "minor": index ^ 2, **changes}
+    """A healthy, idle A100. A fact given as None is "not supported", and "!999" is that error.
+
+    Beside those below there are `numa`, `error`, `graphics` and `mps` (like `processes`), and
+    `nvlink`, `switch` and `socket`, whose equal numbers put cards together.
+    """
+    return {
+        "uuid": uuid(index),
+        "name": "NVIDIA A100-SXM4-40GB",
+        "bus": 16 + index,
+        "minor": index ^ 2,  # As on many real machines, it is not the index.
+        "capability": "8.0",
+        "memory": 40 * GIB,
+        "used": 0,
+        "reserved": 600 * MIB,
+        "utilisation": 0,
+        "mode": 0,
+        "display": 0,
+        "processes": [],  # Of (PID, bytes), with None for a size that is not known.
+        **changes,
+    }
+
+
+def k80(index, **changes):
+    return card(index, **{"name": "Tesla K80", "capability": "3.7", "memory": 12 * GIB, **changes})
+
+
+def p100(index, **changes):
+    facts = {"name": "Tesla P100-PCIE-16GB", "capability": "6.0", "memory": 16 * GIB}
+    return card(index, **facts | changes)
+
+
+def slice_uuid(index, slot):
+    return uuid(f"{index}:{slot}").replace("GPU", "MIG")
+
+
+def sliced(index, slices, **changes):
+    """A card in MIG mode. By slot, `slices` has a profile such as "3g.20gb", or one and changes."""
+    parent = card(index, mig=1, slots=7, utilisation=None, slices={}, **changes)
+    for slot, described in slices.items():
+        profile, more = (described, {}) if isinstance(described, str) else described
+        sevenths, gigabytes = map(int, re.findall("[0-9]+", profile))
+        parent["slices"][slot] = {
+            "uuid": slice_uuid(index, slot),
+            "name": f"{parent['name']} MIG {profile}",
+            "memory": gigabytes * GIB - 256 * MIB,
+            "sevenths": sevenths,
+            "gi": slot + 1,
+            "ci": 0,
+            "processes": [],
+            **more,
+        }
+    return parent
 
 
 def build(folder, *options):
@@ -35,9 +86,18 @@ def install(library, folder, cards, **facts):
     folder.mkdir(exist_ok=True)
     if not (folder / LIBRARY).exists():
         shutil.copy(library, folder)
-    lines = [f"{key}={value}" for key, value in {"count": len(cards), **facts}.items()]
-    for index, each in enumerate(cards):
-        lines += [f"{index}.{key}={value}" for key, value in each.items() if value is not None]
+    node = {"count": len(cards), "cuda": 12020, "driver": "535.161.08", **facts}
     draft = folder / "draft"
-    draft.write_text("\n".join(lines) + "\n")
+    draft.write_text("".join(_lines("", node | dict(enumerate(cards)))))
     draft.rename(folder / "node.txt")
+
+
+def _lines(prefix, facts):
+    for key, value in facts.items():
+        if isinstance(value, dict):
+            yield from _lines(f"{prefix}{key}.", value)
+        elif isinstance(value, list):
+            listed = ",".join(f"{pid}:{-1 if size is None else size}" for pid, size in value)
+            yield f"{prefix}{key}={listed or 'none'}\n"
+        elif value is not None:
+            yield f"{prefix}{key}={value}\n"
