@@ -28,6 +28,14 @@ def say(*lines: str) -> None:
         return
 
 
+def fail(error: Refusal | OSError) -> int:
+    """Say why gpuwrap stops, and return the exit status."""
+    # An OSError gets this far when the machine is out of processes, descriptors or memory.
+    refusal = error if isinstance(error, Refusal) else Refusal(f"cannot go on: {error}")
+    say(*refusal.lines)
+    return refusal.status
+
+
 def report(text: str) -> None:
     """Write a report to stdout, for as long as someone reads it."""
     try:

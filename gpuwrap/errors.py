@@ -15,6 +15,10 @@ class OutOfTime(Refusal):
     status = 75
 
 
+class Cancelled(Refusal):
+    status = 143  # As if by SIGTERM, which is what the engine would have sent to a container.
+
+
 class NotExecutable(Refusal):
     status = 126
 

@@ -3,14 +3,13 @@
 import math
 import os
 import time
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from gpuwrap import keeper, request
 from gpuwrap.console import NORMAL, Console, gpus
 from gpuwrap.devices import amd
 from gpuwrap.devices.model import AMD, NVIDIA, labels
 from gpuwrap.devices.pool import PoolChoice
-from gpuwrap.errors import Refusal
 from gpuwrap.ledger import folder
 from gpuwrap.ledger.book import Ledger, peek
 from gpuwrap.ledger.outlook import Outlook
@@ -37,6 +36,9 @@ class Settings(NamedTuple):
     pool: PoolChoice | None = None
     tolerance: int | None = 128 * MIB
     timeout: float = math.inf
+    timeout_status: int = 75
+    ignore_type: bool = False
+    cdi: bool = False
     patterns: tuple[str, ...] = ()
     dry_run: bool = False
     verbosity: int = NORMAL
@@ -55,12 +57,11 @@ class Launch:
             folder.new_id(), os.geteuid(), program, this_boot(), Process.current()
         )
 
-    def run(self) -> Refusal:
-        """Become the job. Only a failure returns, as the error to raise."""
-        path = handover.require(self._job.command.words[0], self._environment)
+    def run(self) -> NoReturn:
+        handover.require(self._job.command.words[0], self._environment)
         words, variables = self.invocation()
         self._environment.pop("GPUWRAP_SHARE", None)  # An outer call's is not this job's.
-        return handover.become(path, words, self._environment | variables)
+        self._job.command.become(words, variables)
 
     def invocation(self) -> Invocation:
         """The rewritten command. Except in a dry run, its cards are this process's on return."""

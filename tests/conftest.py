@@ -25,9 +25,12 @@ for ignored in signal.SIGHUP, signal.SIGINT, signal.SIGQUIT:
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    if report.skipped and os.environ.get("CI") and not item.get_closest_marker("gpu"):
+    excused = any(map(item.get_closest_marker, ["gpu", "nextflow"]))
+    if report.skipped and os.environ.get("CI") and not excused:
         report.outcome = "failed"
-        report.longrepr = f"in CI only tests that need a real GPU may skip: {report.longrepr[2]}"
+        report.longrepr = (
+            f"in CI a test may skip only for want of a GPU or Nextflow: {report.longrepr[2]}"
+        )
     return report
 
 
@@ -147,6 +150,7 @@ def public_python(new_folder):
     require(recent, f"other users need Python 3.11 as {python}")
     folder = new_folder()
     packages = "certifi charset_normalizer docker filelock gpuwrap idna pynvml requests urllib3"
+    packages += " markdown_it mdurl pygments rich spython"
     for spec in map(importlib.util.find_spec, packages.split()):
         if spec.submodule_search_locations:
             shutil.copytree(spec.submodule_search_locations[0], folder / spec.name)

@@ -19,9 +19,7 @@ CHECKOUT = Path(__file__).parent.parent
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_launches(machine, source):
     project = machine.folder / "project"
-    shutil.copytree(CHECKOUT / "gpuwrap", project / "gpuwrap")
-    for name in "pyproject.toml", "README.md", ".gitignore":
-        shutil.copy(CHECKOUT / name, project)
+    shutil.copytree(CHECKOUT, project, ignore=shutil.ignore_patterns(".*", "__pycache__"))
     pip = [sys.executable, "-m", "pip", "--quiet"]
     offline = ["--no-index", "--no-deps", "--no-build-isolation"]
     if source == "wheel":

@@ -4,6 +4,7 @@ import sys
 
 from gpuwrap import __version__, console, flags, runtimes
 from gpuwrap.cli import options
+from gpuwrap.cli.commands import VERBS, Call
 from gpuwrap.errors import Refusal
 from gpuwrap.runtimes.verbs import Action
 from gpuwrap.system import handover
@@ -13,35 +14,38 @@ def main() -> int:
     handover.prepare()
     try:
         _dispatch(sys.argv[1:], handover.original_environment())
-    except Refusal as refusal:
-        console.say(*refusal.lines)
-        return refusal.status
-    except OSError as error:  # The machine is out of processes, descriptors or memory.
-        console.say(f"cannot go on: {error}")
-        return Refusal.status
+    except (Refusal, OSError) as error:
+        return console.fail(error)
     return 0
 
 
 def _dispatch(arguments: list[str], environment: dict[str, str]) -> None:
     given, rest = options.GRAMMAR.scan(arguments, "gpuwrap")
     words = flags.operands(rest)
-    if flags.values(given, "help") or words in (["exec", "--help"], ["status", "--help"]):
+    call = None
+    if words and words[0] in VERBS:
+        call = Call(VERBS[words[0]], given, words[1:], environment)
+        given = call.given
+
+    if flags.values(given, "help"):
         from gpuwrap.cli import usage
 
         console.report(usage.text())
     elif flags.values(given, "version"):
         console.report(f"gpuwrap {__version__}")
+    elif call:
+        from importlib import import_module
+
+        call.check_operands()
+        import_module(f"gpuwrap.cli.{call.verb.name}").run(call)
     elif not words:
         raise Refusal("no command given", "For example: gpuwrap docker run ... See gpuwrap --help.")
-    elif words[0] == "status":
-        from gpuwrap.cli import status
-
-        status.run(given, words[1:], environment)
     else:
         command = runtimes.read(words, environment)
         # Options are checked, and a dry run is honoured, even where they have no other effect.
-        if command.action == Action.PASS and not given and not environment.get("GPUWRAP_DRY_RUN"):
-            raise handover.become(handover.require(words[0], environment), words, environment)
+        idle = command.action == Action.PASS and not command.stops
+        if idle and not given and not environment.get("GPUWRAP_DRY_RUN"):
+            command.become(words, {})
         from gpuwrap.cli import wrap
 
         wrap.run(given, command)

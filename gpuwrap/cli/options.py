@@ -1,4 +1,4 @@
-"""gpuwrap's own options. The parser, the variables and --help all come from this table."""
+"""gpuwrap's own options. The parser, variables, config keys and --help all come from this table."""
 
 from gpuwrap.console import QUIET, VERBOSE, quoted
 from gpuwrap.errors import Refusal
@@ -70,6 +70,14 @@ TABLE = (
     ),
     Entry("no-wait", "give up at once if the GPUs are not free", setting="timeout", means=0),
     Entry(
+        "timeout-status",
+        "the exit status for giving up, in place of 75; nf-core retries 175",
+        value="N",
+        setting="timeout_status",
+    ),
+    Entry("ignore-type", "ignore the GPU type that a pipeline's task names", setting="ignore_type"),
+    Entry("cdi", "have Docker attach NVIDIA's GPUs by their CDI names", setting="cdi"),
+    Entry(
         "pass-env",
         "also pass matching variables into the container; repeatable",
         value="PATTERN",
@@ -92,7 +100,11 @@ class _OwnGrammar(Grammar):
         raise Refusal(f"unknown option {quoted(flag)}", f"{hint}See gpuwrap --help.")
 
 
-GRAMMAR = _OwnGrammar(
-    " ".join(entry.spelling for entry in TABLE if not entry.value),
-    " ".join(entry.spelling for entry in TABLE if entry.value),
-)
+def grammar(*entries: Entry) -> Grammar:
+    return _OwnGrammar(
+        " ".join(entry.spelling for entry in entries if not entry.value),
+        " ".join(entry.spelling for entry in entries if entry.value),
+    )
+
+
+GRAMMAR = grammar(*TABLE)

@@ -42,8 +42,11 @@ _Mention = tuple[Entry, str, str]
 """An option, its text, and how the user wrote its name."""
 
 
-def gather(given: list[Option], environment: dict[str, str], carried: dict[str, str]) -> Settings:
+def gather(
+    given: list[Option], environment: dict[str, str], carried: dict[str, str] | None = None
+) -> Settings:
     """Weakest first: variables, gpuwrap's options, and variables `carried` by the container's."""
+    carried = carried or {}
     _refuse_unknown(carried)
     # Where Slurm has given this job a shard, other jobs' processes on its card are in order.
     found: dict[str, Any] = {"tolerance": None} if "SLURM_SHARDS_ON_NODE" in environment else {}

@@ -6,11 +6,11 @@ from contextlib import suppress
 
 from gpuwrap import console
 from gpuwrap.cli import settings
-from gpuwrap.console import printable, quoted
+from gpuwrap.cli.commands import Call
+from gpuwrap.console import printable
 from gpuwrap.devices import pool, probe
 from gpuwrap.devices.model import Device
 from gpuwrap.errors import Refusal
-from gpuwrap.flags import Option
 from gpuwrap.ledger import folder, recovery, strangers
 from gpuwrap.ledger.book import Holding, Ledger, Page
 from gpuwrap.ledger.liveness import State
@@ -20,13 +20,9 @@ from gpuwrap.request import WHOLE, show_share
 from gpuwrap.system.processes import user_name
 
 
-def run(given: list[Option], arguments: list[str], environment: dict[str, str]) -> None:
-    if arguments:
-        raise Refusal(
-            f"`status` takes no arguments, but got {quoted(arguments[0])}",
-            "gpuwrap's options go before it: gpuwrap --pool 0,1 status",
-        )
-    chosen = settings.gather(given, environment, {})
+def run(call: Call) -> None:
+    environment = call.environment
+    chosen = settings.gather(call.given, environment)
     node = probe.discover()
     allowed = pool.resolve(node, environment, chosen.pool)
     page = _read(folder.locate(environment), environment)

@@ -28,17 +28,17 @@ def run(given: list[Option], command: Command) -> None:
 
     if job and not job.only_help:
         if not chosen.dry_run:
-            raise Launch(job, chosen).run()
+            Launch(job, chosen).run()
         _print(Launch(job, chosen).invocation())
     elif chosen.dry_run:
         _print(Invocation(command.words, {}))
     else:
-        path = handover.require(command.words[0], command.environment)
+        handover.require(command.words[0], command.environment)
         if command.action == Action.RESUME:
             from gpuwrap.runtimes import resume
 
             resume.check(command)
-        raise handover.become(path, command.words, command.environment)
+        command.become(command.words, {})
 
 
 def _print(invocation: Invocation) -> None:

@@ -7,10 +7,14 @@ import os
 
 from gpuwrap.console import quoted
 from gpuwrap.errors import Refusal
-from gpuwrap.flags import Grammar, Option, operands
+from gpuwrap.flags import Grammar, Option, values
 from gpuwrap.runtimes import verbs
 from gpuwrap.runtimes.verbs import Action
-from gpuwrap.system.handover import locate
+from gpuwrap.system import handover
+
+TYPE_CHECKING = False  # `typing` is too slow to load.
+if TYPE_CHECKING:
+    from typing import NoReturn
 
 # A program's name, then its module in this package and its subcommands.
 RUNTIMES = {
@@ -28,7 +32,7 @@ class Command:
     def __init__(self, words: list[str], environment: dict[str, str]) -> None:
         self.words = words
         self.environment = environment
-        self.path = locate(words[0], environment) or words[0]
+        self.path = handover.locate(words[0], environment) or words[0]
         self.name = os.path.basename(words[0])
         """The program and its subcommands, for messages: `docker container run`."""
         self.module = "host"
@@ -42,11 +46,26 @@ class Command:
     def head(self) -> list[str]:
         return self.words[: len(self.words) - len(self.rest)]
 
+    @property
+    def stops(self) -> bool:
+        """Whether it ends containers by name, and so also launches that wait under those names."""
+        subcommand = self.name.partition(" ")[2].removeprefix("container ")
+        return self.module in ("docker", "podman") and subcommand in ("kill", "rm", "stop")
+
+    def become(self, words: list[str], variables: dict[str, str]) -> "NoReturn":
+        """Replace this process with the program, given these words and further variables."""
+        environment = self.environment | variables
+        path = handover.require(self.words[0], environment)
+        if self.module != "host" and "PATH" in environment and handover.head(path)[:2] == b"#!":
+            # A site's wrapper may call the runtime by name, and must not meet a shim again.
+            folders = environment["PATH"].split(":")
+            folders.sort(key=lambda at: any(handover.is_shim(f"{at}/{name}") for name in RUNTIMES))
+            environment["PATH"] = ":".join(folders)
+        handover.become(path, words, environment)
+
 
 def read(words: list[str], environment: dict[str, str]) -> Command:
-    """Read the command line of a runtime, or `exec COMMAND`."""
-    if words[0] == "exec":
-        return _on_host(words[1:], environment)
+    """Read the command line of a runtime."""
     program = os.path.basename(words[0])
     if program not in RUNTIMES:
         raise _unknown(program)
@@ -59,7 +78,8 @@ def read(words: list[str], environment: dict[str, str]) -> Command:
     while isinstance(choice, verbs.Menu):
         verb = _next_verb(command, choice.grammar)
         choice = choice.verbs.get(verb, Action.PASS)
-    command.action = Action.PASS if command.rest[:1] == ["--help"] else choice
+    only_help = command.rest[:1] == ["--help"] or "true" in values(command.options, "help")
+    command.action = Action.PASS if only_help else choice
     return command
 
 
@@ -75,25 +95,11 @@ def _next_verb(command: Command, grammar: Grammar) -> str:
     return verb
 
 
-def _on_host(words: list[str], environment: dict[str, str]) -> Command:
-    if not operands(words):
-        raise Refusal("`exec` needs a command", "For example: gpuwrap exec python train.py")
-    if words[0].startswith("-") and words[0] != "--":
-        raise Refusal(
-            f"{quoted(words[0])} is not a command",
-            "gpuwrap's options go before `exec`: gpuwrap -n 2 exec COMMAND",
-        )
-    return Command(operands(words), environment)
-
-
 def _is_podman(path: str) -> bool:
     """Distributions install Podman as `docker` with a link or a short script."""
     if os.path.basename(os.path.realpath(path)).startswith("podman"):
         return True
-    if not os.path.isfile(path) or not os.access(path, os.R_OK):
-        return False
-    with open(path, "rb") as file:
-        start = file.read(4096)
+    start = handover.head(path)
     return start.startswith(b"#!") and any(
         os.path.basename(word.strip(b"\"'")) == b"podman"
         for line in start.splitlines()
@@ -110,5 +116,5 @@ def _unknown(program: str) -> Refusal:
         )
     return Refusal(
         f"{quoted(program)} is neither a container runtime nor a gpuwrap command",
-        "Use docker, podman, apptainer, singularity or status; for another program, exec COMMAND.",
+        "For another program, write gpuwrap exec COMMAND. See gpuwrap --help.",
     )

@@ -8,7 +8,13 @@ import errno
 import os
 
 from gpuwrap.console import quoted
-from gpuwrap.errors import NotExecutable, NotFound, Refusal
+from gpuwrap.errors import NotExecutable, NotFound
+
+SHIM_MARK = b"#!/bin/sh\n# A gpuwrap shim."
+
+TYPE_CHECKING = False  # `typing` is too slow to load.
+if TYPE_CHECKING:
+    from typing import NoReturn
 
 
 def prepare() -> None:
@@ -25,7 +31,11 @@ def prepare() -> None:
 def original_environment() -> dict[str, str]:
     """The environment as the caller gave it. `os.environ` has Python's coerced LC_CTYPE in it."""
     with open("/proc/self/environ", "rb") as file:
-        entries = [entry.partition("=") for entry in os.fsdecode(file.read()).split("\0")]
+        return parse_environment(file.read())
+
+
+def parse_environment(block: bytes) -> dict[str, str]:
+    entries = [entry.partition("=") for entry in os.fsdecode(block).split("\0")]
     # Of two entries with one name, getenv() finds the first.
     environment: dict[str, str] = {}
     for name, equals, value in entries:
@@ -35,12 +45,25 @@ def original_environment() -> dict[str, str]:
 
 
 def locate(program: str, environment: dict[str, str]) -> str | None:
-    """The file that a shell would try to run for `program`."""
-    if "/" in program:
+    """The file that a shell would try to run for `program`, if there were no shims."""
+    if "/" in program and not is_shim(program):
         return program if os.path.exists(program) else None
-    paths = [os.path.join(folder or ".", program) for folder in os.get_exec_path(environment)]
-    files = [path for path in paths if os.path.isfile(path)]
+    name = os.path.basename(program)
+    paths = [os.path.join(folder or ".", name) for folder in os.get_exec_path(environment)]
+    files = [path for path in paths if os.path.isfile(path) and not is_shim(path)]
     return next((path for path in files if os.access(path, os.X_OK)), files[0] if files else None)
+
+
+def is_shim(path: str) -> bool:
+    return head(path).startswith(SHIM_MARK)
+
+
+def head(path: str) -> bytes:
+    """The start of a program's file, or nothing if that cannot be read."""
+    if not os.path.isfile(path) or not os.access(path, os.R_OK):
+        return b""
+    with open(path, "rb", buffering=0) as file:
+        return file.read(4096)
 
 
 def require(program: str, environment: dict[str, str]) -> str:
@@ -53,8 +76,7 @@ def require(program: str, environment: dict[str, str]) -> str:
     return path
 
 
-def become(path: str, words: list[str], environment: dict[str, str]) -> Refusal:
-    """Replace this process. Only a failure returns, as the error to raise."""
+def become(path: str, words: list[str], environment: dict[str, str]) -> "NoReturn":
     # Python ignores these two at start-up, without keeping what the caller had chosen.
     ignored_by_python = _signal.SIGPIPE, _signal.SIGXFSZ
     for number in ignored_by_python:
@@ -63,17 +85,13 @@ def become(path: str, words: list[str], environment: dict[str, str]) -> Refusal:
         try:
             os.execve(path, words, environment)
         except OSError as error:
-            if error.errno != errno.ENOEXEC or _is_binary(path):
+            if error.errno != errno.ENOEXEC or b"\0" in head(path)[:80].partition(b"\n")[0]:
                 raise
             os.execve("/bin/sh", ["sh", "--", path, *words[1:]], environment)  # It has no #! line.
     except OSError as error:
         for number in ignored_by_python:
             _signal.signal(number, _signal.SIG_IGN)
         if error.errno == errno.ENOENT:
-            return NotFound(f"cannot run {quoted(path)}: it or its interpreter does not exist")
-        return NotExecutable(f"cannot run {quoted(path)}: {error.strerror}")
-
-
-def _is_binary(path: str) -> bool:
-    with open(path, "rb") as file:
-        return b"\0" in file.readline(80)
+            cause = "it or its interpreter does not exist"
+            raise NotFound(f"cannot run {quoted(path)}: {cause}") from None
+        raise NotExecutable(f"cannot run {quoted(path)}: {error.strerror}") from None

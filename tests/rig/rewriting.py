@@ -15,7 +15,10 @@ CARDS = (
 
 def command(line, **environment):
     words = shlex.split(line) if isinstance(line, str) else line
-    return runtimes.read(words, {"PATH": "/nowhere", "DOCKER_CONFIG": "/nowhere", **environment})
+    environment = {"PATH": "/nowhere", "DOCKER_CONFIG": "/nowhere", **environment}
+    if words[0] == "exec":
+        return runtimes.Command(words[1:], environment)
+    return runtimes.read(words, environment)
 
 
 def job(line, **environment):
