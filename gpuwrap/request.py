@@ -46,6 +46,10 @@ class Capability(NamedTuple):
     def admits(self, version: Version) -> bool:
         return version in self.versions if self.exact else version >= self.versions[0]
 
+    def show(self) -> str:
+        comma = "," if self.exact and len(self.versions) == 1 else ""
+        return ",".join(map(units.show_version, self.versions)) + comma
+
 
 class Criteria(NamedTuple):
     """What each card must be."""
@@ -120,7 +124,9 @@ def _from_gres(word: str) -> tuple[str, str]:
     entries = re.sub(r"\([^()]*\)", "", word).strip(",").split(",")
     fields = [re.split("[:=]", re.sub("^gres[:/]", "", entry)) for entry in entries]
     ours = [each[1:] for each in fields if each[0] == "gpu"]
-    match ours, fields:
+    # Its accounts give the total as well: gres/gpu=2,gres/gpu:p100=2.
+    totals = [each[1:] for each in ours if len(each) == 2]
+    match [each for each in ours if not each or each not in totals], fields:
         case [[]], _:
             return "", "1"
         case [[one]], _:

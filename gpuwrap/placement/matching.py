@@ -128,10 +128,9 @@ class Match(NamedTuple):
 
     def _asked(self) -> str:
         criteria = self.criteria
-        versions = criteria.capability.versions if criteria.capability else ()
         options = {
             "--model": ",".join(criteria.models),
-            "--compute-capability": ",".join(map(show_version, versions)),
+            "--compute-capability": criteria.capability and criteria.capability.show(),
             "--cuda-version": criteria.cuda and show_version(criteria.cuda),
             "--memory": criteria.memory and show_size(criteria.memory),
         }
@@ -158,4 +157,8 @@ def is_model(device: Device, model: str) -> bool:
     """Whether each word of `model` is a word of the card's name, or a few of them run together."""
     words = words_of(f"{device.vendor} {device.model}")
     runs = {"".join(words[at : at + n]) for at in range(len(words)) for n in (1, 2, 3)}
-    return runs.issuperset(words_of(model))
+    wanted = words_of(model)
+    # NVIDIA has dropped the brand, which clouds and clusters keep: nvidia-tesla-a100.
+    if device.vendor == NVIDIA and set(wanted) - {"nvidia", "tesla"}:
+        runs.add("tesla")
+    return runs.issuperset(wanted)
