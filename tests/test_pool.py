@@ -8,6 +8,7 @@ from rig.driver import card, uuid
 from rig.machine import GPUWRAP, SHOW
 
 CUDA, NVIDIA = "CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES"
+CONDOR = "_CONDOR_JOB_AD"
 DRIVER_NOT_LOADED, GPU_IS_LOST, VERSION_MISMATCH = 9, 15, 18
 
 
@@ -34,6 +35,11 @@ def whole_pool(machine, *options, **environment):
         ({CUDA: "1", "GPUWRAP_POOL": "2, 0"}, [2, 0]),
         ({CUDA: "", "GPUWRAP_POOL": "All"}, [0, 1, 2, 3]),
         ({"SLURM_JOB_ID": "7", "GPUWRAP_POOL": "2"}, [2]),
+        ({"PBS_JOBID": "7.head", CUDA: f"{uuid(3)},{uuid(1)}"}, [3, 1]),
+        ({"LSB_JOBID": "7", CUDA: "0,1", "CUDA_VISIBLE_DEVICES_ORIG": "2,3"}, [0, 1]),
+        ({CONDOR: "ad", CUDA: f"{uuid(2)[:12]}, {uuid(2)[:12]}, {uuid(0)[:12]}"}, [2, 0]),
+        ({CONDOR: "ad", NVIDIA: uuid(1)}, [1]),
+        ({CONDOR: "ad", "GPUWRAP_POOL": "CUDA3, CUDA1"}, [3, 1]),
     ],
     ids=str,
 )
@@ -53,16 +59,26 @@ def test_the_first_invalid_entry_ends_the_list_and_is_reported(machine, invalid)
     [
         ({CUDA: ""}, f"{CUDA}=''"),
         ({CUDA: "-1"}, "'-1' is neither"),
-        ({CUDA: "NoDevFiles"}, "'NoDevFiles' is neither"),
-        ({CUDA: "10000"}, "out of range"),
+        ({CUDA: "NoDevFiles"}, f"{CUDA}='NoDevFiles'"),
+        ({CUDA: "4"}, "out of range"),
         ({NVIDIA: "none"}, f"{NVIDIA}='none'"),
         ({"SLURM_JOB_ID": "7"}, "this Slurm job was allocated no GPU"),
         ({"LSB_JOBID": "7"}, "this LSF job"),
+        ({"PBS_JOBID": "7.head", CUDA: ""}, f"this PBS job has {CUDA}=''. Ask PBS for GPUs"),
+        ({CONDOR: "ad", CUDA: "10000", NVIDIA: "none"}, "Ask HTCondor for GPUs"),
+        ({CONDOR: "ad", NVIDIA: "none"}, "Ask HTCondor for GPUs"),
+        ({"SLURM_JOB_ID": "7", CUDA: "NoDevFiles"}, "Ask Slurm for GPUs"),
+        ({"SLURM_JOB_ID": "7", CUDA: "4"}, "out of range"),
     ],
     ids=str,
 )
 def test_an_empty_pool_is_refused_with_its_cause(machine, environment, cause):
     assert cause in machine.refusal("exec", "true", env=environment)
+
+
+def test_a_card_that_has_lost_its_uuid_is_not_the_empty_entry(machine):
+    machine.cards([card(0), card(1, error=GPU_IS_LOST), card(2)])
+    assert whole_pool(machine, **{CUDA: "0,,2"})[0] == [0]
 
 
 def test_a_card_is_known_by_uuid_whatever_its_index(machine):
@@ -105,9 +121,12 @@ def test_a_driver_without_the_optional_calls_is_usable(machine, new_folder):
 
 
 def test_a_card_in_mig_mode_is_never_granted_whole(machine):
-    machine.cards([card(0, mig=1), card(1, mig=0)])
+    machine.cards([driver.sliced(0, {}), card(1, mig=0)])
     pool, message = whole_pool(machine)
-    assert pool == [1] and "skipping GPU 0" in message
+    assert (pool, message) == (
+        [1],
+        "gpuwrap: skipping GPU 0: it is in MIG mode and has no slices\n",
+    )
 
 
 @pytest.mark.parametrize(

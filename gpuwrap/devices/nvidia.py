@@ -91,7 +91,7 @@ def _card(index: int) -> list[_Found]:
 
 def _slices(parent: Device, handle: Any) -> list[_Found]:
     found = []
-    for slot in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
+    for slot in range(_ask(pynvml.nvmlDeviceGetMaxMigDeviceCount, handle) or 0):
         if not (part := _ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, slot)):
             continue  # An empty slot, or a slice that is another job's.
         gi = _ask(pynvml.nvmlDeviceGetGpuInstanceId, part)

@@ -15,6 +15,9 @@ _JOB_VARIABLES = {
     "_CONDOR_JOB_AD": "HTCondor",
     "SGE_JOB_SPOOL_DIR": "Grid Engine",
 }
+# What they write where they do set one: PBS nothing, HTCondor 10000 and none, old Slurm NoDevFiles.
+_NO_GPU = "", "10000", "none", "nodevfiles"
+_LISTS = "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
 
 
 class PoolChoice(NamedTuple):
@@ -62,9 +65,35 @@ class Pool(NamedTuple):
         )
 
 
+def scheduler_job(environment: dict[str, str]) -> str:
+    """Text that is unique to the scheduler's job that this is part of, if there is one."""
+    return ",".join(
+        f"{name}={environment[name]}" for name in _JOB_VARIABLES if environment.get(name)
+    )
+
+
+def is_restricted(environment: dict[str, str]) -> bool:
+    """Whether the parent says anything about the pool."""
+    listed = any(name in environment for name in _LISTS) or _toolkit_list(environment)
+    return bool(listed or scheduler_job(environment))
+
+
 def resolve(node: Node, environment: dict[str, str], choice: PoolChoice | None) -> Pool:
     if choice:
         return _chosen(node, choice)
+    listed = _listed(node, environment)
+    scheduler = next((each for name, each in _JOB_VARIABLES.items() if environment.get(name)), "")
+    if not scheduler or (listed and (listed.devices or listed.cut)):
+        return listed or _whole(node)
+    cause = f"has {listed.source}" if listed else "was allocated no GPU"
+    return Pool(
+        (),
+        f"empty, because this {scheduler} job {cause}",
+        f"Ask {scheduler} for GPUs, or name the ones that you may use with --pool.",
+    )
+
+
+def _listed(node: Node, environment: dict[str, str]) -> Pool | None:
     nvidia = _nvidia(node.of(NVIDIA), environment) if node.vendors != (AMD,) else None
     amd = (
         _amd(node.of(AMD), environment, beside_nvidia=NVIDIA in node.vendors)
@@ -72,33 +101,32 @@ def resolve(node: Node, environment: dict[str, str], choice: PoolChoice | None) 
         else None
     )
     # On a node with both vendors, a parent that lists one's cards has not allowed the other's.
-    if nvidia and amd:
-        source = f"{nvidia.source} and {amd.source}"
-        return Pool(nvidia.devices + amd.devices, source, cut=nvidia.cut or amd.cut)
-    if listed := nvidia or amd:
-        return listed
-
-    for variable, scheduler in _JOB_VARIABLES.items():
-        if environment.get(variable):
-            return Pool(
-                (),
-                f"empty, because this {scheduler} job was allocated no GPU",
-                f"Ask {scheduler} for GPUs, or name the ones that you may use with --pool.",
-            )
-    return _whole(node)
+    if not (nvidia and amd):
+        return nvidia or amd
+    # Slurm gives every vendor's variable the same list. If it fits only one, it is that one's.
+    same = environment.get("CUDA_VISIBLE_DEVICES", "") == environment.get("ROCR_VISIBLE_DEVICES")
+    if same and bool(nvidia.cut) != bool(amd.cut):
+        return amd if nvidia.cut else nvidia
+    source = f"{nvidia.source} and {amd.source}"
+    return Pool(nvidia.devices + amd.devices, source, cut=nvidia.cut or amd.cut)
 
 
 def _nvidia(node: Node, environment: dict[str, str]) -> Pool | None:
     if (text := environment.get("CUDA_VISIBLE_DEVICES")) is not None:
         return _inherited(node, "CUDA_VISIBLE_DEVICES", text)
-    text = environment.get("NVIDIA_VISIBLE_DEVICES", "")
-    names = visibility.entries(text.lower())
-    if not names or {"all", "void"} & set(names):
+    if not (names := _toolkit_list(environment)):
         return None
+    text = environment["NVIDIA_VISIBLE_DEVICES"]
     # In a container the list is in the host's numbering and has been applied already.
     numbers = all(name.replace(":", "").isdigit() for name in names)
     applied = numbers and len(set(names)) == len(node.devices)
     return _whole(node) if applied else _inherited(node, "NVIDIA_VISIBLE_DEVICES", text)
+
+
+def _toolkit_list(environment: dict[str, str]) -> list[str]:
+    """With CDI the variable reads `void` although there are cards, so that is no list either."""
+    names = visibility.entries(environment.get("NVIDIA_VISIBLE_DEVICES", "").lower())
+    return [] if {"all", "void"} & set(names) else names
 
 
 def _amd(node: Node, environment: dict[str, str], *, beside_nvidia: bool) -> Pool | None:
@@ -122,7 +150,7 @@ def _amd(node: Node, environment: dict[str, str], *, beside_nvidia: bool) -> Poo
 
 def _whole(node: Node) -> Pool:
     if node.vendors:
-        return Pool(node.devices, "every GPU that this machine shows", "Ask for fewer.")
+        return Pool(node.devices, "every GPU that this machine shows", "Ask for what it has.")
     return Pool(
         (),
         "empty, because this machine has no GPU driver",
@@ -139,11 +167,14 @@ def _chosen(node: Node, choice: PoolChoice) -> Pool:
             f"{choice.origin}: {cut}",
             "Give all, or indices or UUIDs from `nvidia-smi -L` with commas between them: 0,2,3.",
         )
-    return Pool(devices, f"{choice.origin} {quoted(choice.text)}", "Widen it, or ask for fewer.")
+    return Pool(
+        devices, f"{choice.origin} {quoted(choice.text)}", "Widen it, or ask for what it has."
+    )
 
 
 def _inherited(node: Node, variable: str, text: str) -> Pool:
-    devices, cut = visibility.select(visibility.entries(text), node)
+    names = [] if text.strip().lower() in _NO_GPU else visibility.entries(text)
+    devices, cut = visibility.select(names, node)
     return Pool(
         devices,
         f"{variable}={quoted(text)}",

@@ -52,11 +52,11 @@ def _stand_in(name: str) -> Device:
 
 def _find(name: str, node: Node) -> list[Device]:
     """One card, or all the slices of one."""
-    if _INDEX.fullmatch(name):
-        return _by_index(int(name), node.of(NVIDIA).devices or node.devices)
     word = name.lower()
+    if _INDEX.fullmatch(index := word.removeprefix("cuda")):  # HTCondor's name for one is CUDA0.
+        return _by_index(int(index), node.of(NVIDIA).devices or node.devices)
     for device in node.devices:
-        if word in map(str.lower, (device.uuid, device.label, *device.aliases)):
+        if word and word in map(str.lower, (device.uuid, device.label, *device.aliases)):
             return [device]
     if word.startswith(("gpu-", "mig-")):
         return _by_prefix(name, node.devices)
