@@ -31,6 +31,16 @@ class _Gpu(NamedTuple):
         location = self.facts.get("location_id", 0)
         return self.facts.get("domain", 0), location & 0xFFF8, location & 7 | location >> 28
 
+    @property
+    def address(self) -> str:
+        domain, address, _ = self.location
+        return f"{domain:04x}:{address >> 8:02x}:{address >> 3 & 31:02x}"
+
+    @property
+    def is_later_partition(self) -> bool:
+        """Older kernels give all partitions one location, but only the first a PCI device."""
+        return bool(self.location[2]) or "/amdgpu_xcp" in os.path.realpath(_drm(self))
+
 
 def discover(*, topology: bool, activity: bool) -> Node:
     if not os.path.exists(KFD):
@@ -52,13 +62,11 @@ def discover(*, topology: bool, activity: bool) -> Node:
 
 
 def _device(gpu: _Gpu, number: int, every: list[_Gpu]) -> Device:
-    domain, address, partition = gpu.location
     serial = gpu.facts.get("unique_id", 0)
     twins = [each for each in every if each.facts.get("unique_id", 0) == serial]
     name = f"GPU-{serial:016x}"
-    uuid = name if serial else f"GPU-{domain:04x}:{address >> 8:02x}:{address >> 3 & 31:02x}"
-    # Partitions of one GPU can have one serial number, and on older kernels one location too.
-    if partition or next(each for each in twins if each.location == gpu.location) is not gpu:
+    uuid = name if serial else f"GPU-{gpu.address}"
+    if partition := gpu.is_later_partition:  # Those of one GPU can have one serial number.
         uuid += f"-{os.path.basename(gpu.render_node)}"
 
     by_address = sorted(every, key=lambda each: each.location)  # As AMD's toolkit numbers them.
@@ -83,7 +91,8 @@ def _device(gpu: _Gpu, number: int, every: list[_Gpu]) -> Device:
 
 
 def _model(gpu: _Gpu) -> str:
-    name = _read(f"{_drm(gpu)}/product_name") or _read(f"{_NODES}/{gpu.key}/name")
+    name = _read(f"/sys/bus/pci/devices/{gpu.address}.0/product_name")
+    name = name or _read(f"{_NODES}/{gpu.key}/name")
     version = gpu.facts.get("gfx_target_version", 0)
     target = f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}" if version else ""
     return " ".join(dict.fromkeys(filter(None, [name.replace("ip discovery", ""), target])))

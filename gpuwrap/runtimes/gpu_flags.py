@@ -117,7 +117,13 @@ def csv_field(text: str) -> str:
 
 def _for_amd(wish: Wish) -> Wish:
     """AMD's toolkit numbers cards in an order of its own, which discovery knows by CDI name."""
-    return wish._replace(names=tuple(f"{_AMD_KIND}={name}" for name in wish.names), vendor=AMD)
+    names = (f"{_AMD_KIND}={name}" for entry in wish.names for name in _spelled_out(entry))
+    return wish._replace(names=tuple(names), vendor=AMD)
+
+
+def _spelled_out(entry: str) -> list[str]:
+    found = re.fullmatch("([0-9]{1,3})-([0-9]{1,3})", entry)
+    return (found and list(map(str, range(int(found[1]), int(found[2]) + 1)))) or [entry]
 
 
 def _is_count(text: str) -> bool:
@@ -132,6 +138,7 @@ def _counted(flag: str, text: str) -> Wish:
     if int(text) == 0:
         raise Refusal(
             f"{flag} is a count of none, not the first GPU",
-            "Write --gpus device=0 for that GPU, --gpus 1 for any one, or gpuwrap -n 0 for none.",
+            "Write --gpus device=0 for that GPU, or --gpus 1 for any one.",
+            "For none, leave this flag out and give gpuwrap -n 0.",
         )
     return Wish(flag, int(text))

@@ -1,0 +1,150 @@
+"""A node with AMD's cards: a mount namespace with its own /dev and parts of /sys."""
+
+import os
+import shlex
+import shutil
+import stat
+from pathlib import Path
+
+from rig.driver import GIB
+from rig.processes import Running
+from rig.runtimes import script
+
+KFD_GROUP, RENDER_GROUP = 4044, 4109
+_PCIE, _XGMI = 2, 11
+_SOCKETS = 2
+
+_SET_UP = """
+    set -e
+    mount -t tmpfs -o mode=755 none "$1"
+    for name in full fuse null ptmx random tty urandom zero fd stdin stdout stderr; do
+        if [ -e /dev/$name ]; then cp -a /dev/$name "$1"; fi
+    done
+    for name in pts shm; do mkdir "$1/$name"; mount --rbind /dev/$name "$1/$name"; done
+    mount --rbind "$1" /dev
+    mount -t tmpfs -o mode=755 none /sys/class
+    mount -t tmpfs -o mode=755 none /sys/bus
+    echo ready
+    read line
+"""
+
+
+def uuid(index):
+    return f"GPU-{card(index)['unique_id']:016x}"
+
+
+def render_node(index):
+    return f"/dev/dri/renderD{card(index)['minor']}"
+
+
+def card(index, **changes):
+    """An idle MI210. `hive` joins cards by XGMI, and one `withheld` is outside our cgroup."""
+    return {
+        "unique_id": 0x0A1B2C3D4E5F6000 + (index << 48),
+        "name": "AMD Instinct MI210",
+        "gfx": 90010,
+        "minor": 128 + (index ^ 1),  # Render nodes, KFD and PCI each have an order of their own.
+        "bus": 0xC0 - index,
+        "partition": 0,
+        "old_kernel": False,  # It leaves the partition out of the location.
+        "memory": 64 * GIB,
+        "used": 0,
+        "utilisation": 0,
+        "display": False,
+        "processes": [],
+        "socket": 0,
+        "hive": None,
+        "withheld": False,
+        **changes,
+    }
+
+
+class Namespace:
+    def __init__(self, folder):
+        self._holder = Running(["unshare", "--mount", "sh", "-c", _SET_UP, "sh", folder])
+        assert self._holder.line() == "ready"
+        self.root = Path(f"/proc/{self._holder.pid}/root")
+        self.enter = [shutil.which("nsenter"), f"--mount=/proc/{self._holder.pid}/ns/mnt"]
+        self._device("/dev/kfd", KFD_GROUP)
+
+    def close(self):
+        self._holder.end()
+
+    def place_dockerd(self, folder):
+        """Have the private daemon of this folder start in here, since it opens the devices."""
+        dockerd = shutil.which("dockerd", path=os.environ["PATH"] + ":/usr/sbin:/sbin")
+        script(folder / "bin/dockerd", f'exec {shlex.join([*self.enter, str(dockerd)])} "$@"')
+
+    def cards(self, cards):
+        """Show this many healthy cards, or those described."""
+        cards = list(map(card, range(cards))) if isinstance(cards, int) else cards
+        for old in "dev/dri", "sys/class/kfd", "sys/class/drm", "sys/bus/pci", "sys/bus/platform":
+            shutil.rmtree(self.root / old, ignore_errors=True)
+        for socket in range(_SOCKETS):
+            facts = {"gpu_id": 0, "properties": {"cpu_cores_count": 64, "drm_render_minor": 0}}
+            self._write(f"kfd/kfd/topology/nodes/{socket}", facts)
+        numbered = dict(enumerate(cards, _SOCKETS))
+        for key, each in numbered.items():
+            hive = [
+                n for n, other in numbered.items() if other["hive"] == each["hive"] and n != key
+            ]
+            self._card(key, each, hive if each["hive"] else [])
+
+    def _card(self, key, card, hive):
+        render, gpu_id = f"renderD{card['minor']}", 50000 + key
+        self._device(f"/dev/dri/{render}", RENDER_GROUP)
+        self._device(f"/dev/dri/card{card['minor'] - 128}", KFD_GROUP)
+        if card["withheld"]:  # The kernel refuses to read its files. Root can read any, if there.
+            self._write(f"kfd/kfd/topology/nodes/{key}", {"caches/0": ""})
+            return
+
+        links = [(card["socket"], _PCIE), *((other, _XGMI) for other in hive)]
+        topology = {
+            "gpu_id": gpu_id,
+            "name": "ip discovery",
+            "properties": {
+                "gfx_target_version": card["gfx"],
+                "location_id": card["bus"] << 8 | (0 if card["old_kernel"] else card["partition"]),
+                "domain": 0,
+                "drm_render_minor": card["minor"],
+                "unique_id": card["unique_id"],
+            },
+            "mem_banks/0/properties": {"heap_type": 1, "size_in_bytes": card["memory"]},
+            **{
+                f"io_links/{i}/properties": {"type": kind, "node_from": key, "node_to": other}
+                for i, (other, kind) in enumerate(links)
+            },
+        }
+        drm = {
+            "product_name": card["name"],
+            "mem_info_vram_used": card["used"],
+            "gpu_busy_percent": card["utilisation"],
+            "drm/card0/card0-DP-1/enabled": "enabled" if card["display"] else "disabled",
+        }
+        self._write(f"kfd/kfd/topology/nodes/{key}", topology)
+        if card["partition"]:
+            device, drm = f"platform/devices/amdgpu_xcp_{card['minor']}", {"modalias": "platform"}
+        else:
+            device = f"pci/devices/0000:{card['bus']:02x}:00.0"
+        self._write(f"../bus/{device}", drm)
+        link = self.root / f"sys/class/drm/{render}/device"
+        link.parent.mkdir(parents=True)
+        link.symlink_to(f"../../../bus/{device}")
+        self._write("kfd/kfd/proc", {f"{pid}/vram_{gpu_id}": n for pid, n in card["processes"]})
+
+    def _write(self, folder, files):
+        for name, content in files.items():
+            if content is None:
+                continue
+            path = self.root / "sys/class" / folder / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            pairs = content.items() if isinstance(content, dict) else None
+            path.write_text("".join(f"{k} {v}\n" for k, v in pairs) if pairs else f"{content}\n")
+
+    def _device(self, name, group):
+        """A copy of the null device, which only its group and root can open."""
+        path = self.root / name.lstrip("/")
+        path.parent.mkdir(exist_ok=True)
+        os.mknod(path, stat.S_IFCHR, os.makedev(1, 3))
+        os.chown(path, 0, group)
+        path.chmod(0o660)

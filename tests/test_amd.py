@@ -1,0 +1,220 @@
+"""AMD's cards, alone and beside NVIDIA's, on the real runtimes."""
+
+import os
+
+import pytest
+from rig import amd, driver, runtimes
+from rig.amd import KFD_GROUP, RENDER_GROUP, card, render_node, uuid
+from rig.driver import GIB, MIB
+from rig.machine import GPUWRAP, SHOW
+
+ROCR, HIP, CUDA = (f"{name}_VISIBLE_DEVICES" for name in ("ROCR", "HIP", "CUDA"))
+VIEW = "echo $(ls -d /dev/kfd /dev/dri/* 2>/dev/null); id -G; env"
+
+
+@pytest.fixture(scope="module")
+def namespace(new_folder, unshare):
+    made = amd.Namespace(new_folder())
+    yield made
+    made.close()
+
+
+@pytest.fixture(scope="module")
+def docker_daemon(new_folder, root_folder, namespace):
+    folder = new_folder()
+    namespace.place_dockerd(folder)
+    daemon = runtimes.Docker(folder, root_folder)
+    yield daemon
+    daemon.stop()
+
+
+@pytest.fixture
+def machine(driverless, namespace):
+    namespace.cards(4)
+    driverless.program = [*namespace.enter, "env", "-C", driverless.folder, GPUWRAP]
+    return driverless
+
+
+def granted(machine, *options, **environment):
+    result = machine.run(*options, "exec", *SHOW, env=environment)
+    assert (result.returncode, result.stderr) == (0, "")
+    return result.stdout.strip().split(",")
+
+
+def view(machine, *words):
+    """A container's GPU nodes, groups and variables."""
+    result = machine.run(*words, "sh", "-c", VIEW)
+    assert result.returncode == 0, result.stderr
+    nodes, groups, *lines = result.stdout.splitlines()
+    variables = dict(line.split("=", 1) for line in lines if "=" in line)
+    return set(nodes.split()), set(map(int, groups.split())), variables
+
+
+def as_hip_sees(cards, variables):
+    """ROCr selects first. HIP then selects from what is left, by its own list or else CUDA's."""
+    for text in variables.get(ROCR), variables.get(HIP) or variables.get(CUDA):
+        if text is not None:
+            cards = [cards[int(n)] if n.isdigit() else n for n in text.split(",") if n]
+    return cards
+
+
+@pytest.mark.parametrize(
+    ("environment", "expected"),
+    [
+        ({}, [0, 1, 2, 3]),
+        ({ROCR: "3,1"}, [3, 1]),
+        ({ROCR: f"{uuid(2).upper()}, {uuid(1)[:9]}"}, [2, 1]),
+        ({HIP: "2", CUDA: "1"}, [2]),
+        ({HIP: "", CUDA: "1"}, [1]),
+        ({ROCR: "1,2,3", HIP: "2,0"}, [3, 1]),
+        ({ROCR: "2,3", CUDA: "1"}, [3]),
+        ({ROCR: "2,3", CUDA: "2,3", "GPU_DEVICE_ORDINAL": "2,3", "SLURM_JOB_ID": "7"}, [2, 3]),
+        ({ROCR: "0", "GPUWRAP_POOL": f"amd:3,2,{render_node(1)}"}, [3, 2, 1]),
+    ],
+    ids=str,
+)
+def test_stacked_variables_are_read_as_rocm_does_and_applied_once(machine, environment, expected):
+    seen = machine.variables("-n", "all", "exec", env=environment)
+    assert seen["GPUWRAP_GRANTED"].split(",") == list(map(uuid, expected))
+    assert as_hip_sees(list(map(uuid, range(4))), seen) == list(map(uuid, expected))
+    assert seen["GPU_DEVICE_ORDINAL"] == seen[HIP] == seen[CUDA]
+
+
+@pytest.mark.parametrize(
+    ("environment", "cause"),
+    [({ROCR: ""}, f"{ROCR}=''"), ({ROCR: "2", HIP: "1"}, "'1' is out of range: there is 1 GPU")],
+)
+def test_an_empty_pool_is_refused_with_its_cause(machine, environment, cause):
+    assert cause in machine.refusal("exec", "true", env=environment)
+
+
+def test_a_nested_call_stays_on_the_outer_cards(machine):
+    assert granted(machine, "--pool=2,3", "-n2", "exec", GPUWRAP, "--pool=3") == [uuid(3)]
+    assert granted(machine, "--pool=2,3", "-n2", "exec", GPUWRAP, "-n2") == [uuid(2), uuid(3)]
+
+
+def test_a_card_keeps_its_identity_where_a_cgroup_renumbers_it(machine, namespace):
+    machine.hold("--pool=2")
+    namespace.cards([card(0, withheld=True), card(1, withheld=True), card(2), card(3)])
+    assert not machine.is_free("--pool=0")
+    seen = machine.variables("exec")
+    assert (seen["GPUWRAP_GRANTED"], seen[ROCR]) == (uuid(3), "1")
+
+
+@pytest.mark.parametrize("old_kernel", [False, True])
+def test_partitions_and_cards_without_a_serial_are_told_apart(machine, namespace, old_kernel):
+    shared = {"unique_id": 7, "bus": 5, "gfx": 90402, "old_kernel": old_kernel}
+    whole = [card(0, unique_id=0), card(1, unique_id=0)]
+    parts = [card(2, name="MI300X", **shared), card(3, partition=1, **shared)]
+    namespace.cards(whole + parts)
+    every = granted(machine, "-n", "all")
+    assert len(set(every)) == 4
+    assert granted(machine, "-n", "mi300x:2") == every[2:]
+    namespace.cards([whole[1], parts[1]])
+    assert granted(machine, "-n", "all") == [every[1], every[3]]
+
+
+def test_models_memory_and_cuda_requirements(machine, namespace):
+    namespace.cards([card(0, name="Radeon RX 7900 XTX", gfx=110000, memory=24 * GIB), card(1)])
+    for wanted in "--model=mi210", "--model=gfx90a", "--memory=32G":
+        assert granted(machine, wanted) == [uuid(1)]
+    assert granted(machine, "--model=gfx1100") == [uuid(0)]
+    assert machine.refusal("--cuda-version=12", "exec", "true").count("not a CUDA GPU") == 2
+
+
+def test_xgmi_comes_first_then_the_socket_and_headless_cards(machine, namespace):
+    namespace.cards([card(0), card(1, socket=1, hive=1), card(2), card(3, hive=1)])
+    assert granted(machine, "-n2") == [uuid(1), uuid(3)]
+    assert granted(machine, "-n2", "--pool=0,1,2") == [uuid(0), uuid(2)]
+    namespace.cards([card(0, display=True), card(1)])
+    assert granted(machine) == [uuid(1)]
+
+
+def test_a_stranger_occupies_only_the_card_that_it_uses(machine, namespace):
+    me = os.getpid()
+    namespace.cards([card(0, processes=[(me, GIB)]), card(1, processes=[(me, 2 * MIB)])])
+    assert granted(machine) == [uuid(1)]
+    assert f"PID {me})" in machine.refusal("--no-wait", "-n2", "exec", "true", status=75)
+
+
+def test_a_driver_whose_topology_is_unreadable_is_an_error(machine, namespace):
+    (namespace.root / "sys/class/kfd/kfd").rename(namespace.root / "sys/class/kfd/gone")
+    assert "cannot be read" in machine.refusal("--optional", "--pool=0", "exec", "true")
+
+
+def test_a_container_gets_kfd_and_just_its_render_nodes(machine, engine):
+    flags = "--rm", "--user=1234", "--device=/dev/kfd", "--device=/dev/dri", "-e", f"{HIP}=3"
+    nodes, groups, seen = view(machine, "--pool=2,3", "-n2", *engine.launch(*flags))
+    assert nodes == {"/dev/kfd", render_node(2), render_node(3)}
+    assert groups >= {KFD_GROUP, RENDER_GROUP}
+    assert as_hip_sees([uuid(2), uuid(3)], seen) == seen["GPUWRAP_GRANTED"].split(",")
+    assert (seen[CUDA], seen["NVIDIA_VISIBLE_DEVICES"]) == ("0,1", "void")
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        (["--device", "/dev/kfd", "--device", render_node(2)], [2]),
+        (["--gpus", "device=3"], [3]),
+        # AMD's toolkit counts by PCI address, which runs the other way here.
+        (["--device", "amd.com/gpu=0"], [3]),
+        (["--runtime=amd", "-e", "AMD_VISIBLE_DEVICES=1-2"], [2, 1]),
+        (["-e", f"AMD_VISIBLE_DEVICES={card(1)['unique_id']:#x}"], [1]),
+    ],
+    ids=str,
+)
+def test_the_commands_own_flags_name_cards(machine, docker, flags, expected):
+    nodes, _, seen = view(machine, *docker.launch("--rm", *flags))
+    assert nodes == {"/dev/kfd", *map(render_node, expected)}
+    assert seen["GPUWRAP_GRANTED"].split(",") == list(map(uuid, expected))
+    assert "AMD_VISIBLE_DEVICES" not in seen
+
+
+def test_a_container_with_no_grant_gets_no_node(machine, engine):
+    launch = engine.launch("--rm", "--device=/dev/kfd", "--device=/dev/dri")
+    nodes, _, seen = view(machine, "--optional", "--model=mi300x", *launch)
+    assert (nodes, seen["GPUWRAP_COUNT"], seen[ROCR]) == (set(), "0", "")
+
+
+def test_where_every_node_is_exposed_the_host_selects(machine, namespace, docker):
+    namespace.cards([card(0, withheld=True), card(1), card(2, unique_id=0)])
+    _, _, seen = view(machine, "-n2", *docker.launch("--rm", "-v", "/dev/dri:/dev/dri"))
+    assert (seen[ROCR], seen[HIP]) == (f"{uuid(1)},2", "0,1")
+
+
+@pytest.mark.parametrize("flags", [["--nv"], ["--rocm", "--containall", "--env", f"{HIP}=3"]])
+def test_apptainer_gets_rocm_and_a_mask(machine, hpc_runtime, flags):
+    machine.environment |= {ROCR: "2,3", CUDA: "2,3"}
+    machine.hold()
+    nodes, _, seen = view(machine, *hpc_runtime.launch(*flags))
+    assert "/dev/kfd" in nodes
+    assert as_hip_sees(list(map(uuid, range(4))), seen) == [uuid(3)]
+    words = machine.output("--dry-run", *hpc_runtime.launch(*flags), "true").split()
+    assert "--rocm" in words and "--nv" not in words
+
+
+class TestBothVendors:
+    @pytest.fixture(autouse=True)
+    def two_nvidia_cards(self, machine):
+        machine.cards(2)
+
+    def test_a_grant_is_of_one_vendor_and_hides_the_other(self, machine):
+        seen = machine.variables("-n", "all", "exec")
+        assert (seen[CUDA], seen[ROCR]) == ("0,1", "")
+        seen = machine.variables("-n3", "exec")
+        assert (seen[CUDA], seen[ROCR], seen[HIP]) == ("", "0,1,2", "0,1,2")
+        assert "would mix" in machine.refusal("-n5", "exec", "true")
+        assert "would mix" in machine.refusal("-n2", "--pool=0,amd:0", "exec", "true")
+
+    def test_a_model_or_the_commands_flags_choose_the_vendor(self, machine, apptainer):
+        assert granted(machine, "--model=amd") == [uuid(0)]
+        for flag, expected in ("--rocm", uuid(0)), ("--nv", driver.uuid(0)):
+            assert machine.output(*apptainer.launch(flag), *SHOW) == expected
+
+    def test_one_vendors_list_excludes_the_others_cards(self, machine):
+        assert granted(machine, "-n", "all", **{ROCR: "1"}) == [uuid(1)]
+        assert "a pool of 1" in machine.refusal("-n2", "exec", "true", env={CUDA: "1"})
+
+    @pytest.mark.parametrize(("text", "expected"), [(driver.uuid(1),) * 2, ("3", uuid(3))])
+    def test_slurms_one_list_is_for_the_vendor_that_it_fits(self, machine, text, expected):
+        assert granted(machine, **{CUDA: text, ROCR: text}) == [expected]
