@@ -77,19 +77,26 @@ def _owners(pid: int, holders: list[Lease]) -> Iterator[str]:
     # This finds a process that has left its parent, where we may read it.
     environment = processes.read(pid, "environ").split(b"\0") if holders else []
     for lease in holders:
-        inherited = f"GPUWRAP_LEASE={lease.caller.id}".encode() in environment
-        if inherited or not family.isdisjoint(_roots(lease)) or _cannot_tell(lease):
-            yield lease.caller.id
+        caller = lease.caller
+        if (
+            f"GPUWRAP_LEASE={caller.id}".encode() in environment
+            or (caller.process.pid in family and caller.process.life().alive)
+            or _in_container(family, lease)
+            or _cannot_tell(lease)
+        ):
+            yield caller.id
 
 
-def _roots(lease: Lease) -> Iterator[int]:
-    if lease.caller.process.life().alive:
-        yield lease.caller.process.pid
+def _in_container(family: set[int], lease: Lease) -> bool:
     first = lease.container and lease.container.process
-    if first and first.life().alive and (found := processes.stat(first.pid)):
-        yield first.pid
-        if found.parent > 1:  # Its shim or conmon, under which `exec` starts its processes too.
-            yield found.parent
+    if not (first and first.life().alive and (found := processes.stat(first.pid))):
+        return False
+    if first.pid in family:
+        return True
+    # What `exec` starts has another parent. It shares the cgroup, if the container has its own.
+    group = processes.read(first.pid, "cgroup")
+    is_own = group != processes.read(found.parent, "cgroup")
+    return is_own and any(processes.read(pid, "cgroup") == group for pid in family)
 
 
 def _cannot_tell(lease: Lease) -> bool:

@@ -3,6 +3,7 @@
  * It answers from node.txt in its own folder, which has one "key=value" a line. A card's keys
  * start with its index ("0.uuid=GPU-..."), and a MIG slice's with its slot too ("0.slices.2.uuid").
  * A missing key is answered with "not supported", and a value such as "!999" with that error.
+ * "then" names a file that takes the place of node.txt once this one has been read.
  * With -DOLD_DRIVER the optional calls are left out altogether, and with -DDRIVER_470 the newer ones.
  */
 #define _GNU_SOURCE
@@ -30,6 +31,8 @@ static void load(void) {
     hcreate(1 << 14);
     while (fscanf(file, " %m[^=]=%m[^\n]", &key, &value) == 2) hsearch((ENTRY){key, value}, ENTER);
     fclose(file);
+    ENTRY *next = hsearch((ENTRY){"then", NULL}, FIND);
+    if (next) rename(next->data, path);
 }
 
 static const char *lookup(card which, const char *key) {
