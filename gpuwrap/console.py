@@ -4,12 +4,30 @@ import os
 
 from gpuwrap.errors import Refusal
 
+TYPE_CHECKING = False  # A pass-through has no time to load `typing`.
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
 QUIET, NORMAL, VERBOSE = -1, 0, 1
 
 
 class Console:
-    def __init__(self, verbosity: int = NORMAL) -> None:
+    def __init__(
+        self,
+        verbosity: int = NORMAL,
+        relay: "Callable[[str], None]" = lambda _: None,
+        *,
+        live: bool = True,
+    ) -> None:
         self._verbosity = verbosity
+        self._relay = relay
+        self.live = live and verbosity >= NORMAL
+        """Whether a terminal is this call's alone, to draw on."""
+
+    def relay(self, line: str) -> None:
+        """Tell whoever watches the pipeline that this call is a task of."""
+        if self._verbosity >= NORMAL:
+            self._relay(line)
 
     def note(self, *lines: str) -> None:
         if self._verbosity >= NORMAL:
@@ -21,9 +39,14 @@ class Console:
 
 
 def say(*lines: str) -> None:
-    """Write one message to stderr. Having no stderr is no reason to lose a job."""
+    """Write one message to stderr."""
+    draw("gpuwrap: " + "".join(printable(line) + "\n" for line in lines))
+
+
+def draw(text: str) -> None:
+    """Having no stderr is no reason to lose a job."""
     try:
-        _write(2, "gpuwrap: " + "".join(printable(line) + "\n" for line in lines))
+        _write(2, text)
     except OSError:
         return
 
@@ -51,9 +74,27 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
+def fit(text: str, columns: int) -> str:
+    """Text cut to one line of a terminal, even if all that is not ASCII is of double width."""
+    text = printable(text)
+    for at, character in enumerate(text):
+        if (columns := columns - (1 if character.isascii() else 2)) < 0:
+            return text[: max(at - 3, 0)] + "..."
+    return text
+
+
 def quoted(value: str) -> str:
     """A user's value as a message shows it."""
     return f"'{value}'" if len(value) <= 120 else f"'{value[:117]}...'"
+
+
+def duration(seconds: float) -> str:
+    """In its two largest units: 3h05m."""
+    whole = max(int(seconds), 0)
+    for unit, size, part, step in ("d", 86400, "h", 3600), ("h", 3600, "m", 60), ("m", 60, "s", 1):
+        if whole >= size:
+            return f"{whole // size}{unit}{whole % size // step:02}{part}"
+    return f"{whole}s"
 
 
 def gpus(count: int) -> str:

@@ -1,59 +1,98 @@
 """What a launch knows about the node: its pool, its need, and who computes on the cards."""
 
+import os
 import time
+from collections.abc import Callable
+from typing import NamedTuple
 
+from gpuwrap.console import gpus
 from gpuwrap.devices import pool, probe
 from gpuwrap.devices.model import Node
-from gpuwrap.devices.pool import PoolChoice
+from gpuwrap.devices.pool import Pool, PoolChoice
 from gpuwrap.ledger import lock, strangers
-from gpuwrap.ledger.book import peek
-from gpuwrap.ledger.records import Lease
-from gpuwrap.placement.matching import Match
-from gpuwrap.placement.need import Need
-from gpuwrap.request import Criteria, Request
+from gpuwrap.ledger.book import Page, peek
+from gpuwrap.placement.matching import Impossible, Match
+from gpuwrap.placement.need import Held, Need
+from gpuwrap.request import WHOLE, Criteria, Request
+
+
+class Terms(NamedTuple):
+    request: Request
+    criteria: Criteria
+    choice: PoolChoice | None
+    tolerance: int | None
+    quota: int | None
 
 
 class Survey:
     """Raises `Impossible`, at first or on a refresh, if the request can never be met."""
 
     def __init__(
-        self,
-        request: Request,
-        criteria: Criteria,
-        choice: PoolChoice | None,
-        tolerance: int | None,
-        state: str,
-        environment: dict[str, str],
+        self, terms: Terms, state: str, environment: dict[str, str], meanwhile: Callable[[], None]
     ) -> None:
+        def get_ready() -> None:
+            lock.load()
+            meanwhile()
+
+        self._terms = terms
         self._state = state
-        self._tolerance = tolerance
-        node = probe.discover(topology=True, meanwhile=lock.load)
-        allowed = pool.resolve(node, environment, choice)
-        enclosing = environment.get("GPUWRAP_LEASE")
-        leases = self._leases(node, wanted=bool(enclosing))
-        parent = next((lease.held for lease in leases if lease.caller.id == enclosing), None)
-        if parent:
-            allowed = allowed.inside(parent.id, tuple(parent.cards))
-        self._adopt(Match(request, criteria, allowed, node, parent), leases)
+        self._enclosing = environment.get("GPUWRAP_LEASE")
+        node = probe.discover(topology=True, meanwhile=get_ready)
+        self._pool = pool.resolve(node, environment, terms.choice)
+        page = peek(state, queue=False)
+        self._adopt(terms.request, node, page, self._parent(page))
 
     def refresh(self) -> None:
         """Look again after a wait, in which cards can fail and strangers arrive."""
-        old = self.match
-        if not old.node.vendors:
-            return
-        node = probe.discover(topology=False)._replace(distances=old.node.distances)
+        request, node = self.match.request, self.match.node
+        if node.vendors:
+            node = probe.discover(topology=False)._replace(distances=node.distances)
+            self._pool = self._pool.as_in(node)
         # Indices are not read again: if a card has dropped out, they would mean others now.
-        named = tuple(self.need.uuids) if old.request.named else ()
-        new = old._replace(
-            request=old.request._replace(named=named), pool=old.pool.as_in(node), node=node
-        )
-        self._adopt(new, self._leases(node))
+        request = request._replace(named=tuple(self.need.uuids) if request.named else ())
+        page = peek(self._state, queue=False)
+        parent = self._parent(page)
+        try:
+            self._adopt(request, node, page, parent)
+        except Impossible:
+            if not parent or parent == self.match.parent:
+                raise
+            self._adopt(request, node, page, None)  # A later reservation must not end a waiter.
 
-    def _adopt(self, match: Match, leases: list[Lease]) -> None:
+    def _parent(self, page: Page) -> Held | None:
+        """The lease that this call runs inside, or else its user's reservation."""
+        held = [lease.held for lease in page.leases]
+        allowed = {device.uuid for device in self._pool.devices}
+        enclosing = [each for each in held if each.id == self._enclosing]
+        mine = [each for each in held if each.reserved and each.user == os.geteuid()]
+        return next(iter([*enclosing, *(m for m in mine if allowed & m.cards.keys())]), None)
+
+    def _adopt(self, request: Request, node: Node, page: Page, parent: Held | None) -> None:
+        terms = self._terms
+        match = Match(request, terms.criteria, self._narrowed(page, parent), node, parent)
+        need = match.need()._replace(tolerance=terms.tolerance, quota=terms.quota)
+        if not parent and terms.quota and need.smallest > terms.quota * WHOLE:
+            raise Impossible(
+                f"{request.origin} asks for {need.describe()}, but here one user may hold"
+                f" {gpus(terms.quota)}",
+                "Ask for fewer. The administrator sets that limit as max_gpus_per_user.",
+            )
         self.match = match
-        self.need: Need = match.need()._replace(tolerance=self._tolerance)
-        self.occupants = strangers.identify(match.node.uses, leases)
+        self.need: Need = need
+        self.occupants = strangers.identify(node.uses, page.leases)
         self.taken = time.monotonic()
 
-    def _leases(self, node: Node, *, wanted: bool = False) -> list[Lease]:
-        return peek(self._state).leases if wanted or any(node.uses.values()) else []
+    def _narrowed(self, page: Page, parent: Held | None) -> Pool:
+        allowed = self._pool
+        if parent:
+            allowed = allowed.inside(parent.id, tuple(parent.cards))
+            if not parent.reserved:
+                return allowed
+            allowed = allowed._replace(
+                source=f"your reservation {parent.id}",
+                remedy="Ask for what it has, or end it with `gpuwrap release`.",
+            )
+        # "All" is all that are in service. Any other request waits for a card's return.
+        in_service = tuple(each for each in allowed.devices if each.uuid not in page.drains)
+        takes_all = self._terms.request.size is None and any(not d.fault for d in in_service)
+        return allowed._replace(devices=in_service) if takes_all else allowed

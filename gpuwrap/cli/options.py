@@ -23,7 +23,8 @@ class Entry:
         self.value = value
         self.setting = setting
         self.means = means
-        self.variable = "GPUWRAP_" + self.name.upper().replace("-", "_") if setting else ""
+        self.key = self.name.replace("-", "_") if setting else ""
+        self.variable = f"GPUWRAP_{self.key.upper()}" if setting else ""
 
 
 TABLE = (

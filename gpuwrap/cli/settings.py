@@ -1,17 +1,26 @@
 """Gather the settings of one call from the places that can give them."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
-from gpuwrap import request, units
+from gpuwrap import config, request, units
+from gpuwrap.claim import Settings
 from gpuwrap.cli.options import TABLE, Entry
 from gpuwrap.console import quoted
+from gpuwrap.devices import pool
 from gpuwrap.devices.pool import PoolChoice
 from gpuwrap.errors import Refusal
 from gpuwrap.flags import Option
-from gpuwrap.launch import Settings
+from gpuwrap.ledger import folder
 from gpuwrap.runtimes import whitelist
 from gpuwrap.runtimes.grant import OURS
+
+
+class Mention(NamedTuple):
+    entry: Entry
+    text: str
+    origin: str
+    """How the user wrote its name, or where."""
 
 
 def _parse_tolerance(text: str, origin: str) -> int | None:
@@ -19,6 +28,12 @@ def _parse_tolerance(text: str, origin: str) -> int | None:
     if word == "0":
         return 0
     return None if _TRUTH.get(word) is False else units.parse_size(text, origin)
+
+
+def _parse_status(text: str, origin: str) -> int:
+    if text.strip() not in map(str, range(1, 256)):
+        raise Refusal(f"{origin}: {quoted(text)} is not an exit status from 1 to 255")
+    return int(text)
 
 
 _PARSERS: dict[str, Callable[[str, str], object]] = {
@@ -30,27 +45,87 @@ _PARSERS: dict[str, Callable[[str, str], object]] = {
     "cuda": request.parse_cuda_version,
     "tolerance": _parse_tolerance,
     "timeout": units.parse_duration,
+    "timeout_status": _parse_status,
 }
 _TRUTH = {
     **dict.fromkeys(["1", "on", "t", "true", "y", "yes"], True),
     **dict.fromkeys(["0", "off", "f", "false", "n", "no"], False),
 }
+_SETTINGS = [entry for entry in TABLE if entry.variable]
 # Meant for a gpuwrap inside the container.
-_NOT_OPTIONS = *OURS, "GPUWRAP_STATE_DIR"
-
-_Mention = tuple[Entry, str, str]
-"""An option, its text, and how the user wrote its name."""
+_NOT_OPTIONS = *OURS, "GPUWRAP_STATE_DIR", "GPUWRAP_TASK"
 
 
 def gather(
-    given: list[Option], environment: dict[str, str], carried: dict[str, str] | None = None
+    given: list[Option],
+    environment: dict[str, str],
+    carried: Mapping[str, str] | None = None,
+    *,
+    shim: Mapping[str, str] | None = None,
+    task: Mapping[str, str] | None = None,
 ) -> Settings:
-    """Weakest first: variables, gpuwrap's options, and variables `carried` by the container's."""
-    carried = carried or {}
-    _refuse_unknown(carried)
+    """Weakest first: config, a `shim`'s options, variables, options, an engine's request for its
+    `task`, and variables `carried` by the container's options.
+    """
+    _refuse_unknown(carried or {})
+    system = config.read(config.SYSTEM)
     # Where Slurm has given this job a shard, other jobs' processes on its card are in order.
     found: dict[str, Any] = {"tolerance": None} if "SLURM_SHARDS_ON_NODE" in environment else {}
-    mentions = [*_variables(environment, ""), *_options(given), *_variables(carried, "-e ")]
+    _apply([*_configured(system, environment), *_variables(shim or {}, "the shim's ")], found)
+    found["fallback"] = found.pop("request", request.DEFAULT)
+    _apply(explicit(given, environment), found)
+    asked = list(_variables(task or {}, "the task's "))
+    _apply([m for m in asked if not (found.get("ignore_type") and m.entry.name == "model")], found)
+    _apply(list(_variables(carried or {}, "-e ")), found)
+    return Settings(environment, config.policy(system), **found)
+
+
+def explicit(given: list[Option], environment: dict[str, str]) -> list[Mention]:
+    """What the caller's variables and options say, weakest first."""
+    entries = {entry.name: entry for entry in TABLE}
+    options = [(entries[option.name], option.value) for option in given]
+    return [
+        *_variables(environment, ""),
+        *(Mention(e, text, f"-{e.letter}" if e.letter else f"--{e.name}") for e, text in options),
+    ]
+
+
+def strongest(mentions: list[Mention]) -> dict[str, Mention]:
+    """The mentions that count, by their option's name."""
+    counting: dict[str, Mention] = {}
+    for entry, text, origin in mentions:
+        old = counting.get(entry.name)
+        if entry.setting == "patterns" and old:
+            counting[entry.name] = Mention(entry, f"{old.text},{text}", f"{old.origin}, {origin}")
+            continue
+        if entry.value or _is_true(text, origin):  # It replaces its opposite too.
+            counting = {k: m for k, m in counting.items() if m.entry.setting != entry.setting}
+        counting[entry.name] = Mention(entry, text, origin)
+    return counting
+
+
+def effective(given: list[Option], environment: dict[str, str]) -> list[tuple[str, str, str]]:
+    """Each setting's key, value and origin. One that nothing sets has no value."""
+    system = config.read(config.SYSTEM)
+    counting = strongest([*_configured(system, environment), *explicit(given, environment)])
+    rows = [
+        (entry.key, mention.text.strip(), mention.origin)
+        if (mention := counting.get(entry.name))
+        else (entry.key, "", "default")
+        for entry in _SETTINGS
+    ]
+    limits = [key for key in config.SYSTEM_ONLY if key.startswith("policy.")]
+    return [
+        *rows,
+        ("state_dir", *folder.chosen(environment)),
+        *(
+            (k, system.get(k, "").rstrip(","), config.SYSTEM if k in system else "default")
+            for k in limits
+        ),
+    ]
+
+
+def _apply(mentions: list[Mention], found: dict[str, Any]) -> None:
     for entry, text, origin in mentions:
         if entry.setting == "patterns":
             found["patterns"] = found.get("patterns", ()) + whitelist.parse(text, origin)
@@ -60,20 +135,25 @@ def gather(
             found[entry.setting] = entry.means
         elif found.get(entry.setting) == entry.means:
             del found[entry.setting]
-    return Settings(**found)
 
 
-def _options(given: list[Option]) -> Iterator[_Mention]:
-    entries = {entry.name: entry for entry in TABLE}
-    for option in given:
-        entry = entries[option.name]
-        yield entry, option.value, f"-{entry.letter}" if entry.letter else f"--{entry.name}"
+def _configured(system: dict[str, str], environment: dict[str, str]) -> Iterator[Mention]:
+    entries = {entry.key: entry for entry in _SETTINGS}
+    own = config.user_file(environment)
+    for path, values in (config.SYSTEM, system), (own, config.read(own)):
+        for key, text in values.items():
+            if key not in entries and not (path == config.SYSTEM and key in config.SYSTEM_ONLY):
+                raise _unknown_key(key, path)
+            # A file's pool stands for "every card". It must not widen what the parent allows.
+            overruled = key == "pool" and pool.is_restricted(environment)
+            if key in entries and text.strip() and not overruled:
+                yield Mention(entries[key], text, config.origin(key, path))
 
 
-def _variables(variables: dict[str, str], prefix: str) -> Iterator[_Mention]:
-    for entry in TABLE:
-        if entry.variable and (text := variables.get(entry.variable, "")).strip():
-            yield entry, text, prefix + entry.variable
+def _variables(variables: Mapping[str, str], prefix: str) -> Iterator[Mention]:
+    for entry in _SETTINGS:
+        if (text := variables.get(entry.variable, "")).strip():
+            yield Mention(entry, text, prefix + entry.variable)
 
 
 def _is_true(text: str, origin: str) -> bool:
@@ -82,9 +162,20 @@ def _is_true(text: str, origin: str) -> bool:
     return truth
 
 
-def _refuse_unknown(carried: dict[str, str]) -> None:
+def _unknown_key(key: str, path: str) -> Refusal:
+    from difflib import get_close_matches
+
+    if key in config.SYSTEM_ONLY:
+        return Refusal(f"{path} cannot set {key}", f"It is for all users, in {config.SYSTEM}.")
+    keys = [*(entry.key for entry in _SETTINGS), *config.SYSTEM_ONLY]
+    close = get_close_matches(key[:60], keys, n=1)
+    hint = f"Did you mean {close[0]}?" if close else f"There are {', '.join(keys)}."
+    return Refusal(f"unknown key {quoted(key)} in {path}", hint)
+
+
+def _refuse_unknown(carried: Mapping[str, str]) -> None:
     """A mistyped request would otherwise get the default one in silence."""
-    known = [entry.variable for entry in TABLE if entry.variable]
+    known = [entry.variable for entry in _SETTINGS]
     for name in carried:
         if name.startswith("GPUWRAP_") and name not in (*known, *_NOT_OPTIONS):
             raise Refusal(f"unknown setting -e {quoted(name)}", f"There are {', '.join(known)}.")

@@ -1,9 +1,10 @@
-"""`gpuwrap RUNTIME ...` and `gpuwrap exec ...`."""
+"""`gpuwrap RUNTIME ...`, `gpuwrap exec ...`, and the same behind a shim."""
 
 import os
 from importlib import import_module
 
 from gpuwrap import console
+from gpuwrap.claim import Settings
 from gpuwrap.cli import settings
 from gpuwrap.errors import Refusal
 from gpuwrap.flags import Option
@@ -12,26 +13,42 @@ from gpuwrap.runtimes import Command
 from gpuwrap.runtimes.job import Invocation, Job
 from gpuwrap.runtimes.verbs import Action
 from gpuwrap.system import handover
+from gpuwrap.task import Task
 
 
 def run(given: list[Option], command: Command) -> None:
-    """Become the command, or print it in a dry run."""
+    job = read(command)
+    carry_out(
+        command, job, settings.gather(given, command.environment, job.variables if job else {})
+    )
+
+
+def read(command: Command) -> Job | None:
     if command.action == Action.UNSUPPORTED:
         raise Refusal(
             f"`{command.name}` is not supported: gpuwrap could not hold GPUs for what it starts",
             "Launch each container with `run`, or leave the prefix off if this needs no GPU.",
         )
-    job: Job | None = None
-    if command.action == Action.LAUNCH:
-        job = import_module(f"gpuwrap.runtimes.{command.module}").JOB(command)
-    chosen = settings.gather(given, command.environment, job.variables if job else {})
+    if command.action != Action.LAUNCH:
+        return None
+    job: Job = import_module(f"gpuwrap.runtimes.{command.module}").JOB(command)
+    return job
 
+
+def carry_out(
+    command: Command, job: Job | None, chosen: Settings, task: Task | None = None
+) -> None:
+    """Become the command, or print it in a dry run."""
     if job and not job.only_help:
         if not chosen.dry_run:
-            Launch(job, chosen).run()
-        _print(Launch(job, chosen).invocation())
+            Launch(job, chosen, task).run()
+        _print(Launch(job, chosen, task).invocation())
     elif chosen.dry_run:
         _print(Invocation(command.words, {}))
+    elif command.stops:
+        from gpuwrap.cli import stop
+
+        stop.run(command, chosen.environment)
     else:
         handover.require(command.words[0], command.environment)
         if command.action == Action.RESUME:

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from gpuwrap.errors import Refusal
-from gpuwrap.ledger import bell, liveness, lock, records
+from gpuwrap.ledger import bell, history, liveness, lock, records
 from gpuwrap.ledger.folder import Folder
 from gpuwrap.ledger.liveness import State, Verdict
 from gpuwrap.ledger.records import Drain, Lease, Waiter
@@ -17,7 +17,7 @@ from gpuwrap.placement import queue
 from gpuwrap.request import Share
 from gpuwrap.system.processes import Life
 
-_ENTRY = re.compile(r"([0-9a-f]{16})\.(lease|keeper|wait|bell|draft)")
+_ENTRY = re.compile(r"([0-9a-f]{16})\.(lease|keeper|wait|bell|drain|draft|name-[0-9a-f]{16})")
 _RECORD_OF = {"keeper": "lease", "bell": "wait"}
 
 
@@ -39,10 +39,12 @@ class Page(NamedTuple):
     litter: list[str]
     drains: dict[str, Drain]
     """By card."""
+    ended: list[Holding]
+    """The leases among the litter, for the history."""
 
     @classmethod
     def blank(cls) -> "Page":
-        return cls([], [], set(), [], [], {})
+        return cls([], [], set(), [], [], {}, [])
 
     @property
     def leases(self) -> list[Lease]:
@@ -55,8 +57,14 @@ class Page(NamedTuple):
     def plan(self, loads: dict[str, float]) -> dict[str, dict[str, Share]]:
         if self.damage:
             return {}
-        waiting = [(waiter.caller.id, waiter.need) for waiter in self.contenders]
-        return queue.plan([lease.held for lease in self.leases], waiting, loads)
+        waiting = [entry(waiter) for waiter in self.contenders]
+        return queue.plan([lease.held for lease in self.leases], waiting, loads, self.drains)
+
+    @property
+    def parked(self) -> dict[str, str]:
+        """The waiters that hold nothing back, with a reason from `placement.queue`."""
+        waiting = [entry(waiter) for waiter in self.contenders]
+        return queue.parked([lease.held for lease in self.leases], waiting, self.drains)
 
 
 class Ledger:
@@ -69,33 +77,44 @@ class Ledger:
     ) -> AbstractContextManager[None]:
         return lock.held(self.folder, deadline, tell)
 
-    def read(self) -> Page:
+    def read(self, *, queue: bool = True) -> Page:
         """Every record is whole without the lock, but only under it do they all agree."""
         page = Page.blank()
         with self.folder.explained():
             names = set(self.folder.names())
-            for entry in filter(None, map(_ENTRY.fullmatch, names)):
-                key, kind = entry.groups()
+            named = {}
+            for found in filter(None, map(_ENTRY.fullmatch, names)):
+                key, kind = found.groups()
                 if kind == "lease":
                     self._read_lease(key, page)
+                elif kind == "drain":
+                    self._read_drain(found.string, page)
+                elif not queue:
+                    continue
                 elif kind == "wait":
                     self._read_waiter(key, page)
+                elif kind.startswith("name-"):
+                    named[found.string] = key
                 elif f"{key}.{_RECORD_OF.get(kind)}" not in names:
-                    page.litter.append(entry.string)
+                    page.litter.append(found.string)
+            live = {each.caller.id for each in page.leases} | {w.caller.id for w in page.queue}
+            for name, key in named.items():
+                if key not in live and not bell.is_attended(self.folder, name):
+                    page.litter.append(name)
         page.holdings.sort(key=lambda holding: holding.lease.since)
         page.queue.sort(key=lambda waiter: waiter.place)
         return page
 
-    def mark_ended(self, lease: Lease) -> None:
-        """Have the next sweep remove a lease that was judged outside the lock."""
-        self._known_ended.add(lease.caller.id)
+    def mark_ended(self, lease: Lease | str) -> None:
+        """Have the next sweep remove a lease, or the one of an id, that was judged unlocked."""
+        self._known_ended.add(lease if isinstance(lease, str) else lease.caller.id)
 
     def has(self, record: Lease | Waiter) -> bool:
         return self.folder.status(record_name(record)) is not None
 
     def flush(self, lease: Lease) -> None:
-        """Put on disk a lease whose container a reboot would start again. This is slow."""
-        if lease.container and lease.container.restarts:
+        """Put on disk a lease that outlasts a reboot. This is slow."""
+        if lease.until or (lease.container and lease.container.restarts):
             with self.folder.explained():
                 self.folder.flush(record_name(lease))
 
@@ -104,6 +123,9 @@ class Ledger:
     def sweep(self) -> Page:
         page = self.read()
         self.folder.remove(*page.litter)
+        # A record that could not be removed will be met again, and must not be counted twice.
+        gone = [(each.lease, each.kept) for each in page.ended if not self.has(each.lease)]
+        history.record(self.folder, gone)
         return page
 
     def add(self, record: Lease | Waiter) -> int:
@@ -132,9 +154,6 @@ class Ledger:
 
     def _read_lease(self, key: str, page: Page) -> None:
         name, keeper = f"{key}.lease", f"{key}.keeper"
-        if key in self._known_ended:
-            page.litter.extend([name, keeper])
-            return
         try:
             data, status = self.folder.read(name)
             if _lost_in_a_crash(data, status):
@@ -144,14 +163,39 @@ class Ledger:
         except FileNotFoundError:
             return
         except (OSError, ValueError) as error:
-            page.damage.append(_damage(os.path.join(self.folder.path, name), error))
+            if key in self._known_ended:
+                page.litter.extend([name, keeper])
+            else:
+                page.damage.append(_damage(os.path.join(self.folder.path, name), error))
             return
         kept = bell.is_attended(self.folder, keeper)
-        verdict = liveness.from_kernel(lease, kept=kept)
+        if key in self._known_ended:
+            verdict = Verdict(State.ENDED)
+        elif lease.until is not None:
+            verdict = Verdict(State.BUSY if time.time_ns() < lease.until else State.ENDED)
+        else:
+            verdict = liveness.from_kernel(lease, kept=kept)
         if verdict.state is State.ENDED:
             page.litter.extend([name, keeper])
+            page.ended.append(Holding(lease, verdict, kept))
         else:
             page.holdings.append(Holding(lease, verdict, kept))
+
+    def _read_drain(self, name: str, page: Page) -> None:
+        try:
+            data, status = self.folder.read(name)
+            drain = records.decode_drain(data, status.st_uid)
+        except FileNotFoundError:
+            return
+        except (OSError, ValueError):
+            page.damage.append(
+                Refusal(
+                    f"{os.path.join(self.folder.path, name)} is damaged or of a newer gpuwrap",
+                    "It takes some GPU out of service. Delete it, and drain that GPU again.",
+                )
+            )
+        else:
+            page.drains[drain.card] = drain
 
     def _read_waiter(self, key: str, page: Page) -> None:
         name, its_bell = f"{key}.wait", f"{key}.bell"
@@ -170,9 +214,19 @@ class Ledger:
                 page.stopped.add(key)
 
 
-def peek(path: str) -> Page:
+def peek(path: str, *, queue: bool = True) -> Page:
     """Read the ledger at `path`, if there is one, and change nothing."""
-    return Ledger(Folder(path, create=False)).read() if os.path.lexists(path) else Page.blank()
+    if not os.path.lexists(path):
+        return Page.blank()
+    folder = Folder(path, create=False)
+    try:
+        return Ledger(folder).read(queue=queue)
+    finally:
+        os.close(folder.descriptor)
+
+
+def entry(waiter: Waiter) -> queue.Entry:
+    return queue.Entry(waiter.caller.id, waiter.need, waiter.caller.uid)
 
 
 def record_name(record: Lease | Waiter) -> str:

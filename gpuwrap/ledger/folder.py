@@ -6,20 +6,18 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from gpuwrap import config
 from gpuwrap.console import quoted
 from gpuwrap.errors import Refusal
 
 DEFAULT_PATH = "/var/tmp/gpuwrap"
-SYSTEM_CONFIG = "/etc/gpuwrap.toml"
 LOCK = "lock"
 LARGEST_RECORD = 1 << 20
 
 
-def locate(environment: dict[str, str], config: str = SYSTEM_CONFIG) -> str:
+def locate(environment: dict[str, str]) -> str:
     """The one place for all users. There is no fallback: two would give a card two owners."""
-    origin, path = "GPUWRAP_STATE_DIR", environment.get("GPUWRAP_STATE_DIR", "").strip()
-    if not path:
-        origin, path = f"state_dir in {config}", _configured(config)
+    path, origin = chosen(environment)
     if not os.path.isabs(path) or "\0" in path:
         raise Refusal(
             f"{origin}: {quoted(path)} is not an absolute path",
@@ -28,18 +26,13 @@ def locate(environment: dict[str, str], config: str = SYSTEM_CONFIG) -> str:
     return os.path.normpath(path)
 
 
-def _configured(config: str) -> str:
-    if not os.path.exists(config):
-        return DEFAULT_PATH
-    import tomllib
-
-    try:
-        with open(config, encoding="utf-8-sig") as file:
-            table = tomllib.loads(file.read())
-    except (OSError, ValueError) as error:
-        raise Refusal(f"cannot read {config}: {error}") from None
-    settings = {key.lower().replace("-", "_"): value for key, value in table.items()}
-    return str(settings.get("state_dir", DEFAULT_PATH)).strip()
+def chosen(environment: dict[str, str]) -> tuple[str, str]:
+    """The folder's path as it was given, and where."""
+    if path := environment.get("GPUWRAP_STATE_DIR", "").strip():
+        return path, "GPUWRAP_STATE_DIR"
+    if (configured := config.read(config.SYSTEM).get("state_dir")) is not None:
+        return configured.strip(), config.origin("state_dir", config.SYSTEM)
+    return DEFAULT_PATH, "default"
 
 
 class Folder:
@@ -148,7 +141,11 @@ def new_id() -> str:
 
 def _create(path: str) -> None:
     """Make the folder appear with its mode. It is not sticky: anyone may clear an ended lease."""
-    os.makedirs(os.path.dirname(path), exist_ok=True)
+    umask = os.umask(0o022)  # Every user has to get through the folders above it.
+    try:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+    finally:
+        os.umask(umask)
     draft = f"{path}.{new_id()}"
     os.mkdir(draft)
     lock = os.path.join(draft, LOCK)

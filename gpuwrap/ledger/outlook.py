@@ -1,12 +1,15 @@
 """What stands between one waiter and its cards."""
 
+import time
 from typing import NamedTuple
 
+from gpuwrap.console import duration, gpus
 from gpuwrap.ledger import strangers
-from gpuwrap.ledger.book import Holding, Page
-from gpuwrap.ledger.records import Waiter
+from gpuwrap.ledger.book import Holding, Page, entry
+from gpuwrap.ledger.liveness import State
+from gpuwrap.ledger.records import Lease, Waiter
 from gpuwrap.ledger.strangers import Occupant
-from gpuwrap.placement import queue
+from gpuwrap.placement.queue import QUOTA, next_turn, plan
 from gpuwrap.system.processes import user_name
 
 
@@ -49,32 +52,60 @@ class Outlook(NamedTuple):
 
     @property
     def ahead(self) -> list[Waiter]:
-        return [rival for rival in self.rivals if rival.place < self.me.place]
+        """Those who hold cards back from us. If we hold none back ourselves, all before us."""
+        parked = self.page.parked
+        passed = () if self.me.caller.id in parked else parked
+        return [r for r in self.rivals if r.place < self.me.place and r.caller.id not in passed]
 
     @property
     def has_room(self) -> bool:
         """Whether the leases leave enough for us, whatever strangers and the queue may take."""
         held = [lease.held for lease in self.page.leases]
-        return bool(queue.plan(held, [("", self.me.need._replace(most=self.me.need.least))], {}))
+        least = entry(self.me)._replace(need=self.me.need._replace(most=self.me.need.least))
+        return bool(plan(held, [least], {}, self.page.drains))
 
     def next_turn(self) -> int:
         rivals = self.rivals
-        return queue.next_turn(
+        return next_turn(
             served=[holding.lease.turn for holding in self.holdings],
             waiting=[rival.turn for rival in rivals],
             own=[rival.turn for rival in rivals if rival.caller.uid == self.me.caller.uid],
         )
 
-    def describe(self) -> str:
-        callers = [holding.lease.caller for holding in self.holdings]
-        holders = [f"{user_name(c.uid)} ({c.program}, PID {c.process.pid})" for c in callers]
+    def describe(self, *, queue: bool = True) -> str:
+        """What is in the way, with or without our place in the `queue`."""
+        need, drains = self.me.need, self.page.drains
+        if self.page.parked.get(self.me.caller.id) == QUOTA and need.quota:
+            return f"one user may hold {gpus(need.quota)} here, and yours are in use"
+        inner = {holding.lease.caller.id for holding in self.holdings}
+        outermost = [each for each in self.holdings if inner.isdisjoint(each.lease.within)]
+        holders = [_holder(each) for each in outermost if each.lease.until is None]
+        reservers = [_reserver(each.lease) for each in outermost if each.lease.until is not None]
+        reasons = [
+            drains[card].reason or "no reason given" for card in need.uuids if card in drains
+        ]
         unleased = list(dict.fromkeys(stranger.describe() for stranger in self.strangers))
         parts = [
             holders and f"held by {_few(holders)}",
+            reservers and f"reserved by {_few(reservers)}",
+            reasons and f"{len(reasons)} drained ({_few(list(dict.fromkeys(reasons)))})",
             unleased and f"used without a lease by {_few(unleased)}",
-            (ahead := self.ahead) and f"{len(ahead)} ahead in the queue",
+            queue and (ahead := self.ahead) and f"{len(ahead)} ahead in the queue",
         ]
         return "; ".join(part for part in parts if isinstance(part, str)) or "see `gpuwrap status`"
+
+
+def _holder(holding: Holding) -> str:
+    caller, container = holding.lease.caller, holding.lease.container
+    detached = container and not caller.process.life().alive and container.process
+    doubt = ", perhaps ended" if holding.verdict.state is State.UNSURE and not holding.kept else ""
+    pid = (detached or caller.process).pid
+    return f"{user_name(caller.uid)} ({caller.task or caller.program}, PID {pid}{doubt})"
+
+
+def _reserver(lease: Lease) -> str:
+    left = ((lease.until or 0) - time.time_ns()) / 10**9
+    return f"{user_name(lease.caller.uid)} ({duration(left)} more)"
 
 
 def _few(names: list[str]) -> str:

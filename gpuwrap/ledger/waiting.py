@@ -11,8 +11,10 @@ from gpuwrap.errors import OutOfTime
 from gpuwrap.ledger import bell, recovery
 from gpuwrap.ledger.book import Ledger, Page, bell_name
 from gpuwrap.ledger.outlook import Outlook
+from gpuwrap.ledger.recall import Recall
 from gpuwrap.ledger.records import Caller, Lease, Waiter
 from gpuwrap.ledger.strangers import Occupant
+from gpuwrap.ledger.waitline import WaitLine
 from gpuwrap.placement.need import Need
 from gpuwrap.system.watch import wait_for_events
 
@@ -54,12 +56,15 @@ class Ticket:
         container: Callable[[], Container | None],
         environment: dict[str, str],
         console: Console,
+        recall: Recall,
     ) -> None:
         self._ledger = ledger
         self._sight = sight
         self._container = container
         self._environment = environment
         self._console = console
+        self._recall = recall
+        self._line = WaitLine(console, environment)
         self._waiter = Waiter(caller, sight.need, turn=0, since=0)
         self._bell: int | None = None
         self._fresh = True
@@ -72,9 +77,9 @@ class Ticket:
             return self._wait(deadline) or self._last_try(deadline)
         finally:
             self._leave()
+            self._line.clear()
 
     def _wait(self, deadline: float) -> Hold | None:
-        said: set[bool] = set()
         woken = True
         while time.monotonic() < deadline:
             outlook = self._attempt(deadline, stay=True)
@@ -88,11 +93,7 @@ class Ticket:
             if not self._fresh and (outlook.has_room or overdue):
                 self._look()
                 continue
-            if (damaged := bool(outlook.page.damage)) not in said:
-                said.add(damaged)
-                waiting = f"waiting for {self._waiter.need.describe()}: {outlook.describe()}"
-                self._console.note(*(outlook.page.damage[0].lines if damaged else [waiting]))
-            woken = self._sleep(outlook, deadline)
+            woken = self._sleep(outlook, min(self._line.show(outlook), deadline - time.monotonic()))
         return None
 
     def _last_try(self, deadline: float) -> Hold:
@@ -127,6 +128,7 @@ class Ticket:
         ledger = self._ledger
         container = self._container()  # Afresh: a daemon can stop during a long wait.
         with ledger.locked(deadline, self._console.note):
+            self._recall.check()
             page = ledger.sweep()
             if page.damage and self._bell is None:
                 raise page.damage[0]
@@ -176,7 +178,7 @@ class Ticket:
         self._draining_since = self._draining_since or time.monotonic()
         return time.monotonic() - self._draining_since < _DRAIN_SECONDS
 
-    def _sleep(self, outlook: Outlook, deadline: float) -> bool:
+    def _sleep(self, outlook: Outlook, longest: float) -> bool:
         """Sleep until rung, or until the one just ahead for any of our cards leaves the queue."""
         assert self._bell is not None
         ahead = outlook.ahead
@@ -189,8 +191,8 @@ class Ticket:
         seconds: float = min(_RECHECK_SECONDS * (1 + len(ahead)), _LONGEST_SLEEP)
         if not ahead and self._is_draining(outlook):
             seconds = _DRAIN_PAUSE
-        seconds = min(seconds, deadline - time.monotonic())
-        woken = None in reached or wait_for_events([self._bell, *ends], seconds)
+        events = [self._bell, *ends, *self._recall.descriptors]
+        woken = None in reached or wait_for_events(events, min(seconds, longest))
         bell.silence(self._bell)
         for end in ends:
             os.close(end)

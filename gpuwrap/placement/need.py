@@ -33,6 +33,11 @@ class Need(NamedTuple):
     def uuids(self) -> list[str]:
         return [candidate.uuid for candidate in self.candidates]
 
+    @property
+    def smallest(self) -> Share:
+        """The least that is sure to be enough, over all its cards."""
+        return self.least * max(candidate.share for candidate in self.candidates)
+
     def competes_for(self, cards: Iterable[str]) -> bool:
         return not set(self.uuids).isdisjoint(cards)
 

@@ -1,49 +1,66 @@
 """Who is served now, and in what order the rest will be."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from gpuwrap.placement.choice import choose
 from gpuwrap.placement.need import Held, Need
 from gpuwrap.request import WHOLE, Share
 
+DRAINED, RESERVED, QUOTA = "drained", "reserved", "quota"
+_NODE = ""
+
+
+class Entry(NamedTuple):
+    """What placement knows of a waiter."""
+
+    id: str
+    need: Need
+    user: int = 0
+
 
 def plan(
-    leases: Iterable[Held], queue: Iterable[tuple[str, Need]], loads: Mapping[str, float]
+    leases: Iterable[Held],
+    queue: Iterable[Entry],
+    loads: Mapping[str, float],
+    drained: Collection[str] = (),
 ) -> dict[str, dict[str, Share]]:
     """The grants that can be made now, given the waiters in order and strangers' memory by card.
 
     A waiter that cannot be served yet keeps every card that could serve it from those behind it.
     Otherwise small requests would starve a large one, and shares a whole card.
     """
-    live = {lease.id: lease for lease in leases}
-
-    def scope(within: tuple[str, ...]) -> str:
-        """The lease that is being divided. When it ends, its children count against the next."""
-        return next((key for key in reversed(within) if key in live), "")
-
-    used: Counter[tuple[str, str]] = Counter()
-    for lease in live.values():
-        used.update({(scope(lease.within), card): share for card, share in lease.cards.items()})
-
+    books = _Books(leases, drained)
     grants = {}
     kept_back: set[tuple[str, str]] = set()
-    for waiter, need in queue:
-        inside = scope(need.within)
+    for entry in queue:
+        if books.parks(entry):
+            continue
+        need, inside = entry.need, books.scope(entry.need.within)
         rooms, capacities = {}, {}
         for at, card in enumerate(need.candidates):
-            if (inside, card.uuid) in kept_back or need.minds(loads.get(card.uuid, 0)):
+            taken = (inside, card.uuid) in kept_back or books.is_drained(inside, card.uuid)
+            if taken or need.minds(loads.get(card.uuid, 0)):
                 continue
-            capacities[at] = live[inside].cards.get(card.uuid, 0) if inside else WHOLE
-            if (room := capacities[at] - used[inside, card.uuid]) >= card.share:
+            capacities[at] = books.capacity(inside, card.uuid)
+            if (room := capacities[at] - books.used[inside, card.uuid]) >= card.share:
                 rooms[at] = room
         if len(rooms) < need.least:
             kept_back.update((inside, uuid) for uuid in need.uuids)
             continue
-        chosen = [need.candidates[at] for at in choose(need, rooms, capacities)]
-        grants[waiter] = {card.uuid: card.share for card in chosen}
-        used.update({(inside, card.uuid): card.share for card in chosen})
+        chosen = choose(need._replace(most=books.allowance(entry)), rooms, capacities)
+        grants[entry.id] = {need.candidates[at].uuid: need.candidates[at].share for at in chosen}
+        books.add(Held(entry.id, grants[entry.id], need.within, entry.user))
     return grants
+
+
+def parked(
+    leases: Iterable[Held], queue: Iterable[Entry], drained: Collection[str]
+) -> dict[str, str]:
+    """The waiters that no free card would help, with the reason. They hold nothing back."""
+    books = _Books(leases, drained)
+    return {entry.id: reason for entry in queue if (reason := books.parks(entry))}
 
 
 def next_turn(served: Sequence[int], waiting: Sequence[int], own: Sequence[int]) -> int:
@@ -53,3 +70,57 @@ def next_turn(served: Sequence[int], waiting: Sequence[int], own: Sequence[int])
     person's single job goes after the next of another's 500, not after the last.
     """
     return max([min(waiting, default=1) - 1, *served, *own]) + 1
+
+
+class _Books:
+    """How much is taken of each card, in each scope, and by each user."""
+
+    def __init__(self, leases: Iterable[Held], drained: Collection[str]) -> None:
+        self._live = {lease.id: lease for lease in leases}
+        self._drained = drained
+        self.used: Counter[tuple[str, str]] = Counter()
+        self._reserved: Counter[str] = Counter()
+        self._by_user: Counter[int] = Counter()
+        self._at_quota: set[int] = set()
+        for lease in self._live.values():
+            self.add(lease)
+
+    def add(self, lease: Held) -> None:
+        inside = self.scope(lease.within)
+        self.used.update({(inside, card): share for card, share in lease.cards.items()})
+        if inside == _NODE:
+            self._by_user[lease.user] += sum(lease.cards.values())
+            self._reserved.update(lease.cards if lease.reserved else {})
+
+    def scope(self, within: tuple[str, ...]) -> str:
+        """The lease that is being divided. When it ends, its children count against the next."""
+        return next((key for key in reversed(within) if key in self._live), _NODE)
+
+    def capacity(self, inside: str, card: str) -> Share:
+        return WHOLE if inside == _NODE else self._live[inside].cards.get(card, 0)
+
+    def is_drained(self, inside: str, card: str) -> bool:
+        """A running job keeps a drained card, for its children too."""
+        return card in self._drained and (inside == _NODE or self._live[inside].reserved)
+
+    def allowance(self, entry: Entry) -> int:
+        """The most cards that its user's quota leaves it."""
+        need = entry.need
+        if need.quota is None or self.scope(need.within) != _NODE:
+            return need.most
+        left = need.quota * WHOLE - self._by_user[entry.user]
+        return min(need.most, left // max(card.share for card in need.candidates))
+
+    def parks(self, entry: Entry) -> str:
+        """Ask in the queue's order: a user's small requests must not pass one at the quota."""
+        need, inside = entry.need, self.scope(entry.need.within)
+        cards = [card for card in need.candidates if not self.is_drained(inside, card.uuid)]
+        if len(cards) < need.least:
+            return DRAINED
+        if inside != _NODE:
+            return ""
+        if sum(self._reserved[card.uuid] + card.share <= WHOLE for card in cards) < need.least:
+            return RESERVED
+        if self.allowance(entry) < need.least:
+            self._at_quota.add(entry.user)
+        return QUOTA if entry.user in self._at_quota else ""

@@ -49,7 +49,8 @@ def locate(program: str, environment: dict[str, str]) -> str | None:
     if "/" in program and not is_shim(program):
         return program if os.path.exists(program) else None
     name = os.path.basename(program)
-    paths = [os.path.join(folder or ".", name) for folder in os.get_exec_path(environment)]
+    folders = environment.get("PATH", os.defpath).split(":")
+    paths = [os.path.join(folder or ".", name) for folder in folders]
     files = [path for path in paths if os.path.isfile(path) and not is_shim(path)]
     return next((path for path in files if os.access(path, os.X_OK)), files[0] if files else None)
 

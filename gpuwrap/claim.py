@@ -1,0 +1,142 @@
+"""A claim on cards, from the request to the lease. Launches, reservations and the API share it."""
+
+import math
+import os
+import time
+from collections.abc import Callable
+from functools import cached_property
+from typing import NamedTuple
+
+from gpuwrap.config import Policy
+from gpuwrap.console import NORMAL, Console
+from gpuwrap.containers.model import Container
+from gpuwrap.devices.model import labels
+from gpuwrap.devices.pool import PoolChoice
+from gpuwrap.errors import OutOfTime
+from gpuwrap.ledger import folder
+from gpuwrap.ledger.book import Ledger, entry, peek
+from gpuwrap.ledger.outlook import Outlook
+from gpuwrap.ledger.recall import Recall
+from gpuwrap.ledger.records import Caller, Waiter
+from gpuwrap.ledger.waiting import Hold, Ticket
+from gpuwrap.placement import queue
+from gpuwrap.request import DEFAULT, Capability, Criteria, Request, Share
+from gpuwrap.runtimes.grant import Grant
+from gpuwrap.survey import Survey, Terms
+from gpuwrap.system.processes import Process, this_boot
+from gpuwrap.units import MIB, Version
+
+
+class Settings(NamedTuple):
+    environment: dict[str, str]
+    """Where the pool and the state folder come from. Behind a shim it is not the runtime's own."""
+    policy: Policy
+    request: Request | None = None
+    fallback: Request = DEFAULT
+    """The request of a config file or a shim, which the command's own GPU flags beat."""
+    memory: int = 0
+    models: tuple[str, ...] = ()
+    capability: Capability | None = None
+    cuda: Version | None = None
+    optional: bool = False
+    pool: PoolChoice | None = None
+    tolerance: int | None = 128 * MIB
+    timeout: float = math.inf
+    timeout_status: int = OutOfTime.status
+    ignore_type: bool = False
+    cdi: bool = False
+    patterns: tuple[str, ...] = ()
+    dry_run: bool = False
+    verbosity: int = NORMAL
+
+
+def new_caller(program: str, task: str = "", work_folder: str = "") -> Caller:
+    process = Process.current()
+    return Caller(
+        folder.new_id(), os.geteuid(), program, this_boot(), process, task[:200], work_folder
+    )
+
+
+class Claim:
+    """Its methods raise `Impossible` if the request can never be met."""
+
+    def __init__(
+        self,
+        asked: Request,
+        settings: Settings,
+        caller: Caller,
+        console: Console,
+        *,
+        vendor: str = "",
+        recall: Recall | None = None,
+    ) -> None:
+        criteria = Criteria(
+            settings.models, settings.capability, settings.cuda, settings.memory, vendor
+        )
+        quota = settings.policy.max_gpus_per_user
+        self._terms = Terms(asked, criteria, settings.pool, settings.tolerance, quota)
+        self._settings = settings
+        self._caller = caller
+        self._console = console
+        self._recall = recall or Recall()
+        self._deadline = time.monotonic() + settings.timeout
+        self._state = folder.locate(settings.environment)
+
+    @cached_property
+    def ledger(self) -> Ledger:
+        return Ledger(folder.Folder(self._state, create=True))
+
+    @cached_property
+    def survey(self) -> Survey:
+        def listen() -> None:  # A sleeping driver can take seconds, in which a task is cancelled.
+            if self._recall.name:
+                self._recall.listen(self.ledger, self._caller.id, self._deadline, self._console)
+
+        survey = Survey(self._terms, self._state, self._settings.environment, meanwhile=listen)
+        allowed = survey.match.pool
+        for warning in allowed.warnings:
+            self._console.note(warning)
+        stand_ins = "" if survey.match.node.vendors else " (stand-ins: there is no GPU driver)"
+        self._console.detail(
+            f"the pool is {allowed.source}: GPU {labels(allowed.usable)}{stand_ins}"
+        )
+        return survey
+
+    def take(self, container: Callable[[], Container | None] = lambda: None) -> Hold:
+        """Wait for the lease. `container` is asked what will run under it."""
+        survey, environment = self.survey, self._settings.environment
+        ticket = Ticket(
+            self.ledger, self._caller, survey, container, environment, self._console, self._recall
+        )
+        try:
+            hold = ticket.wait(self._deadline)
+        except OutOfTime as error:
+            error.status = self._settings.timeout_status
+            raise
+        self.ledger.flush(hold.lease)
+        return hold
+
+    def foresee(self) -> dict[str, Share]:
+        """The cards that it would get now, or else those that it would get on an idle node."""
+        survey, page = self.survey, peek(self._state)
+        me = Waiter(self._caller, survey.need, turn=0, since=0)
+        page.queue.append(me)
+        if cards := page.plan(Outlook(page, me, survey.occupants).loads).get(me.caller.id):
+            return cards
+        self._console.note(f"this launch would wait for {survey.need.describe()}")
+        return queue.plan([], [entry(me)], {})[me.caller.id]
+
+    def grant(self, shares: dict[str, Share], lease: str = "") -> Grant:
+        match = self.survey.match
+        cards = match.pool.pick(tuple(shares))
+        for card in cards:
+            if unchecked := match.unchecked(card):
+                self._console.note(f"GPU {card.label} does not report its {' or '.join(unchecked)}")
+        if len(cards) > 1 and any(card.parent for card in cards):
+            self._console.note(
+                "this job gets several MIG slices, and most programs can use only one"
+            )
+        grant = Grant(cards, min(shares.values()), match.node.vendors, lease)
+        if lease:
+            self._console.detail(f"lease {lease} holds GPU {labels(cards)} ({grant.uuids})")
+        return grant

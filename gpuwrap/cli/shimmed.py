@@ -1,0 +1,96 @@
+"""Where a shim script enters gpuwrap: `NAME=VALUE... -- PROGRAM ARGS...`.
+
+Shims outlast releases, so that form and this module's name must stay. Most calls pass through, and
+until one proves not to, nothing is imported that a bare interpreter has not loaded.
+"""
+
+import sys
+
+from gpuwrap import console, runtimes
+from gpuwrap.errors import Refusal
+from gpuwrap.runtimes import Command
+from gpuwrap.runtimes.verbs import Action
+from gpuwrap.system import handover
+from gpuwrap.task import Task
+
+# A command with none of these in its words asks for no GPU, whatever else it says.
+_SIGNS = (
+    *("--gpus", "--nv", "--rocm", "--runtime", ".com/gpu", "/dev/kfd", "/dev/nvidia"),
+    *("_VISIBLE_DEVICES", "GPUWRAP_", "instance://"),
+)
+_SWITCHES = [f"{a}_{b}" for a in ("APPTAINER", "SINGULARITY") for b in ("NV", "NVCCLI", "ROCM")]
+_TASK = "GPUWRAP_TASK"
+
+
+def main() -> int:
+    handover.prepare()
+    split = sys.argv.index("--")
+    cargo = {name: text for name, _, text in (word.partition("=") for word in sys.argv[1:split])}
+    environment = handover.original_environment()
+    if cargo.get("lent"):
+        del environment["LD_LIBRARY_PATH"]
+    try:
+        _stand_in(sys.argv[split + 1 :], cargo, environment)
+    except (Refusal, OSError) as error:
+        return console.fail(error)
+    return 0
+
+
+def _stand_in(words: list[str], cargo: dict[str, str], environment: dict[str, str]) -> None:
+    if "real" in cargo and not handover.locate(words[0], environment):
+        words[0] = cargo["real"]
+    on_host = words[0] == "exec"
+    may_ask = (
+        on_host
+        or any(map(environment.get, [_TASK, *_SWITCHES]))
+        or any(sign in word for word in words for sign in _SIGNS)
+    )
+    if on_host and len(words) == 1:
+        raise Refusal("this shim needs a command to run")
+    try:
+        command = Command(words[1:], environment) if on_host else runtimes.read(words, environment)
+    except Refusal:
+        if may_ask:
+            raise
+        Command(words, environment).become(words, {})
+
+    task = _task(command) if command.action == Action.LAUNCH else None
+    if command.action in (Action.LAUNCH, Action.UNSUPPORTED):
+        ours = may_ask or task is not None
+    else:
+        ours = command.action != Action.PASS or command.stops
+    if not ours:
+        command.become(words, {})
+    _wrap(command, task or Task({}), cargo)
+
+
+def _task(command: Command) -> Task | None:
+    """The engine's request for this launch, which the job itself must not inherit."""
+    environment = command.environment
+    if name := environment.pop(_TASK, ""):
+        from gpuwrap.cli.options import TABLE
+
+        asked = [entry.variable for entry in TABLE if entry.variable in environment]
+        return Task({each: environment.pop(each) for each in asked}, name)
+    return None
+
+
+def _wrap(command: Command, task: Task, cargo: dict[str, str]) -> None:
+    from gpuwrap.cli import settings, wrap
+    from gpuwrap.engines import caller
+
+    variables = caller.context(cargo, command.environment)
+    caller.join_pipeline(task, cargo, variables)
+    try:
+        job = wrap.read(command)
+        carried = dict(job.variables) if job else {}
+        task.name = carried.pop(_TASK, task.name)
+        asks = task.settings or any(name.startswith("GPUWRAP_") for name in carried)
+        if job and command.module != "host" and not (asks or job.has_gpu_flag):
+            command.become(command.words, {})
+        shim = caller.options(cargo, variables)
+        chosen = settings.gather([], variables, carried, shim=shim, task=task.settings)
+        wrap.carry_out(command, job, chosen, task)
+    except Refusal as refusal:
+        task.relay(*refusal.lines)
+        raise

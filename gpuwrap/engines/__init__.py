@@ -1,0 +1,7 @@
+"""Workflow engines, which call a runtime by name and so need shims on their PATH.
+
+An engine's module has `prepare(run)`, which adjusts the engine's command for `gpuwrap pipeline`.
+"""
+
+# A program's name, then its module in this package.
+ENGINES: dict[str, str] = {}

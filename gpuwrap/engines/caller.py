@@ -1,0 +1,53 @@
+"""Behind a shim: whose task this is, and which pool and state folder are its own."""
+
+import os
+
+from gpuwrap.engines import run, shim
+from gpuwrap.system import handover, processes
+from gpuwrap.task import Task
+
+
+def context(cargo: dict[str, str], environment: dict[str, str]) -> dict[str, str]:
+    """The variables that gpuwrap goes by. The runtime itself gets `environment` as it came."""
+    found = dict(environment)
+    if "HOME" not in environment:  # `env -` has been here. The shell that called it knows more.
+        found = _of_shell() | found
+    if "GPUWRAP_STATE_DIR" in cargo:
+        found["GPUWRAP_STATE_DIR"] = cargo["GPUWRAP_STATE_DIR"]
+    return found
+
+
+def options(cargo: dict[str, str], variables: dict[str, str]) -> dict[str, str]:
+    """The shim's options, with its pool only where that holds."""
+    carried = {name: text for name, text in cargo.items() if name.startswith("GPUWRAP_")}
+    if "pool" in cargo and cargo["place"] == shim.place(variables):
+        carried["GPUWRAP_POOL"] = cargo["pool"] or ","  # An empty value would count as unset.
+    return carried
+
+
+def join_pipeline(task: Task, cargo: dict[str, str], variables: dict[str, str]) -> None:
+    """Tie a task to the `gpuwrap pipeline` that wrote its shim, if one did."""
+    if "notices" not in cargo:
+        return
+    engine, same_terminal = run.engine_of(cargo["notices"])
+    here = cargo["place"] == shim.place(variables)
+    task.notices = "" if here and same_terminal else cargo["notices"]
+    # Any process between the engine and us may be the shell that the engine would signal.
+    ancestors = _ancestors()
+    if here and engine in ancestors:
+        task.patrons += ancestors[: ancestors.index(engine) + 1]
+
+
+def _of_shell() -> dict[str, str]:
+    for pid in _ancestors():
+        found = handover.parse_environment(processes.read(pid, "environ"))
+        if "HOME" in found or any(name.endswith(("_VISIBLE_DEVICES", "_JOB_ID")) for name in found):
+            return found
+    return {}
+
+
+def _ancestors() -> list[int]:
+    pids = [os.getppid()]
+    while (found := processes.stat(pids[-1])) and found.parent:
+        pids.append(found.parent)
+    return pids

@@ -1,0 +1,138 @@
+"""One run of a pipeline: its shims, its environment, and the attendant that tidies up after it."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from typing import BinaryIO, NoReturn
+
+from gpuwrap import console
+from gpuwrap.console import Console
+from gpuwrap.devices.model import AMD
+from gpuwrap.devices.pool import Pool
+from gpuwrap.engines import shim
+from gpuwrap.errors import Refusal
+from gpuwrap.runtimes.grant import CUDA_LIST, ROCR_LIST
+from gpuwrap.system import children, handover
+from gpuwrap.system.watch import Watch, wait_for_any
+
+HOST_SHIM = "gpuwrap-exec"
+# The notices may come from other nodes, and no event tells of those.
+_POLL_SECONDS = 0.5
+
+
+class Run:
+    """An engine's module changes `words` and `environment`, and adds to the lists."""
+
+    def __init__(
+        self,
+        words: list[str],
+        environment: dict[str, str],
+        options: dict[str, str],
+        allowed: Pool | None,
+        output: Console,
+    ) -> None:
+        self.words = words
+        self.options = options
+        """The pipeline's own, as gpuwrap's variables. They travel in the shims."""
+        self.environment = {k: v for k, v in environment.items() if k not in options}
+        self.cards = allowed.usable if allowed else ()
+        self.console = output
+        self.checks: list[Callable[[], None]] = []
+        """Called every so often while the engine runs, and like the next in another process."""
+        self.at_end: list[Callable[[], None]] = []
+        self._cargo = shim.load(options, allowed, environment)
+        self.folder = _new_folder()
+        self.notices = os.path.join(self.folder, "notices")
+        """Lines that are appended to this file, from any node, appear on the terminal."""
+        self._cargo["notices"] = self.notices
+
+    def furnish(self) -> None:
+        """Write the shims, and point the engine at them and at the pool."""
+        environment = self.environment
+        runtimes = shim.installed(environment)
+        shim.check_folder(self.folder, runtimes)
+        for name in runtimes:
+            self.write_shim(name, self.folder)
+        self.write_shim(shim.HOST, self.folder, HOST_SHIM)
+        if not runtimes:
+            self.console.note("no container runtime is on PATH, so there is none to stand in for")
+        environment["PATH"] = ":".join([self.folder, *os.get_exec_path(environment)])
+
+        # An engine that counts cards throttles itself by this, and any other program keeps to it.
+        if self.cards and all(card.vendor == AMD for card in self.cards):
+            for name in CUDA_LIST, "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL":
+                environment.pop(name, None)
+            environment[ROCR_LIST] = ",".join(card.selector for card in self.cards)
+        elif self.cards:
+            environment[CUDA_LIST] = ",".join(c.uuid for c in self.cards if c.vendor != AMD)
+
+    def write_shim(self, program: str, folder: str, name: str = "") -> str:
+        """Write this run's shim for a runtime, installed or not, or for `exec`."""
+        path = os.path.join(folder, name or program)
+        shim.write(program, path, self._cargo, self.environment)
+        return path
+
+    def start(self) -> NoReturn:
+        """Become the engine."""
+        path = handover.require(self.words[0], self.environment)
+        with open(os.path.join(self.folder, "engine"), "w") as file:
+            file.write(f"{os.getpid()} {_identity(2)}")
+        engine, terminal = Watch.on_self(), os.dup(2)
+        with open(self.notices, "a+b") as notices:
+            keep = [terminal, notices.fileno(), *engine.descriptors]
+            notices.seek(0)
+            children.detach(lambda: self._attend(engine, terminal, notices), keep)
+        handover.become(path, self.words, self.environment)
+
+    def discard(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _attend(self, engine: Watch, terminal: int, notices: BinaryIO) -> None:
+        os.dup2(terminal, 2)
+        try:
+            while not engine.ended():
+                wait_for_any([engine], _POLL_SECONDS)
+                for check in self.checks:
+                    check()
+                _show(notices)
+            for last in self.at_end:
+                last()
+            _show(notices)
+        finally:
+            while not engine.ended():  # Whatever went wrong here, the engine needs its shims.
+                wait_for_any([engine], 60)
+            self.discard()
+
+
+def engine_of(notices: str) -> tuple[int, bool]:
+    """For a task: the PID of its pipeline, or 0, and whether the two have the same stderr."""
+    try:
+        with open(os.path.join(os.path.dirname(notices), "engine")) as file:
+            pid, terminal = file.read().split()
+        return int(pid), terminal == _identity(2)
+    except (OSError, ValueError):
+        return 0, False
+
+
+def _identity(descriptor: int) -> str:
+    status = os.fstat(descriptor)
+    return f"{status.st_dev}:{status.st_ino}"
+
+
+def _show(notices: BinaryIO) -> None:
+    text, _, unfinished = notices.read().rpartition(b"\n")
+    notices.seek(-len(unfinished), os.SEEK_CUR)
+    for line in text.decode(errors="replace").splitlines():
+        console.say(line)
+
+
+def _new_folder() -> str:
+    """Under the launch folder, which compute nodes can reach if they can reach anything."""
+    try:
+        return os.path.abspath(tempfile.mkdtemp(prefix=".gpuwrap-", dir="."))
+    except OSError as error:
+        raise Refusal(
+            f"cannot make a folder for the shims in the current one: {error.strerror}",
+            "Start the pipeline from a folder that you can write to.",
+        ) from None

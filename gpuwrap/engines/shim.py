@@ -1,0 +1,109 @@
+"""Write shims: scripts with the runtimes' names that bring their calls to gpuwrap."""
+
+import os
+import shlex
+import sys
+
+import gpuwrap
+from gpuwrap.console import quoted
+from gpuwrap.devices import pool
+from gpuwrap.devices.pool import Pool
+from gpuwrap.errors import Refusal
+from gpuwrap.ledger import folder
+from gpuwrap.runtimes import RUNTIMES
+from gpuwrap.system import handover
+
+HOST = "exec"
+"""In place of a runtime's name, for a shim that runs its arguments on the host."""
+
+# Engines strip the environment, or fill it with another Python's settings. So the script has its
+# own import path, and lends its library path to a caller that has none.
+_SCRIPT = """{mark} To change it, run `gpuwrap shim` again.
+if ! [ -x {python} ] || ! [ -f {entry} ]; then
+    printf '%s\\n' {gone} 'Run `gpuwrap shim` again, or delete this file:' "$0" >&2
+    exit 125
+fi
+lent=
+if [ -n {libraries} ] && [ -z "${{LD_LIBRARY_PATH+set}}" ]; then
+    export LD_LIBRARY_PATH={libraries}
+    lent=1
+fi
+exec {python} -I -S -c {start} \\
+    {imports} "lent=$lent" \\
+    {cargo} \\
+    -- {program} "$@"
+"""
+_START = (
+    "import sys; sys.path[:] = sys.argv.pop(1).split(':');"
+    " from gpuwrap.cli.shimmed import main; sys.exit(main())"
+)
+
+
+def installed(environment: dict[str, str]) -> list[str]:
+    return [name for name in RUNTIMES if handover.locate(name, environment)]
+
+
+def load(
+    variables: dict[str, str], allowed: Pool | None, environment: dict[str, str]
+) -> dict[str, str]:
+    """The cargo of a shim: gpuwrap's `variables` for its options, and where its pool holds."""
+    cargo = {name: text for name, text in variables.items() if name != "GPUWRAP_POOL"}
+    cargo["place"] = place(environment)
+    if allowed:
+        cargo["pool"] = ",".join(card.uuid for card in allowed.devices if card.uuid)
+    # Otherwise each node's own configuration names it, as it does for everyone else there.
+    if folder.chosen(environment)[1] == "GPUWRAP_STATE_DIR":
+        cargo["GPUWRAP_STATE_DIR"] = folder.locate(environment)
+    return cargo
+
+
+def place(environment: dict[str, str]) -> str:
+    """The host, and the scheduler's job on it."""
+    return f"{os.uname().nodename} {pool.scheduler_job(environment)}".strip()
+
+
+def check_folder(path: str, names: list[str]) -> None:
+    if ":" in path:
+        raise Refusal(f"{quoted(path)} cannot be on PATH, because it has a colon")
+    for file in (os.path.join(path, name) for name in names):
+        if os.path.lexists(file) and (os.path.islink(file) or not handover.is_shim(file)):
+            raise Refusal(f"{quoted(file)} exists and is not a shim", "Choose an empty folder.")
+
+
+def write(program: str, path: str, cargo: dict[str, str], environment: dict[str, str]) -> None:
+    """Replace the file in one step, since a running pipeline may call it at any moment."""
+    if real := handover.locate(program, environment):
+        cargo = {**cargo, "real": os.path.abspath(real)}
+    draft = f"{path}.{folder.new_id()}"
+    try:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o777), "wb") as file:
+            file.write(os.fsencode(_script(program, cargo, environment)))
+        os.rename(draft, path)
+    except OSError as error:
+        raise Refusal(f"cannot write {quoted(path)}: {error.strerror}") from None
+    finally:
+        if os.path.exists(draft):
+            os.unlink(draft)
+    if not os.access(path, os.X_OK):  # A shell would pass it over, and run tasks with no lease.
+        raise Refusal(f"{quoted(path)} cannot be run", "Use a file system that is not noexec.")
+
+
+def _script(program: str, cargo: dict[str, str], environment: dict[str, str]) -> str:
+    package = os.path.dirname(os.path.abspath(gpuwrap.__file__))
+    # The first entry is only the folder that this process was started from.
+    imports = [*sys.path[0 if sys.flags.safe_path else 1 :], os.path.dirname(package)]
+    words = {
+        "python": sys.executable,
+        "entry": os.path.join(package, "cli", "shimmed.py"),
+        "gone": f"gpuwrap: this shim's gpuwrap is no longer at {package}, run by {sys.executable}",
+        "libraries": environment.get("LD_LIBRARY_PATH", ""),
+        "start": _START,
+        "imports": ":".join(dict.fromkeys(map(os.path.abspath, imports))),
+        "program": program,
+    }
+    return _SCRIPT.format(
+        mark=handover.SHIM_MARK.decode(),
+        cargo=" \\\n    ".join(shlex.quote(f"{name}={text}") for name, text in cargo.items()),
+        **{name: shlex.quote(word) for name, word in words.items()},
+    )
