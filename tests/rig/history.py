@@ -1,0 +1,62 @@
+"""A node's ledger with no processes: requests arrive, take what placement grants, and end."""
+
+from itertools import count
+from typing import NamedTuple
+
+from gpuwrap.placement import queue
+from gpuwrap.placement.need import Held, Need
+
+
+class Job(NamedTuple):
+    """Ordered by its place in the queue."""
+
+    turn: int
+    arrival: int
+    user: int
+    need: Need
+
+    @property
+    def id(self):
+        return str(self.arrival)
+
+
+class History:
+    def __init__(self):
+        self.waiting = []
+        self.running = {}
+        """Each job's shares, in the order that they were granted."""
+        self.loads = {}
+        self._arrivals = count()
+
+    def plan(self):
+        leases = [Held(j.id, cards, j.need.within, j.user) for j, cards in self.running.items()]
+        entries = [queue.Entry(job.id, job.need, job.user) for job in self.waiting]
+        grants = queue.plan(leases, entries, self.loads)
+        return {job: grants[job.id] for job in self.waiting if job.id in grants}
+
+    def arrive(self, need, user=0):
+        served = [job for job, cards in self.running.items() if need.competes_for(cards)]
+        rivals = [job for job in self.waiting if need.competes_for(job.need.uuids)]
+        job = Job(_next_turn(user, served, rivals), next(self._arrivals), user, need)
+        self.waiting = sorted([*self.waiting, job])
+        return job
+
+    def start(self, job, cards):
+        self.waiting.remove(job)
+        self.running[job] = cards
+
+    def settle(self):
+        """Start all that can start."""
+        for job, cards in self.plan().items():
+            self.start(job, cards)
+
+    def end_oldest(self):
+        del self.running[next(iter(self.running))]
+
+    def used(self, card):
+        return sum(cards.get(card, 0) for cards in self.running.values())
+
+
+def _next_turn(user, served, rivals):
+    own = [job.turn for job in rivals if job.user == user]
+    return queue.next_turn([job.turn for job in served], [job.turn for job in rivals], own)
