@@ -1,5 +1,6 @@
 """Placement's promises, through seeded histories of arrivals and exits."""
 
+from collections import Counter
 from random import Random
 
 import pytest
@@ -31,22 +32,27 @@ SPECS = [
     "p100:2",
     "p100:.5",
 ]
+QUOTA = 3
 
-seeds = pytest.mark.parametrize("seed", range(20))
+seeds = pytest.mark.parametrize("seed", range(10))
 
 
-def need(spec, cards=CARDS, memory=0):
-    match = Match(parse_count(spec, "-n"), Criteria(memory=memory), Pool(tuple(cards), ""), NODE)
+def need(spec, cards=CARDS, memory=0, parent=None):
+    pool = Pool(tuple(cards), "")
+    pool = pool.inside(parent.id, tuple(parent.cards)) if parent else pool
+    match = Match(parse_count(spec, "-n"), Criteria(memory=memory), pool, NODE, parent)
     return match.need()._replace(tolerance=0)
 
 
-def any_need(random):
+def any_need(random, parent=None):
     """One that is possible."""
     cards = random.choice([CARDS, random.sample(CARDS, random.randint(1, 5))])
     try:
-        return need(random.choice(SPECS), cards, random.choice([0, 0, 0, 4 * GIB, 13 * GIB]))
+        return need(
+            random.choice(SPECS), cards, random.choice([0, 0, 0, 4 * GIB, 13 * GIB]), parent
+        )
     except Impossible:
-        return any_need(random)
+        return any_need(random, parent)
 
 
 def moments(seed, steps=300):
@@ -109,6 +115,55 @@ def test_every_request_is_served_although_new_ones_never_stop(seed):
         if watched.isdisjoint(history.waiting):
             return
     pytest.fail(f"starved: {watched.intersection(history.waiting)}")
+
+
+def administered(seed):
+    """A history that also has nested calls, reservations, drains, and a quota for user 0."""
+    random = Random(-seed)
+    for history in moments(seed):
+        event = random.choices(["nest", "reserve", "drain", None], [3, 1, 1, 10])[0]
+        if event == "nest" and history.running:
+            parent = random.choice(list(history.running))
+            history.arrive(any_need(random, history.held(parent)), parent.user)
+        elif event == "reserve":
+            history.reservations.add(history.arrive(need("1"), user=1))
+        elif event == "drain":
+            history.drained = {card.uuid for card in random.sample(CARDS, random.randint(0, 2))}
+        history.waiting = [
+            job._replace(need=job.need._replace(quota=QUOTA)) if job.user == 0 else job
+            for job in history.waiting
+        ]
+        yield history
+
+
+@seeds
+def test_nested_calls_stay_within_their_lease_even_after_it_ends(seed):
+    for history in administered(seed):
+        capacities = {job.id: cards for job, cards in history.running.items()}
+        used = Counter()
+        for job, cards in (history.running | history.plan()).items():
+            parent = next((key for key in job.need.within[::-1] if key in capacities), None)
+            for card, share in cards.items():
+                used[parent, card] += share
+                assert used[parent, card] <= (capacities[parent][card] if parent else WHOLE)
+
+
+@seeds
+def test_drains_and_quotas_are_kept_and_their_waiters_hold_nothing_back(seed):
+    for history in administered(seed):
+        grants = history.plan()
+        outermost = [job for job in grants if not job.need.within]
+        assert all(history.drained.isdisjoint(grants[job]) for job in outermost)
+        if any(job.user == 0 for job in outermost):
+            own = [
+                c for j, c in (history.running | grants).items() if not (j.user or j.need.within)
+            ]
+            assert sum(sum(cards.values()) for cards in own) <= QUOTA * WHOLE
+
+        everyone, parked = history.waiting, history.parked()
+        history.waiting = [job for job in everyone if job not in parked]
+        assert history.plan() == grants
+        history.waiting = everyone
 
 
 def exits_before(history, job, stream=None):

@@ -26,12 +26,19 @@ class History:
         self.running = {}
         """Each job's shares, in the order that they were granted."""
         self.loads = {}
+        self.drained = set()
+        self.reservations = set()
         self._arrivals = count()
 
+    def held(self, job):
+        return Held(job.id, self.running[job], job.need.within, job.user, job in self.reservations)
+
+    def parked(self):
+        reasons = queue.parked(map(self.held, self.running), self._entries(), self.drained)
+        return {job: reasons[job.id] for job in self.waiting if job.id in reasons}
+
     def plan(self):
-        leases = [Held(j.id, cards, j.need.within, j.user) for j, cards in self.running.items()]
-        entries = [queue.Entry(job.id, job.need, job.user) for job in self.waiting]
-        grants = queue.plan(leases, entries, self.loads)
+        grants = queue.plan(map(self.held, self.running), self._entries(), self.loads, self.drained)
         return {job: grants[job.id] for job in self.waiting if job.id in grants}
 
     def arrive(self, need, user=0):
@@ -55,6 +62,9 @@ class History:
 
     def used(self, card):
         return sum(cards.get(card, 0) for cards in self.running.values())
+
+    def _entries(self):
+        return [queue.Entry(job.id, job.need, job.user) for job in self.waiting]
 
 
 def _next_turn(user, served, rivals):
