@@ -1,6 +1,7 @@
 """AMD's cards, alone and beside NVIDIA's, on the real runtimes."""
 
 import os
+import sys
 
 import pytest
 from rig import amd, driver, runtimes
@@ -135,6 +136,13 @@ def test_a_stranger_occupies_only_the_card_that_it_uses(machine, namespace):
     namespace.cards([card(0, processes=[(me, GIB)]), card(1, processes=[(me, 2 * MIB)])])
     assert granted(machine) == [uuid(1)]
     assert f"PID {me})" in machine.refusal("--no-wait", "-n2", "exec", "true", status=75)
+
+
+def test_activity_is_read_where_the_card_tells_it(machine, namespace):
+    namespace.cards([card(0, used=GIB, utilisation=40), card(1, utilisation=None)])
+    script = "from gpuwrap.devices import probe; print(probe.discover(activity=True).activity)"
+    shown = machine.command([*namespace.enter, sys.executable, "-c", script]).stdout
+    assert shown.strip() == str({uuid(0): (GIB, 40), uuid(1): (0, None)})
 
 
 def test_a_driver_whose_topology_is_unreadable_is_an_error(machine, namespace):

@@ -5,6 +5,9 @@ import sys
 
 import pytest
 from rig.driver import GIB, MIB, card, slice_uuid, sliced, uuid
+from rig.machine import GPUWRAP
+
+from gpuwrap.devices.model import NVIDIA, Device, Node
 
 
 @pytest.fixture
@@ -40,3 +43,25 @@ def test_activity_is_read_only_on_request(machine, discover):
     }
     assert (node.driver, node.cuda) == ("535.161.08", (12, 2))
     assert discover().activity == {}
+
+
+@pytest.mark.parametrize("answer", [None, "!4", "!999"], ids=["unsupported", "forbidden", "error"])
+def test_a_card_that_tells_little_is_unknown_and_usable(machine, discover, answer):
+    facts = ["name", "bus", "minor", "capability", "mode", "display", "processes", "mig", "socket"]
+    silent = dict.fromkeys(facts, answer)
+    machine.cards([card(i, memory=None, **silent) for i in range(2)], cuda=answer, driver=answer)
+    node = discover(topology=True)
+    assert node == Node((Device(uuid(0), 0), Device(uuid(1), 1)), (NVIDIA,), None, {}, {}, {})
+
+
+@pytest.mark.parametrize("facts", [{"memory": "!999"}, {"name": "!15"}, {"processes": "!16"}])
+def test_a_card_that_fails_after_giving_its_uuid_is_broken(machine, discover, facts):
+    machine.cards([card(0, **facts), card(1)])
+    assert [each.is_broken for each in discover().devices] == [True, False]
+
+
+def test_wsl_has_unknown_errors_and_memory_that_windows_uses(machine, unshare):
+    machine.cards([card(0, memory="!999", minor=None), card(1, used=5 * GIB)])
+    as_wsl = 'mount -t tmpfs none /dev && touch /dev/null /dev/dxg && exec "$@"'
+    machine.program = ["unshare", "--mount", "sh", "-c", as_wsl, "sh", GPUWRAP]
+    assert machine.is_free("-n2")

@@ -10,6 +10,7 @@ import pytest
 from rig import require
 
 from gpuwrap.devices import probe
+from gpuwrap.devices.model import NVIDIA
 
 pytestmark = pytest.mark.gpu
 
@@ -34,7 +35,7 @@ def real(bare_machine, listed):
 
 
 def test_discovery_agrees_with_nvidia_smi(listed):
-    found = [(each.label, each.uuid, each.model) for each in probe.discover().devices]
+    found = [(each.label, each.uuid, each.model) for each in probe.discover().of(NVIDIA).devices]
     assert found == listed
 
 

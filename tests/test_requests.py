@@ -187,6 +187,8 @@ def test_optional_excuses_neither_a_wait_nor_a_fault(one_card):
     one_card.hold("--optional")
     assert not one_card.is_free("--optional")
     assert "out of range" in one_card.refusal("--optional", "--pool=9", "exec", "true")
+    one_card.cards([card(0, error=15), card(1)])
+    assert "GPU is lost" in one_card.refusal("--optional", "exec", "true")
     one_card.cards(4, error=18)
     assert "version mismatch" in one_card.refusal("--optional", "exec", "true")
 

@@ -43,6 +43,8 @@ class Device(NamedTuple):
     """What picks it from the whole host's cards, where its UUID does not."""
     node: str = ""
     """Its device file."""
+    is_broken: bool = False
+    """Whether its fault is a failure, and not a mode that an administrator has chosen."""
 
     @property
     def label(self) -> str:

@@ -13,11 +13,7 @@ from gpuwrap.errors import Refusal
 from gpuwrap.units import GIB
 
 _NO_DRIVER = pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED
-_CARD_FAILED = (
-    pynvml.NVML_ERROR_GPU_IS_LOST,
-    pynvml.NVML_ERROR_RESET_REQUIRED,
-    pynvml.NVML_ERROR_UNKNOWN,  # What a card that has fallen off the bus often gives.
-)
+_CARD_FAILED = pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED
 # An idle card shows some hundreds of megabytes in use, depending on the driver.
 _IDLE_MEMORY = GIB
 
@@ -86,7 +82,7 @@ def _card(index: int) -> list[_Found]:
         address = (pci.domain, pci.bus, pci.device) if pci else None
         return [_measure(card, handle)._replace(address=address)]
     except pynvml.NVMLError as error:
-        return [_Found(card._replace(fault=str(error)))]
+        return [_Found(card._replace(fault=str(error), is_broken=True))]
 
 
 def _slices(parent: Device, handle: Any) -> list[_Found]:
@@ -119,7 +115,9 @@ def _measure(device: Device, handle: Any) -> _Found:
     """Add the facts that a slice has of its own: its memory, its mode and who computes on it."""
     # Only the second version leaves the driver's own reserve out of what is used.
     memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
-    memory = memory or _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    # A card that has fallen off the bus often says "unknown error". On WSL that means unsupported.
+    fatal = None if _is_wsl() else pynvml.NVML_ERROR_UNKNOWN
+    memory = memory or _ask(pynvml.nvmlDeviceGetMemoryInfo, handle, fatal=fatal)
     mode = _ask(pynvml.nvmlDeviceGetComputeMode, handle)
     device = device._replace(
         memory=(memory and memory.total) or None,
@@ -172,12 +170,12 @@ def _distances(cards: list[_Found]) -> dict[tuple[str, str], int]:
     return distances
 
 
-def _ask(query: Callable[..., Any], *arguments: Any) -> Any:
+def _ask(query: Callable[..., Any], *arguments: Any, fatal: int | None = None) -> Any:
     """None where this driver or card has no answer, which does not make the card unusable."""
     try:
         return query(*arguments)
     except pynvml.NVMLError as error:
-        if error.value in _CARD_FAILED and not _is_wsl():  # There, "unknown" means unsupported.
+        if error.value in (*_CARD_FAILED, fatal):
             raise
         return None
 

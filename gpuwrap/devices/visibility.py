@@ -92,7 +92,7 @@ def _by_prefix(prefix: str, devices: tuple[Device, ...]) -> list[Device]:
         return matches.popitem()[1]
     if any(not each.uuid for each in devices):
         # Very likely the card that no longer tells its UUID. The rest of the list still counts.
-        return [Device(prefix, fault="no working GPU has this UUID")]
+        return [Device(prefix, fault="no working GPU has this UUID", is_broken=True)]
     raise NoSuchCard("starts the UUID of no GPU here")
 
 

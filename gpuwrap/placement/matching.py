@@ -56,6 +56,9 @@ class Match(NamedTuple):
             if len(devices) >= least:
                 return devices
 
+        if self.pool.devices and all(device.is_broken for device in self.pool.devices):
+            # Not `Impossible`, or --optional would hide a failure behind a slow run.
+            raise Refusal(*self._never("every GPU in the pool has failed").lines)
         if not self.pool.usable:
             raise self._never("the pool has no usable GPU")
         if not fitting:
