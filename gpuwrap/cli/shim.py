@@ -9,7 +9,7 @@ from gpuwrap.cli import settings
 from gpuwrap.cli.commands import Call
 from gpuwrap.devices import pool, probe
 from gpuwrap.devices.pool import Pool
-from gpuwrap.engines import shim
+from gpuwrap.engines import nextflow, shim
 from gpuwrap.errors import Refusal
 from gpuwrap.runtimes import RUNTIMES
 
@@ -33,6 +33,8 @@ def run(call: Call) -> None:
         if not chosen.dry_run:
             shim.write(name, os.path.join(path, name), cargo, environment)
         console.report(console.printable(os.path.join(path, name)))
+    if not chosen.dry_run:
+        nextflow.write_config(path)
     hint = f'to use them: export PATH={shlex.quote(path)}:"$PATH"'
     console.Console(chosen.verbosity).note(hint)
 

@@ -7,6 +7,7 @@ until one proves not to, nothing is imported that a bare interpreter has not loa
 import sys
 
 from gpuwrap import console, runtimes
+from gpuwrap.engines import nextflow
 from gpuwrap.errors import Refusal
 from gpuwrap.runtimes import Command
 from gpuwrap.runtimes.verbs import Action
@@ -55,12 +56,14 @@ def _stand_in(words: list[str], cargo: dict[str, str], environment: dict[str, st
         Command(words, environment).become(words, {})
 
     task = _task(command) if command.action == Action.LAUNCH else None
-    if command.action in (Action.LAUNCH, Action.UNSUPPORTED):
+    if on_host and task and task.folder and not task.settings:
+        ours = False  # The task's flags are to decide, and a program on the host has none.
+    elif command.action in (Action.LAUNCH, Action.UNSUPPORTED):
         ours = may_ask or task is not None
     else:
         ours = command.action != Action.PASS or command.stops
     if not ours:
-        command.become(words, {})
+        command.become(command.words, {})
     _wrap(command, task or Task({}), cargo)
 
 
@@ -72,7 +75,7 @@ def _task(command: Command) -> Task | None:
 
         asked = [entry.variable for entry in TABLE if entry.variable in environment]
         return Task({each: environment.pop(each) for each in asked}, name)
-    return None
+    return nextflow.task(command)
 
 
 def _wrap(command: Command, task: Task, cargo: dict[str, str]) -> None:
@@ -92,5 +95,7 @@ def _wrap(command: Command, task: Task, cargo: dict[str, str]) -> None:
         chosen = settings.gather([], variables, carried, shim=shim, task=task.settings)
         wrap.carry_out(command, job, chosen, task)
     except Refusal as refusal:
+        if "the task's GPUWRAP_MODEL" in refusal.lines[0]:
+            refusal.lines += ("To run it on whatever model there is, add --ignore-type.",)
         task.relay(*refusal.lines)
         raise

@@ -1,0 +1,116 @@
+"""What the shipped config, evaluated by a real Groovy, makes of each way to mark a GPU task."""
+
+import pytest
+from rig import nextflow
+
+from gpuwrap.devices.model import AMD, Device
+from gpuwrap.engines.nextflow import start, wishes, write_config
+from gpuwrap.placement.matching import is_model
+
+NONE, ONE, FLAGS = {"GPUWRAP_GPUS": "0"}, {"GPUWRAP_GPUS": "1"}, {}
+LABEL = "label 'process_gpu'"
+NAME = 'it\'s "$HOME" é\\'
+
+CASES = {
+    "PLAIN": ([], NONE),
+    "COUNT": (["accelerator 2"], {"GPUWRAP_GPUS": "2"}),
+    "ZERO": (["accelerator 0", LABEL], NONE),
+    "TYPED": (["accelerator 1, type: 'nvidia-tesla-v100'"], ONE | {"GPUWRAP_MODEL": "nvidia v100"}),
+    "RANGE": (["accelerator request: 2, limit: 4"], {"GPUWRAP_GPUS": "2"}),
+    "DYNAMIC": (["accelerator { task.process.size() }"], {"GPUWRAP_GPUS": "7"}),
+    "ARRAY": (["array 2", "accelerator 1"], ONE),
+    "LABEL": (["label 'process_high'", LABEL], wishes.DEFAULT | {"GPUWRAP_OPTIONAL": "1"}),
+    "OTHER_LABEL": (["label 'process_gpu_prepare'"], NONE),
+    "NO_PROFILE": ([LABEL, "accelerator { null }"], NONE),
+    "USE_GPU": (["ext use_gpu: { true }"], wishes.DEFAULT),
+    "DECLINED": ([LABEL, "ext use_gpu: false"], NONE),
+    "OWN_FLAG": (["containerOptions '--shm-size 1g --gpus 2'"], FLAGS),
+    "OWN_SHARE": (["containerOptions '-e GPUWRAP_MEMORY=10G'"], FLAGS),
+    "OTHER_OPTIONS": (["containerOptions '--shm-size 1g\\naccelerator=3'"], NONE),
+    "HAS_LABELS": (["accelerator 1", "resourceLabels team: 'a'"], ONE),
+    "NAMED": (["tag '" + NAME.replace("\\", "\\\\").replace("'", "\\'") + "'"], NONE),
+}
+
+
+def test_each_mark_becomes_a_request(bare_machine):
+    pipeline = nextflow.Pipeline(bare_machine)
+    pipeline.config = """
+        process {
+            withName: '.*' { resourceLabels = [team: 'b'] }
+            withName: HAS_LABELS { resourceLabels = [team: 'c'] }
+        }
+    """
+    for name, (directives, _) in CASES.items():
+        pipeline.process(name, *directives)
+    program = nextflow.install(bare_machine.folder / "bin") / "nextflow"
+    config = write_config(bare_machine.folder)
+    result = bare_machine.command([program, *pipeline.write()[1:], "-c", config])
+    assert result.returncode == 0, result.stderr
+
+    facts = {name: wishes.read(pipeline.work(name)) for name in CASES}
+    found = {name: wishes.settings(each) for name, each in facts.items()}
+    assert found == {name: expected for name, (_, expected) in CASES.items()}
+    assert facts["NAMED"]["name"] == f"NAMED ({NAME})"
+
+
+CARDS = {
+    "v100": Device("a", model="Tesla V100-SXM2-16GB"),
+    "t4": Device("a", model="Tesla T4"),
+    "a10": Device("a", model="NVIDIA A10"),
+    "a100-40": Device("a", model="NVIDIA A100-SXM4-40GB"),
+    "a100-80": Device("a", model="NVIDIA A100 80GB PCIe"),
+    "slice": Device("a", model="NVIDIA A100-SXM4-40GB MIG 3g.20gb"),
+    "h100": Device("a", model="NVIDIA H100 80GB HBM3"),
+    "h200": Device("a", model="NVIDIA H200"),
+    "mi210": Device("a", model="Instinct MI210", vendor=AMD),
+}
+NVIDIAS = " ".join(list(CARDS)[:-1])
+
+
+@pytest.mark.parametrize(
+    ("kind", "cards"),
+    [
+        ("nvidia-tesla-v100", "v100"),
+        ("V100", "v100"),
+        ("nvidia-tesla-t4-vws", "t4"),
+        ("nvidia-a10", "a10"),
+        ("nvidia-tesla-a100", "a100-40 a100-80 slice"),
+        ("nvidia-a100-80gb", "a100-80"),
+        ("nvidia_h100", "h100"),
+        ("nvidia-h100-mega-80gb", "h100"),
+        ("nvidia-h200-141gb", "h200"),
+        ("nvidia.com/mig-3g.20gb", "slice"),
+        ("nvidia.com/gpu", NVIDIAS),
+        ("nvidia.com/gpu.shared", NVIDIAS),
+        ("amd.com/gpu", "mi210"),
+        ("gpu", " ".join(CARDS)),
+        ("aws.amazon.com/neuron", ""),
+    ],
+)
+def test_types_as_pipelines_write_them(kind, cards):
+    model = wishes.model_of(kind)
+    assert [name for name, card in CARDS.items() if is_model(card, model)] == cards.split()
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ("run x -c site --flag", "run x -c site --flag -c OURS"),
+        ("-log run -c site run x -resume", "-log run -c site run x -resume -c OURS"),
+        ("-C a,b -q run x", "-C a,b -q -C OURS run x"),
+        ("-syslog run x", "-syslog run x -c OURS"),
+        ("-syslog host:514 -Dk=v run x", "-syslog host:514 -Dk=v run x -c OURS"),
+        ("main.nf --n 2", "main.nf --n 2 -c OURS"),
+        ("-q module run a/b", "-q -c OURS module run a/b"),
+        ("pull run", None),
+        ("lint main.nf", None),
+        ("-version", None),
+        ("-log", None),
+        ("", None),
+    ],
+)
+def test_where_the_config_goes(given, expected):
+    words = ["nextflow", *given.split()]
+    assert start.runs_tasks(words) == bool(expected)
+    if expected:
+        assert start.with_config(words, "OURS")[1:] == expected.split()
