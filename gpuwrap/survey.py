@@ -61,11 +61,15 @@ class Survey:
 
     def _parent(self, page: Page) -> Held | None:
         """The lease that this call runs inside, or else its user's reservation."""
-        held = [lease.held for lease in page.leases]
-        allowed = {device.uuid for device in self._pool.devices}
-        enclosing = [each for each in held if each.id == self._enclosing]
-        mine = [each for each in held if each.reserved and each.user == os.geteuid()]
-        return next(iter([*enclosing, *(m for m in mine if allowed & m.cards.keys())]), None)
+        user, allowed = os.geteuid(), {device.uuid for device in self._pool.devices}
+        # Root may work inside anyone's lease, and anyone inside root's, as under sudo and runuser.
+        leases = [
+            each
+            for each in page.leases
+            if each.caller.id == self._enclosing and (not user or each.caller.uid in (0, user))
+        ]
+        leases += [each for each in page.reservations(user) if allowed & each.cards.keys()]
+        return leases[0].held if leases else None
 
     def _adopt(self, request: Request, node: Node, page: Page, parent: Held | None) -> None:
         terms = self._terms

@@ -171,6 +171,21 @@ def user(machine, public_python):
     return lambda uid, umask=0o022: {"user": uid, "group": uid, "extra_groups": [], "umask": umask}
 
 
+@pytest.fixture
+def system_config(machine, unshare):
+    """Give the machine an /etc/gpuwrap.toml."""
+
+    def install(text):
+        etc = machine.folder / "etc"
+        if not etc.exists():
+            etc.mkdir()
+            mount = f'mount -t overlay -o lowerdir={etc}:/etc none /etc && exec "$@"'
+            machine.prefix = ["unshare", "--mount", "sh", "-c", mount, "sh"]
+        (etc / "gpuwrap.toml").write_text(text)
+
+    return install
+
+
 @pytest.fixture(scope="session")
 def unshare():
     works = is_root() and subprocess.call(["unshare", "--mount", "--pid", "--fork", "true"]) == 0

@@ -5,7 +5,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import NamedTuple
 
 from gpuwrap.errors import Refusal
@@ -53,6 +53,9 @@ class Page(NamedTuple):
     @property
     def contenders(self) -> list[Waiter]:
         return [waiter for waiter in self.queue if waiter.caller.id not in self.stopped]
+
+    def reservations(self, uid: int) -> list[Lease]:
+        return [each for each in self.leases if each.until is not None and each.caller.uid == uid]
 
     def plan(self, loads: dict[str, float]) -> dict[str, dict[str, Share]]:
         if self.damage:
@@ -117,6 +120,21 @@ class Ledger:
         if lease.until or (lease.container and lease.container.restarts):
             with self.folder.explained():
                 self.folder.flush(record_name(lease))
+
+    def change_service(self, drains: list[Drain], resumed: list[str]) -> Page:
+        """Take some cards out of service, across reboots too, and put others back."""
+        with self.locked():
+            for drain in drains:
+                self.folder.write(_drain_name(drain.card), records.encode(drain))
+            for card in resumed:
+                with suppress(FileNotFoundError):
+                    os.unlink(_drain_name(card), dir_fd=self.folder.descriptor)
+            page = self.sweep()
+            self.wake(page)
+        with self.folder.explained():
+            for drain in drains:
+                self.folder.flush(_drain_name(drain.card))
+        return page
 
     # The rest need the lock.
 
@@ -237,6 +255,12 @@ def bell_name(record: Lease | Waiter) -> str:
     return record.caller.id + (".keeper" if isinstance(record, Lease) else ".bell")
 
 
+def _drain_name(card: str) -> str:
+    from hashlib import sha256  # A slice's UUID may have slashes in it.
+
+    return sha256(ascii(card).encode()).hexdigest()[:16] + ".drain"
+
+
 def _lost_in_a_crash(data: bytes, status: os.stat_result) -> bool:
     """A power cut can leave a new file blank. A lease that can outlast one is flushed to disk."""
     booted = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
@@ -248,5 +272,6 @@ def _damage(path: str, error: OSError | ValueError) -> Refusal:
         return Refusal(f"cannot read the lease {path}: {error}", "Upgrade this gpuwrap.")
     return Refusal(
         f"the lease {path} is damaged: {error.strerror if isinstance(error, OSError) else error}",
-        "It may hold any GPU. It goes when its job ends; if that job is over, delete the file.",
+        "It may hold any GPU. It goes when its job ends. If that job is over, its owner or root"
+        f" can run: gpuwrap release {os.path.basename(path).removesuffix('.lease')}",
     )

@@ -21,6 +21,8 @@ class Machine:
         self.folder = folder
         self.state = folder / "state"
         self.program = [GPUWRAP]
+        self.prefix = []
+        """Words before the program, which run as root."""
         self.environment = {
             "PATH": os.environ["PATH"],
             "HOME": str(folder),
@@ -52,10 +54,10 @@ class Machine:
         return self._started[-1]
 
     def run(self, *words, **options):
-        return self.command([*self.program, *words], **options)
+        return self.command([*self._gpuwrap(options), *words], **options)
 
     def start(self, *words, **options):
-        return self.spawn([*self.program, *words], **options)
+        return self.spawn([*self._gpuwrap(options), *words], **options)
 
     def output(self, *words, **options):
         result = self.run(*words, **options)
@@ -126,6 +128,12 @@ class Machine:
         for keeper in self.keepers():
             with suppress(ProcessLookupError):
                 kill(keeper)
+
+    def _gpuwrap(self, options):
+        if not self.prefix or "user" not in options:
+            return [*self.prefix, *self.program]
+        ids = f"--reuid={options.pop('user')}", f"--regid={options.pop('group')}"
+        return [*self.prefix, "setpriv", *ids, "--clear-groups", *self.program]
 
     def _env(self, changes):
         merged = {**self.environment, **(changes or {})}

@@ -1,0 +1,59 @@
+"""`gpuwrap release [LEASE]`."""
+
+import os
+
+from gpuwrap import console
+from gpuwrap.cli import settings
+from gpuwrap.cli.commands import Call
+from gpuwrap.console import quoted
+from gpuwrap.errors import Refusal
+from gpuwrap.ledger import folder, recovery
+from gpuwrap.ledger.book import Ledger, peek
+from gpuwrap.ledger.liveness import State
+from gpuwrap.system.processes import user_name
+
+_SHORTEST_PREFIX = 4
+
+
+def run(call: Call) -> None:
+    chosen = settings.gather(call.given, call.environment)
+    state = folder.locate(call.environment)
+    mine = [lease.caller.id for lease in peek(state, queue=False).reservations(os.geteuid())]
+    if not (mine or call.operands) or not os.path.lexists(state):
+        raise Refusal("you have no reservation", "`gpuwrap status` lists the leases.")
+    ledger = Ledger(folder.Folder(state, create=False))
+    keys = [_named(ledger, call.operands[0], call.environment)] if call.operands else mine
+
+    if not chosen.dry_run:
+        for key in keys:
+            ledger.mark_ended(key)
+        with ledger.locked():
+            ledger.wake(ledger.sweep())
+    for key in keys:
+        if ledger.folder.status(f"{key}.lease") and not chosen.dry_run:
+            raise Refusal(f"cannot remove {os.path.join(state, key)}.lease", "Delete it as root.")
+        console.report(f"would release {key}" if chosen.dry_run else f"released {key}")
+
+
+def _named(ledger: Ledger, text: str, environment: dict[str, str]) -> str:
+    """The id of a lease that this user may end. A damaged record counts, by its file."""
+    prefix = text.strip().lower()
+    names = [n for n in ledger.folder.names() if n.endswith(".lease") and n.startswith(prefix)]
+    file = ledger.folder.status(names[0]) if len(names) == 1 else None
+    if not file or len(prefix) < _SHORTEST_PREFIX:
+        raise Refusal(
+            f"{quoted(text)} is not the id of one lease",
+            f"Give at least {_SHORTEST_PREFIX} characters of an id from `gpuwrap status`.",
+        )
+    key = names[0].removesuffix(".lease")
+    if os.geteuid() not in (0, file.st_uid):
+        raise Refusal(f"lease {key} is {user_name(file.st_uid)}'s", "Only they or root may end it.")
+
+    holdings = [each for each in ledger.read(queue=False).holdings if each.lease.caller.id == key]
+    for holding in recovery.investigate(ledger, holdings, environment):
+        if holding.verdict.state is State.BUSY and holding.lease.until is None:
+            raise Refusal(
+                f"the work of lease {key} is still running",
+                "End that, and its GPUs are released.",
+            )
+    return key

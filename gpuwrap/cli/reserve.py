@@ -1,0 +1,83 @@
+"""`gpuwrap reserve --for 2h`: a lease with a user as its owner, and an end time."""
+
+import os
+import time
+
+from gpuwrap import config, console, flags, units
+from gpuwrap.claim import Claim, Settings, new_caller
+from gpuwrap.cli import settings
+from gpuwrap.cli.commands import Call
+from gpuwrap.console import Console, duration
+from gpuwrap.devices.model import labels
+from gpuwrap.errors import Refusal
+from gpuwrap.ledger import folder
+from gpuwrap.ledger.book import Ledger, peek
+from gpuwrap.ledger.records import Lease
+
+_LONGEST = 366 * 86400
+_EXAMPLE = "For example: gpuwrap -n 2 reserve --for 2h"
+
+
+def run(call: Call) -> None:
+    if not flags.values(call.options, "for"):
+        raise Refusal("`reserve` needs --for", _EXAMPLE)
+    seconds = units.parse_duration(flags.last(call.options, "for"), "--for")
+    if not 1 <= seconds <= _LONGEST:
+        raise Refusal("--for must be between a second and a year", _EXAMPLE)
+    call.environment.pop("GPUWRAP_LEASE", None)  # It is to outlast whatever job this runs in.
+    chosen = settings.gather(call.given, call.environment)
+    state = folder.locate(call.environment)
+
+    if not (mine := peek(state, queue=False).reservations(os.geteuid())):
+        _reserve(chosen, seconds)
+    elif any(option.name in ("gpus", "memory", "model", "pool") for option in call.given):
+        raise Refusal(
+            f"you already have the reservation {mine[0].caller.id}",
+            "To move its end, give only --for. For other GPUs, `gpuwrap release` it first.",
+        )
+    else:
+        _move_end(Ledger(folder.Folder(state, create=False)), mine[0], chosen, seconds)
+
+
+def _reserve(chosen: Settings, seconds: float) -> None:
+    _check_length(chosen, seconds)
+    if (asked := chosen.request or chosen.fallback).size == 0:
+        raise Refusal(f"{asked.origin} leaves nothing to reserve", _EXAMPLE)
+    claim = Claim(asked, chosen, new_caller("reservation"), Console(chosen.verbosity))
+    if chosen.dry_run:
+        console.report(f"would reserve GPU {labels(claim.grant(claim.foresee()).cards)}")
+        return
+    # Until it has an end it is this process's lease, so a kill in between leaves nothing held.
+    lease = claim.take().lease
+    cards = labels(claim.grant(lease.cards).cards)
+    end = _set_end(claim.ledger, lease, seconds)
+    console.report(f"reserved GPU {cards} until {end}, as {lease.caller.id}")
+
+
+def _move_end(ledger: Ledger, lease: Lease, chosen: Settings, seconds: float) -> None:
+    _check_length(chosen, seconds + (time.time_ns() - lease.since) // 10**9)
+    if chosen.dry_run:
+        console.report(f"would move the end of {lease.caller.id}")
+    else:
+        console.report(f"{lease.caller.id} now lasts until {_set_end(ledger, lease, seconds)}")
+
+
+def _check_length(chosen: Settings, seconds: float) -> None:
+    if (longest := chosen.policy.max_reservation) is not None and seconds > longest:
+        raise Refusal(
+            f"the reservation would last {duration(seconds)} in all,"
+            f" and here the longest is {duration(longest)}",
+            f"The administrator sets that as max_reservation in {config.SYSTEM}.",
+        )
+
+
+def _set_end(ledger: Ledger, lease: Lease, seconds: float) -> str:
+    until = time.time_ns() + int(seconds * 10**9)
+    lease = lease._replace(until=until)
+    with ledger.locked():
+        if lease.caller.id not in {each.caller.id for each in ledger.read(queue=False).leases}:
+            raise Refusal("the reservation has just ended", "Reserve again.")
+        ledger.rewrite(lease)
+        ledger.wake(ledger.sweep())  # Those who need these cards now hold no others back.
+    ledger.flush(lease)
+    return time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(until / 10**9))

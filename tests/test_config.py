@@ -1,0 +1,101 @@
+"""The config files."""
+
+import pytest
+from rig.driver import uuid
+from rig.machine import SHOW
+
+from gpuwrap import config
+from gpuwrap.cli import settings
+from gpuwrap.cli.options import TABLE
+from gpuwrap.request import Capability
+
+
+@pytest.fixture
+def own(machine):
+    path = machine.folder / ".config/gpuwrap/config.toml"
+    path.parent.mkdir(parents=True)
+    return path
+
+
+def count(machine, line, **environment):
+    shown = machine.output("--dry-run", *line.split(), env=environment)
+    return int(shown.partition("GPUWRAP_COUNT=")[2].split()[0])
+
+
+def test_config_is_weaker_than_all_but_the_default(machine, own, system_config):
+    system_config("gpus = 4")
+    assert count(machine, "docker run --gpus all img") == 4
+    own.write_text("gpus = 3")
+    assert count(machine, "docker run img") == 3
+    assert count(machine, "docker run --gpus 2 img") == 2
+    assert count(machine, "docker run img", GPUWRAP_GPUS="1") == 1
+    assert count(machine, "docker run img", XDG_CONFIG_HOME="/nowhere") == 4
+
+
+def test_a_configured_pool_never_widens_the_parents(machine, own):
+    own.write_text("pool = [2, 3]")
+    assert machine.output("exec", *SHOW) == uuid(2)
+    assert machine.output("exec", *SHOW, env={"CUDA_VISIBLE_DEVICES": "1"}) == uuid(1)
+    assert "allocated no GPU" in machine.refusal("exec", "true", env={"SLURM_JOB_ID": "7"})
+
+
+def test_a_file_as_people_save_it(machine, own):
+    text = "\ufeffCUDA-Version = 12.10\r\n compute_capability=['8.0'] # exact\r\nQuiet = true\r\n"
+    own.write_text(
+        text + 'pass_env = ["A_*", "B"]\r\ntimeout = " 10 Min "\r\nmodel = ""', newline=""
+    )
+    found = settings.gather([], machine.environment)
+    assert (found.cuda, found.capability) == ((12, 10), Capability(((8, 0),), exact=True))
+    assert (found.patterns, found.timeout, found.verbosity) == (("A_*", "B"), 600, -1)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"gpu = 2", "unknown key 'gpu' in FILE\nDid you mean gpus?"),
+        (b"[defaults]\nzzz = 1", "unknown key 'defaults.zzz' in FILE"),
+        (b"gpus = 'lots'", "gpus in FILE: 'lots' is not"),
+        (b"optional = 'maybe'", "optional in FILE: 'maybe' is neither"),
+        (b"timeout = 1979-05-27", "timeout in FILE is not a string"),
+        (b"timeout = 10m", "cannot read FILE: "),
+        (b"no-wait = true\nno_wait = false", "FILE sets 'no_wait' twice"),
+        (b"state_dir = '/mine'", "FILE cannot set state_dir"),
+        (b"[policy]\nmax_gpus_per_user = 99", "FILE cannot set policy.max_gpus_per_user"),
+        ("gpus = 2".encode("utf-16"), "FILE: it is not UTF-8"),
+        (b"gpus = " + b"[" * 9999, "cannot read FILE"),
+        (b"#" * 99999, "at most 64 KiB"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_bad_file_is_named_with_its_key(machine, own, content, message):
+    own.write_bytes(content)
+    assert message.replace("FILE", str(own)) in machine.refusal("exec", "true")
+
+
+def test_the_system_file_names_the_state_folder(machine, system_config):
+    system_config(f'\ufeffState-Dir="{machine.folder}/ours/ "\r\n')
+    machine.hold(env={"GPUWRAP_STATE_DIR": None})
+    assert list((machine.folder / "ours").glob("*.lease")) and not machine.state.exists()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "state_dir = /srv",
+        "state_dir = 3",
+        "statedir = '/srv'",
+        "max_gpus_per_user = 2",
+        "[policy]\nmax_gpus_per_user = 0",
+        "[policy]\nmax_reservation = 'long'",
+    ],
+)
+def test_a_bad_system_file_is_no_reason_to_go_on_without_it(machine, system_config, text):
+    system_config(text)
+    assert config.SYSTEM in machine.refusal("exec", "true", env={"GPUWRAP_STATE_DIR": None})
+
+
+def test_every_option_has_a_key(machine, own):
+    keys = [entry.key for entry in TABLE if entry.variable]
+    own.write_text("".join(f"{key} = ''\n" for key in keys))
+    assert len(keys) == len(TABLE) - 2  # All but --help and --version.
+    assert machine.output("exec", *SHOW) == uuid(0)

@@ -1,0 +1,208 @@
+"""Reservations, drains, `release` and the administrator's policy."""
+
+import json
+import time
+
+import pytest
+from rig.driver import card, uuid
+from rig.machine import SHOW
+from rig.processes import eventually, kill
+
+ALICE, BOB = 61001, 61002
+
+
+def reserve(machine, *options, **more):
+    return machine.output(*options, "reserve", "--for", "2h", **more).split()[-1]
+
+
+def edit_reservation(machine, **changes):
+    ((path, lease),) = [each for each in machine.leases().items() if each[1]["until"]]
+    path.write_text(json.dumps(lease | changes))
+
+
+def test_reserved_cards_serve_their_user_alone(machine, user):
+    reserve(machine, "--pool=1,3", "-n2", **user(ALICE))
+    assert machine.output("-n", "1-4", "exec", *SHOW, **user(BOB)) == f"{uuid(0)},{uuid(2)}"
+    first, second = (machine.hold(**user(ALICE)) for _ in range(2))
+    assert (first.granted, second.granted) == (uuid(1), uuid(3))
+    third = machine.queue(**user(ALICE))
+    second.finish()
+    assert third.line() == uuid(3)
+    assert "your reservation" in machine.refusal("-n3", "exec", "true", **user(ALICE))
+    assert machine.output("--pool=0", "exec", *SHOW, **user(ALICE)) == uuid(0)
+
+
+def test_a_reservations_id_lets_nobody_else_in(one_card, user):
+    key = reserve(one_card, **user(ALICE))
+    assert not one_card.is_free(env={"GPUWRAP_LEASE": key}, **user(BOB))
+
+
+def test_a_waiter_for_reserved_cards_holds_nothing_back(machine, user):
+    reserve(machine, **user(ALICE))
+    large = machine.start("-n4", "exec", *SHOW, **user(BOB))
+    assert f"reserved by uid {ALICE} (1h59m more)" in large.says("more)")
+    assert machine.is_free(**user(BOB))
+    machine.output("release", **user(ALICE))
+    assert large.line().count("GPU-") == 4
+
+
+def test_expiry_frees_idle_cards_and_never_takes_one_from_running_work(machine, user):
+    reserve(machine, "-n2", **user(ALICE))
+    job = machine.hold(**user(ALICE))
+    idle, busy = (machine.queue(f"--pool={index}", **user(BOB)) for index in (1, 0))
+    edit_reservation(machine, until=time.time_ns())
+    assert idle.line() == uuid(1)
+    assert not machine.is_free("--pool=0") and not busy.has_printed()
+    job.finish()
+    assert busy.line() == uuid(0)
+
+
+def test_a_reservation_outlasts_a_reboot(one_card, user):
+    reserve(one_card, **user(ALICE))
+    one_card.edit_lease(lambda lease: lease["caller"]["boot"].update(id="an earlier boot"))
+    assert not one_card.is_free(**user(BOB))
+    assert one_card.is_free(**user(ALICE))
+
+
+def test_reserving_waits_its_turn(one_card):
+    holder = one_card.hold()
+    one_card.refusal("reserve", "--for=1h", "--no-wait", status=75)
+    waiter = one_card.start("reserve", "--for=1h").queued()
+    holder.finish()
+    assert waiter.line().startswith("reserved GPU 0 until ")
+
+
+def test_a_second_call_moves_the_end(machine):
+    key = reserve(machine)
+    assert f"already have the reservation {key}" in machine.refusal("-n2", "reserve", "--for=1h")
+    machine.output("reserve", "--for", " 1 Day")
+    (lease,) = machine.leases().values()
+    assert round((lease["until"] - lease["since"]) / 3600e9) == 24
+
+
+def test_only_its_owner_or_root_releases_a_reservation(one_card, user):
+    key = reserve(one_card, **user(ALICE))
+    assert "no reservation" in one_card.refusal("release", **user(BOB))
+    assert "Only they or root" in one_card.refusal("release", key, **user(BOB))
+    assert one_card.output("--dry-run", "release", key) == f"would release {key}"
+    assert not one_card.is_free()
+    assert one_card.output("release", key[:6].upper()) == f"released {key}"
+    assert one_card.is_free()
+
+
+@pytest.mark.parametrize("trouble", ["another host", "damage"])
+def test_release_clears_a_lease_only_if_it_cannot_be_judged(one_card, trouble):
+    def move(lease):
+        lease["caller"]["boot"] = {"host": "node7", "id": "its boot"}
+        lease["caller"]["process"]["view"] = "its boot"
+
+    one_card.hold()
+    (record,) = one_card.leases()
+    assert "still running" in one_card.refusal("release", record.stem)
+    kill(one_card.keeper())
+    waiter = one_card.queue()
+    one_card.edit_lease(move) if trouble == "another host" else record.write_text("{")
+    one_card.output("release", record.stem)
+    assert waiter.line() == uuid(0)
+
+
+def test_a_drained_card_finishes_its_work_and_takes_no_more(machine):
+    holder = machine.hold()
+    said = machine.output("drain", "0", "--reason", "fan\x1b[2J")
+    assert said == "GPU 0 is drained; the work on it runs on"
+    holder.finish()
+    assert machine.output("-n", "all", "exec", *SHOW) == ",".join(map(uuid, (1, 2, 3)))
+    large = machine.start("-n4", "exec", *SHOW)
+    large.says("1 drained (fan\\x1b[2J)")
+    assert machine.is_free()
+    assert machine.output("resume", uuid(0)[:12]) == "GPU 0 is back in service"
+    assert large.line().count("GPU-") == 4
+    assert machine.output("resume", "0") == "GPU 0 was not drained"
+    eventually(machine.is_clean)
+
+
+def test_draining_lets_those_behind_a_waiter_go(machine):
+    machine.hold()
+    machine.queue("-n4")
+    small = machine.queue()
+    machine.output("drain", "3")
+    assert small.line() == uuid(1)
+
+
+def test_a_job_keeps_a_drained_card_for_its_children(one_card):
+    children = 'echo "$GPUWRAP_GRANTED"; read line; exec "$@"'
+    job = one_card.start("exec", "sh", "-c", children, "sh", *one_card.program, "exec", *SHOW)
+    job.line()
+    one_card.output("drain", "0")
+    job.stdin.close()
+    assert job.line() == uuid(0)
+
+
+def test_a_card_that_has_left_the_machine_can_be_resumed(machine):
+    machine.output("drain", "3")
+    machine.cards(1)
+    machine.output("resume", uuid(3))
+    assert machine.is_clean()
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("reserve", "needs --for"),
+        ("reserve --for soon", "is not a duration"),
+        ("reserve --for 0", "between a second and a year"),
+        ("reserve --for 999999d", "between a second and a year"),
+        ("reserve 2 --for 1h", "takes no arguments"),
+        ("-n0 reserve --for 1h", "nothing to reserve"),
+        ("-n9 reserve --for 1h", "asks for 9 GPUs"),
+        ("release", "no reservation"),
+        ("drain", "needs an argument"),
+        ("drain 9", "out of range"),
+        ("drain ,", "names no GPU"),
+        ("drain 1", "does not tell its UUID"),
+        ("drain 0 bad fan", "takes one argument"),
+        (f"drain 0 --reason {'x' * 501}", "longer than 500"),
+        ("resume x", "neither an index"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_bad_input_changes_nothing(machine, words, message):
+    machine.cards([card(0), card(1, error=15)] if words == "drain 1" else 4)
+    assert message in machine.refusal(*words.split())
+    assert machine.is_clean()
+
+
+def test_a_user_at_the_quota_waits_and_holds_nothing_back(machine, user, system_config):
+    system_config("[policy]\nmax_gpus_per_user = 2\n")
+    assert "one user may hold 2 GPUs" in machine.refusal("-n3", "exec", "true", **user(ALICE))
+    both = machine.hold("-n", "1-4", **user(ALICE))
+    assert both.granted.count("GPU-") == 2
+    third = machine.start("exec", *SHOW, **user(ALICE))
+    third.says("one user may hold 2 GPUs here")
+    assert machine.is_free("-n2", **user(BOB))
+    both.finish()
+    assert third.line() == uuid(0)
+
+
+def test_reservations_count_towards_the_quota_once(machine, user, system_config):
+    system_config("[policy]\nmax_gpus_per_user = 1\n")
+    reserve(machine, **user(ALICE))
+    assert not machine.is_free("--pool=2", **user(ALICE))
+    assert machine.is_free(**user(ALICE))
+
+
+def test_the_longest_reservation_counts_from_its_start(machine, system_config):
+    system_config('[policy]\nmax_reservation = "3h"\n')
+    assert "the longest is 3h00m" in machine.refusal("reserve", "--for=4h")
+    reserve(machine)
+    edit_reservation(machine, since=time.time_ns() - 7200 * 10**9)
+    assert "would last 4h00m in all" in machine.refusal("reserve", "--for=2h")
+
+
+@pytest.mark.parametrize("drainer", [str(ALICE), f"@{ALICE}"])
+def test_who_may_drain(machine, user, system_config, drainer):
+    system_config(f'[policy]\ndrainers = ["{drainer}"]\n')
+    machine.output("drain", "0", **user(ALICE))
+    for verb in "drain", "resume":
+        assert f"only root, {drainer} may" in machine.refusal(verb, "0", **user(BOB))
+    machine.output("resume", "0")
