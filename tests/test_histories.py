@@ -200,6 +200,12 @@ def test_a_stream_of_small_requests_starves_no_large_one(large, small, tasks):
     assert exits_before(history, job, stream=need(small)) <= 5
 
 
+def test_a_stream_of_newcomers_does_not_hold_up_a_users_second_job():
+    history = busy("all", 1)
+    _, second = (history.arrive(need("all"), user=1) for _ in range(2))
+    assert exits_before(history, second, stream=need("all")) == 3
+
+
 def test_users_with_long_queues_alternate():
     history = busy("all", 10)
     for user in [1] * 9 + [2] * 9:
