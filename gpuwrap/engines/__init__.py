@@ -4,4 +4,9 @@ An engine's module has `prepare(run)`, which adjusts the engine's command for `g
 """
 
 # A program's name, then its module in this package.
-ENGINES: dict[str, str] = {}
+ENGINES = {
+    "cwl-runner": "cwltool",
+    "cwltool": "cwltool",
+    "nextflow": "nextflow",
+    "snakemake": "snakemake",
+}

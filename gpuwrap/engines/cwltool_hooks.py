@@ -1,0 +1,218 @@
+"""cwltool, with each step's CUDARequirement handed to gpuwrap's shims.
+
+    python cwltool_hooks.py CWLTOOL ARGS...
+
+This runs in cwltool's interpreter, which may be as old as Python 3.8 and has no gpuwrap.
+"""
+
+# mypy: disable-error-code="import-not-found, misc"
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+SETTINGS = json.loads(Path(sys.argv.pop(0)).with_suffix(".json").read_text())
+POOL_SIZE, HOST_SHIM = SETTINGS["pool_size"], SETTINGS["host_shim"]
+
+try:
+    from cwltool import main, process, utils
+    from cwltool.argparser import arg_parser
+    from cwltool.command_line_tool import CommandLineTool
+    from cwltool.context import LoadingContext
+    from cwltool.errors import WorkflowException
+    from cwltool.executors import MultithreadedJobExecutor, SingleJobExecutor
+    from cwltool.job import ContainerCommandLineJob
+    from cwltool.workflow import default_make_tool
+    from schema_salad.utils import yaml_no_ts
+except ImportError as error:
+    fault = f"gpuwrap: cannot use the hooks of {sys.argv[0]}: {error}"
+    print(fault, *SETTINGS["without_hooks"], sep="\n", file=sys.stderr, flush=True)
+    os.execv(sys.argv[0], sys.argv)
+
+CUDA = "http://commonwl.org/cwltool#CUDARequirement"
+OLDER_NAMES = {
+    "cudaComputeCapability": "cudaComputeCapabilityMin",
+    "cudaDeviceCountMin": "deviceCountMin",
+    "cudaDeviceCountMax": "deviceCountMax",
+}
+
+
+class Tool(CommandLineTool):
+    """Hides the requirement from cwltool, which would judge it against the whole machine."""
+
+    def get_requirement(self, feature: str) -> Any:
+        return (None, None) if feature == CUDA else super().get_requirement(feature)
+
+    def evalResources(self, builder: Any, runtimeContext: Any) -> Any:
+        resources = super().evalResources(builder, runtimeContext)
+        if request := self.request(builder):
+            count = min(int(request["GPUWRAP_GPUS"].partition("-")[0]), POOL_SIZE)
+            # The parallel executor adds up the second key, and subtracts the first.
+            resources.update(cudaDeviceCount=count, cudaDevices=count)
+        return resources
+
+    def make_job_runner(self, runtimeContext: Any) -> Any:
+        runner = super().make_job_runner(runtimeContext)
+        step = ContainerStep if issubclass(runner, ContainerCommandLineJob) else HostStep
+        return type(runner.__name__, (step, runner), {"request_of": self.request})
+
+    def request(self, builder: Any) -> dict[str, str]:
+        """The variables that ask a shim for the GPUs of one job."""
+        cuda, _ = super().get_requirement(CUDA)
+        if not cuda:
+            return {}
+        variables = _criteria(cuda)
+        least, most = _counts(cuda, builder)
+        if most == 0:
+            return {"GPUWRAP_GPUS": "0"}
+        if least == 0:
+            least, variables["GPUWRAP_OPTIONAL"] = 1, "1"
+        if least < most and re.search(r"runtime\W+cudaDeviceCount", json.dumps(self.tool)):
+            # The command is written before the GPUs are granted, so it cannot be given a range.
+            least = most = max(least, min(most, _fitting(**variables)))
+        return {**variables, "GPUWRAP_GPUS": f"{least}-{most}" if least < most else str(least)}
+
+
+class Step:
+    builder: Any
+    name: str
+    request_of: Any
+
+    def take_request(self) -> dict[str, str]:
+        builder = self.builder
+        builder.requirements = [each for each in builder.requirements if each["class"] != CUDA]
+        builder.hints = [each for each in builder.hints if each["class"] != CUDA]
+        request = self.request_of(builder)
+        return {**request, "GPUWRAP_TASK": self.name} if request else {}
+
+
+class ContainerStep(Step):
+    def run(self, *arguments: Any, **options: Any) -> None:
+        self.variables = self.take_request()
+        super().run(*arguments, **options)
+
+    def create_runtime(self, env: dict[str, str], *arguments: Any) -> Any:
+        env.update(self.variables)
+        return super().create_runtime(env, *arguments)
+
+
+class HostStep(Step):
+    command_line: list[str]
+    environment: dict[str, str]
+
+    def run(self, *arguments: Any, **options: Any) -> None:
+        if variables := self.take_request():
+            self.command_line = [HOST_SHIM, *self.command_line]
+        # cwltool drops the caller's list, and CUDA takes no list to mean every card.
+        self.environment.update(variables or {"CUDA_VISIBLE_DEVICES": ""})
+        super().run(*arguments, **options)
+
+
+def _field(cuda: Any, name: str) -> Any:
+    value = cuda.get(name)
+    return cuda.get(OLDER_NAMES.get(name)) if value is None else value
+
+
+def _criteria(cuda: Any) -> dict[str, str]:
+    capability = _field(cuda, "cudaComputeCapability")
+    if isinstance(capability, list):
+        # The last comma keeps a list of one from being read as a minimum.
+        capability = "".join(f"{each}," for each in capability)
+    given = {
+        "GPUWRAP_COMPUTE_CAPABILITY": capability,
+        "GPUWRAP_CUDA_VERSION": _field(cuda, "cudaVersionMin"),
+    }
+    return {name: str(value) for name, value in given.items() if value}
+
+
+def _counts(cuda: Any, builder: Any) -> tuple[int, int]:
+    counts = []
+    for name in "cudaDeviceCountMin", "cudaDeviceCountMax":
+        value = builder.do_eval(_field(cuda, name))
+        if value is None:
+            continue
+        if not (found := re.fullmatch(r"\s*([0-9]{1,9})(\.0*)?\s*", str(value))):
+            raise WorkflowException(f"gpuwrap: {name} is {value!r}; give a whole number of GPUs")
+        counts.append(int(found[1]))
+    least, most = (counts[0], counts[-1]) if counts else (1, 1)
+    if least > most:
+        raise WorkflowException(
+            f"gpuwrap: cudaDeviceCountMin is {least}, which is above cudaDeviceCountMax, {most}"
+        )
+    return least, most
+
+
+@functools.lru_cache
+def _fitting(**criteria: str) -> int:
+    """How many cards of the pool could ever serve. A refusal is left for the launch to report."""
+    request = {"GPUWRAP_TASK": "count", "GPUWRAP_GPUS": "all", "GPUWRAP_DRY_RUN": "1"}
+    environment = {**os.environ, **criteria, **request}
+    trial = subprocess.run([HOST_SHIM, "true"], env=environment, capture_output=True, check=False)
+    found = re.search(rb"\bGPUWRAP_COUNT=([0-9]+)", trial.stdout)
+    return int(found[1]) if found else 0
+
+
+def make_tool(description: Any, context: Any) -> Any:
+    if isinstance(description, dict) and description.get("class") == "CommandLineTool":
+        return Tool(description, context)
+    return default_make_tool(description, context)
+
+
+def set_up_schemas(options: Any) -> None:
+    main.setup_schema(options, None)
+    for version, (name, text) in list(process.custom_schemas.items()):
+        process.use_custom_schema(version, name, _with_older_names(text))
+
+
+@functools.lru_cache
+def _with_older_names(text: str) -> str:
+    schema = yaml_no_ts().load(text)
+    for record in schema["$graph"]:
+        fields = record["fields"] if record.get("name") == "CUDARequirement" else {}
+        for name in OLDER_NAMES.keys() & fields.keys():
+            types = fields[name]["type"]
+            fields[name]["type"] = types if "null" in types else ["null", *types]
+            fields[OLDER_NAMES[name]] = fields[name]
+    return json.dumps(schema)
+
+
+def execute(options: Any, tool: Any, job_order: Any, context: Any, **more: Any) -> Any:
+    if not options.parallel:
+        executor = SingleJobExecutor()
+    else:
+        limit = getattr(options, "parallel_max", 0)
+        executor = MultithreadedJobExecutor(limit) if limit else MultithreadedJobExecutor()
+        executor.max_cuda = POOL_SIZE
+        context.select_resources = executor.select_resources
+    signal.signal(signal.SIGTERM, functools.partial(_cancel, signal.getsignal(signal.SIGTERM)))
+    return executor(tool, job_order, context, **more)
+
+
+def _cancel(handler: Any, *arguments: Any) -> None:
+    """cwltool gives each job ten silent seconds to end, in which one that waits could start."""
+    for job in reversed(list(utils.processes_to_kill)):
+        job.terminate()
+    handler(*arguments)
+
+
+def run() -> int:
+    words = [*os.environ.get("CWLTOOL_OPTIONS", "").split(), *sys.argv[1:]]
+    options = arg_parser().parse_args(words)
+    context = LoadingContext({**vars(options), "construct_tool_object": make_tool})
+    status: int = main.run(
+        loadingContext=context,
+        executor=functools.partial(execute, options),
+        custom_schema_callback=functools.partial(set_up_schemas, options),
+    )
+    return status
+
+
+sys.exit(run())
