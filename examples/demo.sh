@@ -13,12 +13,12 @@ if [ -z "${GPUWRAP:-}" ]; then
 fi
 
 # Two real GPUs from the caller's pool if there are any. With no driver, any names will do.
-if found=$("$GPUWRAP" -n all --dry-run exec true 2>&1); then
-    GPUWRAP_POOL=$(echo "$found" | sed -n 's/.*GPUWRAP_GRANTED=\([^ ]*\).*/\1/p' | cut -d, -f1,2)
-    echo "Using real GPUs: $GPUWRAP_POOL"
-elif "$GPUWRAP" -n 2 --pool stand-in-a,stand-in-b --dry-run exec true >/dev/null 2>&1; then
+if "$GPUWRAP" -n 2 --pool stand-in-a,stand-in-b --dry-run exec true >/dev/null 2>&1; then
     GPUWRAP_POOL=stand-in-a,stand-in-b
     echo "This machine has no GPU driver. Using two stand-ins: $GPUWRAP_POOL"
+elif found=$("$GPUWRAP" -n all --dry-run exec true 2>&1); then
+    GPUWRAP_POOL=$(echo "$found" | sed -n 's/.*GPUWRAP_GRANTED=\([^ ]*\).*/\1/p' | cut -d, -f1,2)
+    echo "Using real GPUs: $GPUWRAP_POOL"
 else
     echo "$found" >&2
     exit 1

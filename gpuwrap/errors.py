@@ -7,7 +7,7 @@ class Refusal(Exception):
     status = 125
 
     def __init__(self, fault: str, *details: str) -> None:
-        super().__init__(fault)
+        super().__init__("\n".join([fault, *details]))
         self.lines = (fault, *details)
 
 

@@ -69,5 +69,5 @@ def test_the_demo_falls_back_on_stand_ins_and_the_host(driverless):
     tools.mkdir()
     for name in "cut", "date", "sed", "sh", "sleep", "timeout", "true":
         os.symlink(shutil.which(name), tools / name)
-    said = demo(driverless, PATH=tools)
+    said = demo(driverless, PATH=tools, CUDA_VISIBLE_DEVICES="0,1")
     assert "Using two stand-ins" in said and "Running on the host" in said

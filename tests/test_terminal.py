@@ -132,3 +132,23 @@ def test_a_container_that_outlives_its_terminal_keeps_its_card(one_card, engine,
     assert not one_card.is_free()
     engine("stop", "-t", "0", "job")
     eventually(one_card.is_clean)
+
+
+def test_a_waiter_keeps_one_live_line_and_clears_it(one_card, terminal):
+    holder, ahead = one_card.hold(), one_card.queue()
+    terminal.resize(31, 70)
+    terminal.type("export TERM=xterm\n")
+    terminal.gpuwrap("exec", "printf", "%s%s", "r", "an")
+    terminal.expect("gpuwrap: waiting for 1 GPU (place 2, 0s): held by ")
+    ahead.kill()
+    shown = terminal.expect("(place 1, 1s)")
+    assert "\n" not in shown and max(map(len, shown.split("\r\x1b[K"))) < 70
+    holder.finish()
+    assert terminal.expect("ran").endswith("\r\x1b[Kran")
+
+
+def test_a_waiter_in_the_background_writes_a_plain_line(one_card, terminal):
+    one_card.hold()
+    terminal.type(f"TERM=xterm {GPUWRAP} exec true &\n")
+    terminal.expect("gpuwrap: waiting for 1 GPU: held by")
+    assert "\x1b" not in terminal.expect("\n")

@@ -11,7 +11,7 @@ from gpuwrap.devices.pool import Pool
 from gpuwrap.errors import Refusal
 from gpuwrap.ledger import folder
 from gpuwrap.runtimes import RUNTIMES
-from gpuwrap.system import handover
+from gpuwrap.system import children, handover
 
 HOST = "exec"
 """In place of a runtime's name, for a shim that runs its arguments on the host."""
@@ -91,15 +91,13 @@ def write(program: str, path: str, cargo: dict[str, str], environment: dict[str,
 
 def _script(program: str, cargo: dict[str, str], environment: dict[str, str]) -> str:
     package = os.path.dirname(os.path.abspath(gpuwrap.__file__))
-    # The first entry is only the folder that this process was started from.
-    imports = [*sys.path[0 if sys.flags.safe_path else 1 :], os.path.dirname(package)]
     words = {
         "python": sys.executable,
         "entry": os.path.join(package, "cli", "shimmed.py"),
         "gone": f"gpuwrap: this shim's gpuwrap is no longer at {package}, run by {sys.executable}",
         "libraries": environment.get("LD_LIBRARY_PATH", ""),
         "start": _START,
-        "imports": ":".join(dict.fromkeys(map(os.path.abspath, imports))),
+        "imports": ":".join(children.import_path()),
         "program": program,
     }
     return _SCRIPT.format(

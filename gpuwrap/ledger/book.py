@@ -112,6 +112,13 @@ class Ledger:
         """Have the next sweep remove a lease, or the one of an id, that was judged unlocked."""
         self._known_ended.add(lease if isinstance(lease, str) else lease.caller.id)
 
+    def find(self, key: str) -> Lease | None:
+        """The record of a lease, ended or not, if it can be read."""
+        with suppress(OSError, ValueError):
+            data, status = self.folder.read(f"{key}.lease")
+            return records.decode_lease(data, key, status.st_uid)
+        return None
+
     def has(self, record: Lease | Waiter) -> bool:
         return self.folder.status(record_name(record)) is not None
 
@@ -236,11 +243,8 @@ def peek(path: str, *, queue: bool = True) -> Page:
     """Read the ledger at `path`, if there is one, and change nothing."""
     if not os.path.lexists(path):
         return Page.blank()
-    folder = Folder(path, create=False)
-    try:
+    with Folder(path, create=False) as folder:
         return Ledger(folder).read(queue=queue)
-    finally:
-        os.close(folder.descriptor)
 
 
 def entry(waiter: Waiter) -> queue.Entry:

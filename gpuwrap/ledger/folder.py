@@ -41,6 +41,12 @@ class Folder:
         with self.explained():
             self.descriptor = self._open(create)
 
+    def __enter__(self) -> "Folder":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self.descriptor)
+
     @contextmanager
     def explained(self) -> Iterator[None]:
         """Turn any failure of the file system into a refusal."""

@@ -7,11 +7,10 @@ yet and gets no signal, so it hangs a bell under its container's name and watche
 import os
 import time
 from collections.abc import Iterable
-from contextlib import suppress
 
 from gpuwrap.console import Console, quoted
 from gpuwrap.errors import Cancelled
-from gpuwrap.ledger import bell, records
+from gpuwrap.ledger import bell
 from gpuwrap.ledger.book import Ledger
 from gpuwrap.ledger.folder import Folder
 from gpuwrap.system.processes import Process
@@ -85,11 +84,10 @@ def cancel(path: str, names: list[str]) -> set[str]:
 
 def _is_starting(folder: Folder, key: str) -> bool:
     """Whether the lease has a client, but as yet no container for the runtime to stop."""
-    with suppress(OSError, ValueError):
-        lease = records.decode_lease(folder.read(f"{key}.lease")[0], key, os.geteuid())
-        unseen = lease.container is not None and lease.container.process is None
-        return unseen and lease.caller.process.life().alive
-    return False
+    lease = Ledger(folder).find(key)
+    if not lease or not lease.container or lease.container.process:
+        return False
+    return lease.caller.process.life().alive
 
 
 def _suffix(name: str) -> str:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from collections.abc import Callable, Collection
 from contextlib import suppress
 
@@ -35,6 +36,14 @@ def detach(work: Callable[[], None], keep: Collection[int]) -> None:
             work()
 
     reap(fork(orphan, keep))
+
+
+def import_path() -> list[str]:
+    """What another Python needs to import this gpuwrap and its libraries."""
+    home = os.path.join(os.path.dirname(__file__), "..", "..")
+    # The first entry is only the folder that this process was started from.
+    folders = [*sys.path[0 if sys.flags.safe_path else 1 :], home]
+    return list(dict.fromkeys(map(os.path.abspath, folders)))
 
 
 def reap(pid: int) -> None:

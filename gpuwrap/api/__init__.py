@@ -1,0 +1,174 @@
+"""The Python API: `with gpuwrap.lease(gpus=2) as grant`.
+
+Finding cards takes a fork, which is not safe beside threads. So a fresh process, the agent, queues
+on the program's behalf and then serves as the lease's keeper.
+"""
+
+import os
+import pickle
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from gpuwrap.claim import new_caller
+from gpuwrap.containers import docker, model
+from gpuwrap.devices.model import NVIDIA
+from gpuwrap.errors import Refusal
+from gpuwrap.ledger import folder
+from gpuwrap.ledger.book import Ledger
+from gpuwrap.request import WHOLE
+from gpuwrap.runtimes import grant as grants
+from gpuwrap.system import children
+from gpuwrap.system.processes import Process
+
+if TYPE_CHECKING:
+    from docker.types import DeviceRequest
+
+_START = "import sys; sys.path[:] = sys.argv[1:]; from gpuwrap.api.agent import main; main()"
+
+
+class Card(NamedTuple):
+    uuid: str
+    label: str
+    """What `gpuwrap status` calls it: usually nvidia-smi's index."""
+    model: str
+    memory: int | None
+    """In bytes, if the driver says."""
+
+
+class Grant:
+    """The cards of a lease, and the ways to hand them on."""
+
+    def __init__(self, grant: grants.Grant, state: str, variables: dict[str, str]) -> None:
+        self._grant = grant
+        self._state = state
+        self._variables = variables
+        self.id = grant.lease
+        self.cards = tuple(Card(c.uuid, c.label, c.model, c.memory) for c in grant.cards)
+        self.share = grant.share / WHOLE
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """The variables to add for a program on the host."""
+        return self._grant.masking(same_view=True) | self._grant.variables()
+
+    @property
+    def container_environment(self) -> dict[str, str]:
+        """The variables for a container that has `device_request`."""
+        toolkit = {grants.NVIDIA_LIST: self._grant.uuids}
+        return self._grant.attached() | toolkit | self._grant.variables()
+
+    @property
+    def device_request(self) -> "DeviceRequest":
+        from docker.types import DeviceRequest
+
+        if self._grant.vendor != NVIDIA:
+            raise Refusal("a DeviceRequest attaches only NVIDIA's GPUs", "Run `gpuwrap docker`.")
+        return DeviceRequest(device_ids=[card.uuid for card in self.cards], capabilities=[["gpu"]])
+
+    @property
+    def labels(self) -> dict[str, str]:
+        """A container with these keeps the cards while it lives, even past the `with` block."""
+        return {model.LABEL: self._followed}
+
+    @cached_property
+    def _followed(self) -> str:
+        # As `docker.from_env()` finds its daemon.
+        socket = docker.find_socket([], self._variables | {"DOCKER_CONTEXT": "default"})
+        if docker.is_down(socket) or not os.access(socket, os.W_OK):
+            raise Refusal(f"cannot reach a Docker daemon at {socket}", "Set DOCKER_HOST.")
+        if not _amend(self._state, self.id, container=model.Container("docker", socket)):
+            raise Refusal("the lease has ended", "Start containers inside the `with` block.")
+        return self.id
+
+
+@contextmanager
+def lease(
+    gpus: int | float | str | None = None,
+    *,
+    model: str | Sequence[str] | None = None,
+    memory: str | None = None,
+    compute_capability: str | None = None,
+    cuda_version: str | None = None,
+    pool: str | Sequence[int | str] | None = None,
+    timeout: float | str | None = None,
+    quiet: bool | None = None,
+    name: str = "",
+) -> Iterator[Grant]:
+    """Wait for GPUs, and hold them until the block ends. The arguments are the command's options.
+
+    Raises `OutOfTime` after `timeout`, and `Refusal` for a request that is bad or cannot be met.
+    """
+    options = {
+        "gpus": gpus,
+        "model": model,
+        "memory": memory,
+        "compute-capability": compute_capability,
+        "cuda-version": cuda_version,
+        "pool": pool,
+        "timeout": timeout,
+        "quiet": quiet,
+    }
+    words = [f"--{key}={_text(value)}" for key, value in options.items() if value is not None]
+    caller = new_caller(os.path.basename(sys.argv[0]).lstrip("-") or "python", name)
+    variables = dict(os.environ)
+    state = folder.locate(variables)
+
+    # Its own session keeps the program's Ctrl-C from it.
+    agent = subprocess.Popen(
+        [sys.executable, "-I", "-S", "-c", _START, *children.import_path()],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env=variables,
+        bufsize=0,
+        start_new_session=True,
+    )
+    assert agent.stdin and agent.stdout
+    try:
+        pickle.dump((caller, words), agent.stdin)
+        yield Grant(_answer(agent.stdout.read()), state, variables)
+    finally:
+        if os.getpid() == caller.process.pid:  # A forked child leaves the lease to its parent.
+            try:
+                # The lease then ends with the agent, even if that has been killed.
+                heir = Process.find(agent.pid) or Process(agent.pid, 0, caller.process.view)
+                _amend(state, caller.id, caller=caller._replace(process=heir))
+            finally:
+                with suppress(BrokenPipeError):
+                    agent.stdin.write(b"!")  # Closing is not enough: a child may have a copy.
+                agent.stdin.close()
+                agent.stdout.close()
+                agent.wait()
+
+
+def _text(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:.15f}"  # Python's own form may have an exponent.
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        return ",".join(map(str, value))
+    return str(value)
+
+
+def _answer(message: bytes) -> grants.Grant:
+    if not message:
+        raise Refusal("gpuwrap's own process ended while it waited for the GPUs")
+    answer = pickle.loads(message)
+    if isinstance(answer, grants.Grant):
+        return answer
+    kind, lines = answer
+    raise kind(*lines)
+
+
+def _amend(state: str, key: str, **changes: Any) -> bool:
+    """Change a lease's record, if it still has one."""
+    if not os.path.exists(os.path.join(state, f"{key}.lease")):
+        return False
+    with folder.Folder(state, create=False) as place:
+        ledger = Ledger(place)
+        with ledger.locked():
+            if found := ledger.find(key):
+                ledger.rewrite(found._replace(**changes))
+    return found is not None
