@@ -30,7 +30,7 @@ def _dispatch(arguments: list[str], environment: dict[str, str]) -> None:
     if flags.values(given, "help"):
         from gpuwrap.cli import usage
 
-        console.report(usage.text())
+        console.report(usage.text(call.verb if call else None))
     elif flags.values(given, "version"):
         console.report(f"gpuwrap {__version__}")
     elif call:

@@ -98,7 +98,7 @@ def strongest(mentions: list[Mention]) -> dict[str, Mention]:
         if entry.setting == "patterns" and old:
             counting[entry.name] = Mention(entry, f"{old.text},{text}", f"{old.origin}, {origin}")
             continue
-        if entry.value or _is_true(text, origin):  # It replaces its opposite too.
+        if entry.value or is_true(text, origin):  # It replaces its opposite too.
             counting = {k: m for k, m in counting.items() if m.entry.setting != entry.setting}
         counting[entry.name] = Mention(entry, text, origin)
     return counting
@@ -131,7 +131,7 @@ def _apply(mentions: list[Mention], found: dict[str, Any]) -> None:
             found["patterns"] = found.get("patterns", ()) + whitelist.parse(text, origin)
         elif entry.value:
             found[entry.setting] = _PARSERS[entry.setting](text, origin)
-        elif _is_true(text, origin):
+        elif is_true(text, origin):
             found[entry.setting] = entry.means
         elif found.get(entry.setting) == entry.means:
             del found[entry.setting]
@@ -156,7 +156,7 @@ def _variables(variables: Mapping[str, str], prefix: str) -> Iterator[Mention]:
             yield Mention(entry, text, prefix + entry.variable)
 
 
-def _is_true(text: str, origin: str) -> bool:
+def is_true(text: str, origin: str) -> bool:
     if (truth := _TRUTH.get(text.strip().lower())) is None:
         raise Refusal(f"{origin}: {quoted(text)} is neither true nor false", "Give 1 or 0.")
     return truth

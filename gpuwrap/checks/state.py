@@ -1,0 +1,149 @@
+"""The state folder: can this user write to it, can the others, and do all see the same one?"""
+
+import grp
+import os
+import re
+import shlex
+import stat
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from gpuwrap import config
+from gpuwrap.checks.finding import Finding, error, ok, refused, warning
+from gpuwrap.ledger import recovery
+from gpuwrap.ledger.book import Ledger
+from gpuwrap.ledger.folder import LOCK, Folder, new_id
+from gpuwrap.ledger.liveness import State
+from gpuwrap.reports import snapshot
+from gpuwrap.system import processes
+
+_NETWORK = re.compile(
+    r"nfs4?|cifs|smb3|afs|9p|beegfs|ceph|gpfs|lustre|panfs|wekafs|virtiofs"
+    r"|fuse\.(ceph-fuse|glusterfs|rclone|s3fs|sshfs)"
+)
+_MOVE = f"Set state_dir in {config.SYSTEM} to a folder on a local disk that every job can see."
+
+
+class Place(NamedTuple):
+    """Where a path leads in one process's view of the mounts."""
+
+    device: str
+    path: str
+    """From the top of its file system."""
+    kind: str
+
+
+def folder(path: str, environment: dict[str, str]) -> Iterator[Finding]:
+    with snapshot.opened(path) as ledger:
+        if ledger:
+            yield from _in_use(ledger, environment)
+        else:
+            yield _unmade(path)
+    yield from _mount(os.path.realpath(path))
+
+
+def place(path: str, mountinfo: str) -> Place | None:
+    """A mount hides the earlier ones at and below its own point, so the last that fits counts."""
+    found = None
+    for line in mountinfo.splitlines():
+        fields, _, rest = line.partition(" - ")
+        device, root, point = map(_unescape, fields.split(" ")[2:5])
+        # The root can be listed after what was mounted in it before a pivot, and hides nothing.
+        if os.path.commonpath([point, path]) == point and not (found and point == "/"):
+            inside = os.path.normpath(os.path.join(root, os.path.relpath(path, point)))
+            found = Place(device, inside, rest.partition(" ")[0])
+    return found
+
+
+def _unmade(path: str) -> Finding:
+    parent = os.path.dirname(path)
+    while not os.path.lexists(parent):
+        parent = os.path.dirname(parent)
+    if os.path.isdir(parent) and os.access(parent, os.W_OK | os.X_OK):
+        return ok(f"{path} will be made by the first launch")
+    return error(
+        f"{path} does not exist, and you cannot make it in {parent}",
+        f"As root: install -d -m 777 {shlex.quote(path)}",
+    )
+
+
+def _in_use(ledger: Ledger, environment: dict[str, str]) -> Iterator[Finding]:
+    path = ledger.folder.path
+    yield from _sharing(ledger.folder)
+    with ledger.locked(deadline=0), ledger.folder.explained():
+        trial = f"{new_id()}.draft"  # If it is left behind, the next sweep removes it.
+        ledger.folder.write(trial, b"\n")
+        ledger.folder.remove(trial)
+    yield ok(f"{path} can be locked and written to")
+
+    page = ledger.read()
+    for damage in page.damage:
+        yield refused(damage, "Delete the file.")
+    for lease, verdict, _ in recovery.investigate(ledger, page.holdings, environment):
+        if verdict.state is State.UNSURE:
+            yield warning(
+                f"lease {lease.caller.id} stays held because {verdict.why}",
+                f"If its work is over: gpuwrap release {lease.caller.id}",
+            )
+
+
+def _sharing(shared: Folder) -> Iterator[Finding]:
+    status, path = os.fstat(shared.descriptor), shlex.quote(shared.path)
+    mode = status.st_mode
+    for_all, for_group = mode & 0o007 == 0o007, mode & 0o070 == 0o070
+    if not for_all and not for_group:
+        yield warning(
+            f"only {processes.user_name(status.st_uid)} can write to {shared.path},"
+            " so other users' launches fail",
+            f"chmod 777 {path}, or give it to a group with mode 2770.",
+        )
+    elif not for_all:
+        yield ok(f"{shared.path} is for the group {_group(status.st_gid)}")
+    if mode & stat.S_ISVTX:
+        yield warning(
+            f"{shared.path} is sticky, so nobody can clear what another user's killed job left",
+            f"chmod -t {path}",
+        )
+    if (lock := shared.status(LOCK)) and (for_all or for_group):
+        by_group = not for_all and lock.st_gid == status.st_gid and lock.st_mode & 0o060 == 0o060
+        if lock.st_mode & 0o006 != 0o006 and not by_group:
+            yield warning("not every user can open the lock", f"chmod 666 {path}/{LOCK}")
+
+
+def _mount(path: str) -> Iterator[Finding]:
+    ours, theirs = (place(path, os.fsdecode(processes.read(p, "mountinfo"))) for p in ("self", 1))
+    if not ours:
+        return
+    if _NETWORK.fullmatch(ours.kind):
+        yield warning(
+            f"{path} is on a network file system ({ours.kind}), whose locks and caches gpuwrap"
+            " cannot rely on",
+            _MOVE,
+        )
+    elif (theirs and theirs != ours) or "/systemd-private-" in ours.path:
+        yield warning(
+            f"{path} is private to this job or service, so others may be given the same GPUs", _MOVE
+        )
+    elif ours.kind == "overlay":
+        yield warning(
+            f"{path} is in a container's own file system, so callers outside it may be given the"
+            " same GPUs",
+            "Mount the host's state folder there, and share its PID namespace.",
+        )
+    elif ours.kind in ("tmpfs", "ramfs"):
+        yield warning(
+            f"{path} is in memory, so a reboot loses the history, drains, reservations and the"
+            " leases of containers that restart",
+            _MOVE,
+        )
+
+
+def _group(gid: int) -> str:
+    with suppress(KeyError):
+        return grp.getgrgid(gid).gr_name
+    return str(gid)
+
+
+def _unescape(field: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda found: chr(int(found[1], 8)), field)

@@ -1,0 +1,56 @@
+"""`gpuwrap doctor`: would a launch work here, and if not, what would mend it?"""
+
+import json
+
+from gpuwrap import console
+from gpuwrap.checks import runtimes
+from gpuwrap.checks.examination import Examination
+from gpuwrap.cli import formats, settings
+from gpuwrap.cli.commands import Call
+from gpuwrap.console import quoted
+from gpuwrap.errors import Refusal
+
+JSON_VERSION = 1
+
+
+def run(call: Call) -> None:
+    form = formats.chosen(call, "json")
+    runtime = "".join(call.operands).strip().lower()
+    if call.operands and runtime not in runtimes.NAMES:
+        raise Refusal(
+            f"{quoted(call.operands[0])} is not a runtime",
+            f"There are {', '.join(runtimes.NAMES)}.",
+        )
+
+    examination, chosen, effective = Examination(), None, []
+    with examination.step("settings", "Correct it, or remove it."):
+        effective = settings.effective(call.given, call.environment)
+        chosen = settings.gather(call.given, call.environment)
+    if chosen:
+        examination.run(chosen, runtime)
+
+    if form:
+        console.report(_as_json(examination, effective))
+    else:
+        from gpuwrap.reports import doctor_screen
+
+        doctor_screen.draw(examination, effective).show()
+    if not examination.passed:
+        raise SystemExit(1)
+
+
+def _as_json(examination: Examination, effective: list[tuple[str, str, str]]) -> str:
+    document = {
+        "version": JSON_VERSION,
+        "ok": examination.passed,
+        "findings": [
+            {"check": check, "level": level, "text": text, "remedy": remedy or None}
+            for check, findings in examination.findings.items()
+            for level, text, remedy in findings
+        ],
+        "settings": [
+            {"name": name, "value": value or None, "origin": origin}
+            for name, value, origin in effective
+        ],
+    }
+    return json.dumps(document, indent=2)

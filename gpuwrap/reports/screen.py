@@ -1,0 +1,88 @@
+"""Draw on a terminal, or write the same lines plainly where there is none."""
+
+import os
+import shutil
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from rich.console import Console, RenderableType
+from rich.padding import Padding
+from rich.segment import Segment, Segments
+from rich.table import Table
+from rich.text import Text
+
+from gpuwrap import console
+
+Line = list[Segment]
+
+_NARROWEST = 40
+_LONGEST_TEXT = 2000
+
+
+class Column(NamedTuple):
+    title: str
+    right: bool = False
+    gives_way: bool = False
+    """Whether its cells may be cut short. The widest such column is cut first."""
+
+
+def text(words: str, style: str = "") -> Text:
+    """The only way onto a screen, so that nobody's words act as markup or escape sequences."""
+    cut = words if len(words) <= _LONGEST_TEXT else words[:_LONGEST_TEXT] + "..."
+    return Text(console.printable(cut), style)
+
+
+class Screen:
+    """Lines, laid out as they are added."""
+
+    def __init__(self) -> None:
+        self.width = max(shutil.get_terminal_size().columns, _NARROWEST)
+        self.lines: list[Line] = []
+        # Left to itself, rich would keep bold and dim under NO_COLOR.
+        colours = None if os.environ.get("NO_COLOR") else "auto"
+        self.terminal = Console(width=self.width, color_system=colours)  # type: ignore[arg-type]
+        self.draws = self.terminal.is_terminal and self.terminal.encoding.startswith("utf")
+        """Whether to use characters beyond ASCII."""
+
+    def layout(self, what: RenderableType, indent: int = 0) -> list[Line]:
+        padded = Padding(what, (0, 0, 0, indent), expand=False)
+        return self.terminal.render_lines(padded, self.terminal.options, pad=False)
+
+    def say(self, words: str | Text, style: str = "", indent: int = 0) -> None:
+        self.lines += self.layout(text(words, style) if isinstance(words, str) else words, indent)
+
+    def gap(self) -> None:
+        if self.lines and self.lines[-1]:
+            self.lines.append([])
+
+    def rows(self, columns: list[Column], rows: Iterable[list[Text]], spare: int = 0) -> list[Line]:
+        """A heading, then one line a row. Columns without content are left out."""
+        listed = [row + [Text()] * (len(columns) - len(row)) for row in rows]
+        used = [at for at in range(len(columns)) if any(row[at] for row in listed)]
+        widths = [max(len(columns[at].title), *(row[at].cell_len for row in listed)) for at in used]
+        gap = 2 if sum(widths) + 2 * (len(used) - 1) <= self.width - spare else 1
+
+        table = Table(box=None, padding=(0, gap, 0, 0), pad_edge=False, header_style="bold")
+        for title, right, gives_way in (columns[at] for at in used):
+            justify = "right" if right else "left"
+            heading = Text(title, no_wrap=True, overflow="crop")
+            table.add_column(heading, justify=justify, no_wrap=not gives_way)  # type: ignore[arg-type]
+        for row in listed:
+            for cell in row:
+                cell.no_wrap = True
+            table.add_row(*(row[at] for at in used))
+        options = self.terminal.options.update(width=self.width - spare)
+        return self.terminal.render_lines(table, options, pad=False)
+
+    def table(self, columns: list[Column], rows: Iterable[list[Text]]) -> None:
+        self.lines += self.rows(columns, rows)
+
+    def rendered(self) -> list[str]:
+        with self.terminal.capture() as capture:
+            segments = (each for line in self.lines for each in (*line, Segment.line()))
+            self.terminal.print(Segments(segments), end="", crop=False)
+        output = capture.get() if self.draws else capture.get().replace("…", "~")
+        return [line.rstrip() for line in output.splitlines()]
+
+    def show(self) -> None:
+        console.report("\n".join(self.rendered()))

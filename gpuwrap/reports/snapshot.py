@@ -1,0 +1,157 @@
+"""The node at one moment: its cards, who is on them, and who waits."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+from gpuwrap.devices import pool, probe
+from gpuwrap.devices.model import NO_DRIVER, Device, Node
+from gpuwrap.devices.pool import Pool, PoolChoice
+from gpuwrap.errors import Refusal
+from gpuwrap.ledger import recovery, strangers
+from gpuwrap.ledger.book import Holding, Ledger, Page
+from gpuwrap.ledger.folder import Folder
+from gpuwrap.ledger.records import Drain, Lease
+from gpuwrap.ledger.strangers import Occupant
+from gpuwrap.request import Share
+
+
+class Card(NamedTuple):
+    device: Device
+    in_pool: bool
+    state: str
+    """One of STATES."""
+    held: Share
+    """By the outermost leases: those inside them take nothing more."""
+    holdings: list[Holding]
+    strangers: list[Occupant]
+    """Those that make it busy."""
+    drain: Drain | None
+    memory_used: int | None
+    utilisation: int | None
+    idle: bool
+
+
+STATES = "failed", "drained", "held", "reserved", "stranger", "unknown", "free"
+"""A card has the first that is true of it."""
+
+
+class Snapshot(NamedTuple):
+    taken: int
+    """Nanoseconds since the epoch."""
+    node: Node
+    pool: Pool
+    page: Page
+    cards: list[Card]
+    loads: dict[str, float]
+    """Strangers' memory by card, however little."""
+    driver_fault: Refusal | None
+
+    @property
+    def host(self) -> str:
+        return os.uname().nodename
+
+    @property
+    def faults(self) -> list[Refusal]:
+        """What would make a launch fail now."""
+        return [*filter(None, [self.driver_fault]), *self.page.damage]
+
+    def seconds_since(self, moment: int) -> float:
+        return max(self.taken - moment, 0) / 10**9
+
+
+def take(
+    state: str,
+    environment: dict[str, str],
+    choice: PoolChoice | None,
+    tolerance: int | None,
+    idle_after: float,
+) -> Snapshot:
+    """With a broken driver the leases are still known, and it is when people most want them."""
+    try:
+        node, fault = probe.discover(activity=True), None
+    except Refusal as refusal:
+        node, fault = NO_DRIVER, refusal
+    allowed = Pool((), "unknown") if fault else pool.resolve(node, environment, choice)
+    with opened(state) as ledger:
+        page = _read(ledger, environment) if ledger else Page.blank()
+    now = time.time_ns()
+
+    # Leases may hold cards that this caller cannot see, or stand-ins that it has not named.
+    devices = list(node.devices if node.vendors else allowed.devices)
+    mentioned = {*page.drains, *(card for lease in page.leases for card in lease.cards)}
+    devices += map(Device, sorted(mentioned - {device.uuid for device in devices}))
+
+    unleased = strangers.among(strangers.identify(node.uses, page.leases), page.leases)
+    loads = strangers.loads(unleased)
+    busy = [each for each in unleased if tolerance is not None and loads[each.card] > tolerance]
+    live = {lease.caller.id for lease in page.leases}
+
+    def describe(device: Device) -> Card:
+        uuid = device.uuid
+        holdings = [holding for holding in page.holdings if uuid in holding.lease.cards]
+        leases = [holding.lease for holding in holdings]
+        others = [each for each in busy if each.card == uuid]
+        working = any(lease.until is None for lease in leases)
+        facts = device.fault, uuid in page.drains, working, leases, others, page.damage, True
+        settled = bool(leases) and now - max(each.since for each in leases) >= idle_after * 10**9
+        return Card(
+            device,
+            device in allowed.devices,
+            next(name for name, fact in zip(STATES, facts, strict=True) if fact),
+            sum(lease.cards[uuid] for lease in leases if live.isdisjoint(lease.within)),
+            holdings,
+            others,
+            page.drains.get(uuid),
+            *node.activity.get(uuid, (None, None)),
+            idle=settled and _does_nothing(node, uuid),
+        )
+
+    return Snapshot(now, node, allowed, page, list(map(describe, devices)), loads, fault)
+
+
+@contextmanager
+def opened(state: str) -> Iterator[Ledger | None]:
+    """The ledger, if the node has one. Looking at a node does not create it."""
+    if not os.path.lexists(state):
+        yield None
+        return
+    folder = Folder(state, create=False)
+    try:
+        yield Ledger(folder)
+    finally:
+        os.close(folder.descriptor)
+
+
+def tidy(ledger: Ledger) -> None:
+    """Sweep if that is possible now. A report needs neither the lock nor the right to write."""
+    with suppress(Refusal), ledger.locked(deadline=0):
+        if (page := ledger.sweep()).litter:
+            ledger.wake(page)
+
+
+def pid(lease: Lease) -> int | None:
+    """The process to look for: a detached container's, once its client has gone."""
+    if lease.until is not None:
+        return None
+    if lease.container and lease.container.process and not lease.caller.process.life().alive:
+        return lease.container.process.pid
+    return lease.caller.process.pid
+
+
+def _read(ledger: Ledger, environment: dict[str, str]) -> Page:
+    page = ledger.read()
+    remaining = recovery.investigate(ledger, page.holdings, environment)
+    if len(remaining) < len(page.holdings):
+        tidy(ledger)  # Perhaps nobody else can ask that runtime.
+    return page._replace(holdings=remaining)
+
+
+def _does_nothing(node: Node, uuid: str) -> bool:
+    """A MIG slice has no utilisation, so there only the lack of any process tells."""
+    used, utilisation = node.activity.get(uuid, (None, None))
+    if utilisation is None:
+        return used is not None and not node.uses.get(uuid)
+    return utilisation == 0

@@ -1,0 +1,127 @@
+"""`gpuwrap status --json`. docs/monitoring.md is the contract: within a version, only add."""
+
+import json
+import math
+
+from gpuwrap.ledger.book import Holding
+from gpuwrap.ledger.liveness import State
+from gpuwrap.ledger.records import Caller, Drain, Waiter
+from gpuwrap.ledger.strangers import Occupant
+from gpuwrap.reports import reasons, snapshot
+from gpuwrap.reports.reasons import Reason
+from gpuwrap.reports.snapshot import Card, Snapshot
+from gpuwrap.reports.wording import user_name
+from gpuwrap.request import WHOLE
+from gpuwrap.units import show_version
+
+VERSION = 1
+
+_Object = dict[str, object]
+
+
+def render(now: Snapshot, indent: int | None) -> str:
+    waiting = zip(now.page.queue, reasons.of_queue(now), strict=True)
+    document = {
+        "version": VERSION,
+        "host": now.host,
+        "time": _seconds(now.taken),
+        "driver": now.node.driver or None,
+        "cuda": now.node.cuda and show_version(now.node.cuda),
+        "pool": now.pool.source,
+        "devices": list(map(_device, now.cards)),
+        "leases": list(map(_lease, now.page.holdings)),
+        "queue": [_waiter(place, *pair) for place, pair in enumerate(waiting, start=1)],
+        "warnings": now.pool.warnings,
+        "errors": [fault.lines[0] for fault in now.faults],
+    }
+    return json.dumps(document, indent=indent)
+
+
+def _device(card: Card) -> _Object:
+    device = card.device
+    return {
+        "uuid": device.uuid or None,
+        "label": device.label,
+        "index": device.number,
+        "parent": device.parent or None,
+        "model": device.model or None,
+        "in_pool": card.in_pool,
+        "state": card.state,
+        "held": card.held / WHOLE,
+        "idle": card.idle,
+        "memory_bytes": device.memory,
+        "memory_used_bytes": card.memory_used,
+        "utilization_percent": card.utilisation,
+        "fault": device.fault or None,
+        "drain": card.drain and _drain(card.drain),
+        "leases": [holding.lease.caller.id for holding in card.holdings],
+        "strangers": list(map(_stranger, card.strangers)),
+    }
+
+
+def _drain(drain: Drain) -> _Object:
+    return {**_user(drain.uid), "reason": drain.reason, "since": _seconds(drain.since)}
+
+
+def _stranger(stranger: Occupant) -> _Object:
+    return {
+        **_user(stranger.uid),
+        "pid": stranger.pid or None,
+        "program": stranger.name or None,
+        "memory_bytes": None if math.isinf(stranger.memory) else int(stranger.memory),
+    }
+
+
+def _lease(holding: Holding) -> _Object:
+    lease, verdict, _ = holding
+    container = lease.container
+    return {
+        **_caller(lease.caller),
+        "pid": snapshot.pid(lease),
+        "kind": "job" if lease.until is None else "reservation",
+        "devices": {uuid: share / WHOLE for uuid, share in lease.cards.items()},
+        "container": container
+        and {
+            "runtime": container.runtime,
+            "name": getattr(container, "name", "") or None,
+            "pid": container.process and container.process.pid,
+        },
+        "within": lease.within,
+        "since": _seconds(lease.since),
+        "until": lease.until and _seconds(lease.until),
+        "waited_seconds": _seconds(lease.waited),
+        "unsure": verdict.why if verdict.state is State.UNSURE else None,
+    }
+
+
+def _waiter(place: int, waiter: Waiter, reason: Reason) -> _Object:
+    need = waiter.need
+    return {
+        "place": place,
+        **_caller(waiter.caller),
+        "least": need.least,
+        "most": need.most,
+        "candidates": {each.uuid: each.share / WHOLE for each in need.candidates},
+        "since": _seconds(waiter.since),
+        "cause": reason.cause,
+        "why": reason.text,
+    }
+
+
+def _caller(caller: Caller) -> _Object:
+    return {
+        "id": caller.id,
+        **_user(caller.uid),
+        "pid": caller.process.pid,
+        "program": caller.program,
+        "task": caller.task or None,
+        "folder": caller.folder or None,
+    }
+
+
+def _user(uid: int | None) -> _Object:
+    return {"user": None if uid is None else user_name(uid), "uid": uid}
+
+
+def _seconds(nanoseconds: int) -> float:
+    return nanoseconds // 10**6 / 1000

@@ -1,0 +1,229 @@
+"""`gpuwrap status` for people."""
+
+import math
+from collections.abc import Iterator
+
+from rich.segment import Segment
+from rich.text import Text
+
+from gpuwrap.console import duration
+from gpuwrap.ledger.book import Holding
+from gpuwrap.ledger.liveness import State
+from gpuwrap.ledger.records import Caller, Waiter
+from gpuwrap.ledger.strangers import Occupant
+from gpuwrap.reports import reasons, snapshot, wording
+from gpuwrap.reports.screen import Column, Screen, text
+from gpuwrap.reports.snapshot import Card, Snapshot
+from gpuwrap.reports.wording import user_name
+from gpuwrap.request import WHOLE, show_share
+from gpuwrap.units import GIB, show_version
+
+_STYLES = {
+    "free": "green",
+    "held": "cyan",
+    "reserved": "blue",
+    "drained": "magenta",
+    "stranger": "yellow",
+    "unsure": "yellow",
+    "unknown": "red",
+    "failed": "bold red",
+    "not in pool": "dim",
+}
+_WIDE = 110
+"""From this width there is room for the lease, and for a longer bar."""
+_NARROW = 70
+"""Below this width the model and the memory make room for who is on the card."""
+_LONGEST_LABEL = 13
+_ROOM_FOR_WHY = 24
+
+_WHO = [
+    Column("USER", gives_way=True),
+    Column("PID", right=True),
+    Column("JOB", gives_way=True),
+    Column("FOR", right=True),
+]
+_CARDS = [
+    Column("GPU"),
+    Column("MODEL", gives_way=True),
+    Column("MEMORY"),
+    Column("UTIL", right=True),
+    Column("STATE"),
+    *_WHO,
+    Column("LEASE"),
+]
+_QUEUE = [Column("QUEUE", right=True), Column("WANTS"), *_WHO]
+
+_Row = tuple[list[Text], str]
+"""Cells, and a remark to go beneath them."""
+
+
+def draw(now: Snapshot) -> Screen:
+    screen = Screen()
+    screen.say(_heading(now))
+    if now.cards:
+        screen.gap()
+        _cards(screen, now)
+    if now.page.queue:
+        screen.gap()
+        _queue(screen, now)
+    screen.gap()
+    _notes(screen, now)
+    return screen
+
+
+def _heading(now: Snapshot) -> Text:
+    node, pooled = now.node, [card for card in now.cards if card.in_pool]
+    free = sum(card.state == "free" for card in pooled)
+    facts = [
+        pooled and f"{free} of {wording.count(len(pooled), 'GPU')} free",
+        now.page.queue and f"{len(now.page.queue)} waiting",
+        node.driver and f"driver {node.driver}",
+        node.cuda and f"CUDA {show_version(node.cuda)}",
+        pooled and not node.vendors and "stand-ins, with no GPU driver",
+    ]
+    summary = ", ".join(fact for fact in facts if fact and isinstance(fact, str))
+    return Text.assemble(text(now.host, "bold"), text(f"  {summary}"))
+
+
+def _cards(screen: Screen, now: Snapshot) -> None:
+    sizes = [_memory_figures(card) for card in now.cards]
+    rows: list[_Row] = []
+    for card, size in zip(now.cards, sizes, strict=True):
+        label = text(card.device.label, "bold")
+        label.truncate(_LONGEST_LABEL, overflow="ellipsis")
+        memory = _bar(screen, card) + text(f" {size:>{max(map(len, sizes))}}") if size else Text()
+        about = [text(wording.model(card.device)), memory]
+        facts = [label, *(about if screen.width >= _NARROW else [Text()] * 2), _busyness(card)]
+        for cells, remark in _occupants(now, card, wide=screen.width >= _WIDE):
+            rows.append(([*facts, *cells], remark))
+            facts = [Text()] * len(facts)
+
+    heading, *lines = screen.rows(_CARDS, (cells for cells, _ in rows))
+    screen.lines.append(heading)
+    for line, (_, remark) in zip(lines, rows, strict=True):
+        screen.lines.append(line)
+        if remark:
+            screen.say(remark, "dim", indent=5)
+
+
+def _occupants(now: Snapshot, card: Card, *, wide: bool) -> Iterator[_Row]:
+    if card.state == "failed":
+        yield [_state("failed")], card.device.fault
+    if drain := card.drain:
+        who = [text(user_name(drain.uid)), Text(), Text(), _age(now, drain.since)]
+        yield [_state("drained"), *who], drain.reason
+    for holding in card.holdings:
+        cells, remark = _holder(now, card, holding)
+        yield [*cells, text(holding.lease.caller.id if wide else "", "dim")], remark
+    for stranger in card.strangers:
+        yield _stranger(stranger), ""
+    if card.state in ("free", "unknown"):
+        yield [_state(card.state if card.in_pool or now.page.damage else "not in pool")], ""
+
+
+def _holder(now: Snapshot, card: Card, holding: Holding) -> _Row:
+    lease, caller = holding.lease, holding.lease.caller
+    unsure = holding.verdict.state is State.UNSURE
+    state = _state("unsure" if unsure else "held" if lease.until is None else "reserved")
+    if (share := lease.cards[card.device.uuid]) < WHOLE:
+        state.append(f" {share / WHOLE:.2g}" if share < 0.99 * WHOLE else f" {show_share(share)}")
+    if lease.until is None:
+        job = (
+            caller.task
+            or (lease.container and getattr(lease.container, "name", ""))
+            or caller.program
+        )
+    else:
+        job = f"{duration((lease.until - now.taken) / 10**9)} left"
+    cells = [state, *_who(caller, snapshot.pid(lease), job), _age(now, lease.since)]
+    is_first_row = card.device.uuid == next(
+        each.device.uuid for each in now.cards if each.device.uuid in lease.cards
+    )
+    return cells, _whereabouts(caller) if is_first_row else ""
+
+
+def _stranger(stranger: Occupant) -> list[Text]:
+    user = "?" if stranger.uid is None else user_name(stranger.uid)
+    return [_state("stranger"), *map(text, [user, str(stranger.pid or "?"), stranger.name or "?"])]
+
+
+def _queue(screen: Screen, now: Snapshot) -> None:
+    def cells(place: int, waiter: Waiter) -> list[Text]:
+        caller = waiter.caller
+        who = _who(caller, caller.process.pid, caller.task or caller.program)
+        return [text(f"#{place}"), text(waiter.need.describe()), *who, _age(now, waiter.since)]
+
+    queue = now.page.queue
+    spare = _ROOM_FOR_WHY + 2 if screen.width >= 80 else 0
+    heading, *lines = screen.rows(_QUEUE, map(cells, range(1, len(queue) + 1), queue), spare)
+    margin = Segment.get_line_length(heading) + 2 if spare else 7
+
+    def add(line: list[Segment], why: Text) -> None:
+        first, *rest = screen.layout(why, margin)
+        if spare:  # Beside the row. On a narrow terminal it goes beneath.
+            _, beside = Segment.divide(first, [margin - 2, screen.width])
+            screen.lines += [line + beside, *rest]
+        else:
+            screen.lines += [line, first, *rest]
+
+    add(heading, text("WHY", "bold"))
+    for line, waiter, reason in zip(lines, queue, reasons.of_queue(now), strict=True):
+        add(line, text(reason.text))
+        if remark := _whereabouts(waiter.caller):
+            screen.say(remark, "dim", indent=7)
+
+
+def _notes(screen: Screen, now: Snapshot) -> None:
+    if not now.driver_fault:
+        screen.say(f"The pool is {now.pool.source}.", "dim")
+        if not now.pool.devices and not now.node.vendors:
+            screen.say(now.pool.remedy)
+    if now.pool.cut:
+        screen.say(f"{now.pool.cut}.", "yellow")
+    if idle := [card.device.label for card in now.cards if card.idle]:
+        screen.say(f"Held but idle: GPU {wording.runs(idle)}.", "yellow")
+    for lease, verdict, _ in now.page.holdings:
+        if verdict.state is State.UNSURE:
+            key = lease.caller.id
+            screen.say(f"Lease {key} stays held because", "yellow")
+            screen.say(f"{verdict.why}.", "yellow", indent=2)
+            screen.say(f"If its work is over: gpuwrap release {key}", indent=2)
+
+
+def _state(name: str) -> Text:
+    return text(name, _STYLES[name])
+
+
+def _who(caller: Caller, pid: int | None, job: str) -> list[Text]:
+    return [text(user_name(caller.uid)), text(str(pid or "")), text(job)]
+
+
+def _whereabouts(caller: Caller) -> str:
+    """A task's name is often too long for its column, so it is given again in full."""
+    return caller.folder and f"{caller.task} in {caller.folder}".lstrip()
+
+
+def _age(now: Snapshot, since: int) -> Text:
+    return text(duration(now.seconds_since(since)))
+
+
+def _busyness(card: Card) -> Text:
+    if card.idle:
+        return text("idle", "bold yellow")
+    return text("" if card.utilisation is None else f"{card.utilisation}%")
+
+
+def _memory_figures(card: Card) -> str:
+    if not card.device.memory:
+        return ""
+    used = "?" if card.memory_used is None else round(card.memory_used / GIB)
+    return f"{used}/{round(card.device.memory / GIB)}G"
+
+
+def _bar(screen: Screen, card: Card) -> Text:
+    length = 12 if screen.width >= _WIDE else 5
+    part = min((card.memory_used or 0) / (card.device.memory or 1), 1)
+    filled = math.ceil(part * length - 0.05)  # The little that an idle card uses is no block.
+    full, empty = "█░" if screen.draws else "#."
+    colour = "red" if part > 0.9 else "cyan"
+    return Text.assemble((full * filled, colour), (empty * (length - filled), "dim"))
