@@ -193,6 +193,15 @@ def test_a_single_job_does_not_wait_behind_anothers_500():
     assert exits_before(history, history.arrive(task, user=1)) == 2
 
 
+def test_nor_when_the_last_of_those_has_gone_ahead_on_other_cards():
+    history = busy("p100:1", 50)
+    for _ in range(2):
+        history.arrive(need("1"))
+    history.settle()
+    job = history.arrive(need("1"), user=1)
+    assert history.waiting.index(job) == 1
+
+
 @pytest.mark.parametrize(("large", "small", "tasks"), [("4", "1", 6), ("1", "0.25", 21)])
 def test_a_stream_of_small_requests_starves_no_large_one(large, small, tasks):
     history = busy(small, tasks)

@@ -65,11 +65,12 @@ class Outlook(NamedTuple):
         return bool(plan(held, [least], {}, self.page.drains))
 
     def next_turn(self) -> int:
-        rivals = self.rivals
+        # The calls inside a lease have a queue, and so turns, of their own.
+        peers = [each.lease for each in self.holdings if each.lease.within == self.me.need.within]
         return next_turn(
-            served=[holding.lease.turn for holding in self.holdings],
-            waiting=[rival.turn for rival in rivals],
-            own=[rival.turn for rival in rivals if rival.caller.uid == self.me.caller.uid],
+            self.me.caller.uid,
+            served=[(lease.caller.uid, lease.turn) for lease in peers],
+            waiting=[(rival.caller.uid, rival.turn) for rival in self.rivals],
         )
 
     def describe(self, *, queue: bool = True) -> str:

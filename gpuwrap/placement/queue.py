@@ -63,13 +63,19 @@ def parked(
     return {entry.id: reason for entry in queue if (reason := books.parks(entry))}
 
 
-def next_turn(served: Sequence[int], waiting: Sequence[int], own: Sequence[int]) -> int:
-    """The turn of a newcomer, from the turns of those who hold or want its cards.
+def next_turn(
+    user: int, served: Sequence[tuple[int, int]], waiting: Sequence[tuple[int, int]]
+) -> int:
+    """The turn of a newcomer, from the users and turns of those who hold or want its cards.
 
     A user's requests take successive turns, starting after the one now being served. So one
     person's single job goes after the next of another's 500, not after the last.
     """
-    return max([min(waiting, default=1) - 1, *served, *own]) + 1
+    earliest = dict(sorted(waiting, reverse=True))
+    # A job that found other cards has passed its user's line, which is not served that far yet.
+    reached = [turn for who, turn in served if who == user or turn <= earliest.get(who, turn)]
+    own = [turn for who, turn in waiting if who == user]
+    return max([min(earliest.values(), default=1) - 1, *reached, *own]) + 1
 
 
 class _Books:

@@ -44,7 +44,11 @@ class History:
     def arrive(self, need, user=0):
         served = [job for job, cards in self.running.items() if need.competes_for(cards)]
         rivals = [job for job in self.waiting if need.competes_for(job.need.uuids)]
-        job = Job(_next_turn(user, served, rivals), next(self._arrivals), user, need)
+        turns = (
+            [(job.user, job.turn) for job in jobs if job.need.within == need.within]
+            for jobs in (served, rivals)
+        )
+        job = Job(queue.next_turn(user, *turns), next(self._arrivals), user, need)
         self.waiting = sorted([*self.waiting, job])
         return job
 
@@ -65,8 +69,3 @@ class History:
 
     def _entries(self):
         return [queue.Entry(job.id, job.need, job.user) for job in self.waiting]
-
-
-def _next_turn(user, served, rivals):
-    own = [job.turn for job in rivals if job.user == user]
-    return queue.next_turn([job.turn for job in served], [job.turn for job in rivals], own)
