@@ -28,6 +28,9 @@ class Option:
 class Grammar:
     """The options of one command. Tables hold `name` or `n,name`, separated by white space."""
 
+    most_options = 50_000
+    """An engine may mount each of a task's inputs. What follows the options has no limit."""
+
     def __init__(self, switches: str = "", valued: str = "") -> None:
         self.takes_value: dict[str, bool] = {}
         self.short: dict[str, str] = {}
@@ -57,6 +60,10 @@ class Grammar:
             options += [Option(switch, "true", [], []) for switch, _ in switches]
             options.append(Option(name, value, words[at:end], leftover))
             at = end
+            if len(options) > self.most_options:
+                raise Refusal(
+                    f"`{command}` has more than {self.most_options:,} options", "Give it fewer."
+                )
         return options, words[at:]
 
     def unknown(self, flag: str, command: str, *, has_value: bool) -> None:

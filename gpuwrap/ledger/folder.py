@@ -5,6 +5,7 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import islice
 
 from gpuwrap import config
 from gpuwrap.console import quoted
@@ -13,6 +14,17 @@ from gpuwrap.errors import Refusal
 DEFAULT_PATH = "/var/tmp/gpuwrap"
 LOCK = "lock"
 LARGEST_RECORD = 1 << 20
+LARGEST_LEDGER = 32 << 20
+MOST_ENTRIES = 50_000
+LONGEST_QUEUE = 5000
+
+
+class Overfull(Refusal):
+    def __init__(self, path: str, excess: str) -> None:
+        super().__init__(
+            f"the state folder {path} holds more than {excess}",
+            "Delete what gpuwrap did not put there. `ls -l` shows whose it is.",
+        )
 
 
 def locate(environment: dict[str, str]) -> str:
@@ -38,6 +50,7 @@ def chosen(environment: dict[str, str]) -> tuple[str, str]:
 class Folder:
     def __init__(self, path: str, *, create: bool) -> None:
         self.path = path
+        self._read_since_listing = 0
         with self.explained():
             self.descriptor = self._open(create)
 
@@ -53,8 +66,9 @@ class Folder:
         try:
             yield
         except OSError as error:
+            culprit = f"its {LOCK}: " if error.filename == LOCK else ""
             raise Refusal(
-                f"cannot use the state folder {self.path}: {error.strerror}",
+                f"cannot use the state folder {self.path}: {culprit}{error.strerror}",
                 "It must be a real folder, with free space, that every GPU user can write to.",
             ) from None
 
@@ -67,7 +81,13 @@ class Folder:
         os.close(stale)
 
     def names(self) -> list[str]:
-        return os.listdir(self.descriptor)
+        """Begin a reading of the folder, which raises `Overfull` once it passes a limit."""
+        self._read_since_listing = 0
+        with os.scandir(self.descriptor) as entries:
+            names = [entry.name for entry in islice(entries, MOST_ENTRIES + 1)]
+        if len(names) > MOST_ENTRIES:
+            raise Overfull(self.path, f"{MOST_ENTRIES:,} files")
+        return names
 
     def status(self, name: str) -> os.stat_result | None:
         with suppress(FileNotFoundError):
@@ -80,11 +100,18 @@ class Folder:
         return os.open(name, flags, 0o600, dir_fd=self.descriptor)
 
     def read(self, name: str) -> tuple[bytes, os.stat_result]:
+        """A record that only its owner can have written."""
         descriptor = self.open(name, os.O_RDONLY)
         try:
             status = os.fstat(descriptor)
             if not stat.S_ISREG(status.st_mode) or status.st_size > LARGEST_RECORD:
-                raise ValueError("it is not a small regular file")
+                raise ValueError(f"it is not a regular file of at most {LARGEST_RECORD >> 20} MiB")
+            # Anyone can fill the lock or the history, and rename it to pass for its owner's record.
+            if status.st_mode & stat.S_IWOTH:
+                raise ValueError("anyone can write to it")
+            self._read_since_listing += status.st_size
+            if self._read_since_listing > LARGEST_LEDGER:
+                raise Overfull(self.path, f"{LARGEST_LEDGER >> 20} MiB of records")
             return os.read(descriptor, status.st_size), status
         finally:
             os.close(descriptor)
@@ -117,7 +144,11 @@ class Folder:
         """Remove what can be removed. Whatever stays is judged again by the next reader."""
         for name in names:
             with suppress(OSError):
-                os.unlink(name, dir_fd=self.descriptor)
+                try:
+                    os.unlink(name, dir_fd=self.descriptor)
+                except IsADirectoryError:  # What is in it is not ours to delete.
+                    aside = f"{new_id()}.stray"
+                    os.rename(name, aside, src_dir_fd=self.descriptor, dst_dir_fd=self.descriptor)
 
     @contextmanager
     def _draft(self, data: bytes, mode: int) -> Iterator[str]:
