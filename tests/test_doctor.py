@@ -68,6 +68,7 @@ def test_each_setting_has_its_origin(node):
     assert settings["model"] == ("a100", "GPUWRAP_MODEL")
     assert settings["timeout"] == ("10m", f"timeout in {own}")
     assert settings["memory"] == (None, "default")
+    assert settings["busy_above"] == ("128 MiB", "default")
     own.write_text("timeuot = 1")
     assert_fails(node, "settings", "Did you mean timeout?")
 

@@ -124,6 +124,23 @@ def test_another_users_reservation_is_named_as_the_cause(one_card, user):
     assert (waiter["cause"], waiter["why"]) == ("reserved", "GPU 0 reserved by uid 61001")
 
 
+def test_the_administrators_limit_is_named_as_the_cause(machine, system_config):
+    system_config("policy.max_gpus_per_user = 1")
+    machine.hold()
+    machine.queue()
+    (waiter,) = document(machine)["queue"]
+    assert (waiter["cause"], waiter["why"]) == ("quota", "a user may hold 1 GPU")
+
+
+def test_a_task_has_its_short_name_in_the_row_and_its_folder_beneath(one_card):
+    holder = one_card.hold()
+    task = {"task": "NFCORE_FOLD:ALPHAFOLD2:PREDICT (a:1)", "folder": "/work/3f/9a2c"}
+    one_card.edit_lease(lambda lease: lease["caller"].update(task))
+    row, beneath = lines(one_card, env={"COLUMNS": 100})[3:5]
+    assert row.endswith(f"{holder.pid} PREDICT (a:1) AGE")
+    assert beneath == "NFCORE_FOLD:ALPHAFOLD2:PREDICT (a:1) in /work/3f/9a2c"
+
+
 def test_a_lease_inside_a_reservation_takes_nothing_more(one_card):
     one_card.output("reserve", "--for=1h")
     one_card.hold()
@@ -235,7 +252,7 @@ def test_bad_options(machine, words, said):
 def test_a_terminal_gets_colour_unless_it_is_declined(machine, no_color):
     words = ["sh", "-c", f"{GPUWRAP} status; read line"]
     terminal = Terminal(machine, words, env={"NO_COLOR": no_color})
-    assert "░░░░░" in terminal.shows("The pool is")
+    assert "·····" in terminal.shows("The pool is")
     assert ("\x1b[" in terminal.screen("-e")) == (not no_color)
 
 

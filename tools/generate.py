@@ -47,7 +47,6 @@ def as_parser(describe, **options):
             verb.name,
             help=verb.summary,
             usage=usage.synopsis(verb),
-            description=verb.details,
             add_help=False,
         )
         add_options(own, verb.options, describe)
@@ -76,7 +75,11 @@ def completion(shell):
 
 
 def man_page():
-    parser, _ = as_parser(usage.summary, description=f"{usage.DESCRIPTION} {usage.PRECEDENCE}")
+    parser, commands = as_parser(
+        usage.summary, description=f"{usage.DESCRIPTION} {usage.PRECEDENCE}"
+    )
+    for verb in VERBS.values():  # Only here: shtab would offer this in place of the summary.
+        commands.choices[verb.name].description = verb.details
     page = Manpage(parser, format="single-commands-section")
     page.description = "hand out a machine's free GPUs to containers"
     page.source, page.manual = f"gpuwrap {__version__}", "User Commands"

@@ -96,7 +96,7 @@ def populate(machine):
     machine.cards(cards)
 
     leases = sorted(machine.leases().items(), key=lambda pair: pair[1]["since"])
-    for (path, lease), minutes in zip(leases, [1634, 312, 47, 198, 2], strict=True):
+    for (path, lease), minutes in zip(leases, [1634, 312, 47, 198, 121], strict=True):
         lease["since"] -= minutes * 60 * 10**9
         path.write_text(json.dumps(lease))
     start("speech", "finetune", "--pool=0,1,7", "-n2").queued()

@@ -5,10 +5,13 @@ import json
 from gpuwrap import console
 from gpuwrap.checks import runtimes
 from gpuwrap.checks.examination import Examination
+from gpuwrap.claim import Settings
 from gpuwrap.cli import formats, settings
 from gpuwrap.cli.commands import Call
+from gpuwrap.cli.options import TABLE
 from gpuwrap.console import quoted
 from gpuwrap.errors import Refusal
+from gpuwrap.units import show_size
 
 JSON_VERSION = 1
 
@@ -27,6 +30,10 @@ def run(call: Call) -> None:
         effective = settings.effective(call.given, call.environment)
         chosen = settings.gather(call.given, call.environment)
     if chosen:
+        defaults = _defaults(chosen)
+        effective = [
+            (key, text or defaults.get(key, ""), origin) for key, text, origin in effective
+        ]
         examination.run(chosen, runtime)
 
     if form:
@@ -37,6 +44,16 @@ def run(call: Call) -> None:
         doctor_screen.draw(examination, effective).show()
     if not examination.passed:
         raise SystemExit(1)
+
+
+def _defaults(chosen: Settings) -> dict[str, str]:
+    """What holds where nothing sets a key. The others then ask for nothing, or limit nothing."""
+    return {
+        **{entry.key: "false" for entry in TABLE if not entry.value},
+        "gpus": str(chosen.fallback.size),
+        "busy_above": "off" if chosen.tolerance is None else show_size(chosen.tolerance),
+        "timeout_status": str(chosen.timeout_status),
+    }
 
 
 def _as_json(examination: Examination, effective: list[tuple[str, str, str]]) -> str:

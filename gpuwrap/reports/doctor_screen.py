@@ -13,7 +13,7 @@ _STYLES = {Level.OK: "green", Level.WARNING: "yellow", Level.ERROR: "bold red"}
 
 def draw(examination: Examination, settings: list[tuple[str, str, str]]) -> Screen:
     screen = Screen()
-    if settings:
+    if settings:  # First, so that the findings stay on the screen.
         table = _grid(folding=(1, 2))
         table.add_row(*(text(title, "bold") for title in ("SETTING", "VALUE", "FROM")))
         for key, value, origin in settings:
@@ -28,7 +28,9 @@ def draw(examination: Examination, settings: list[tuple[str, str, str]]) -> Scre
     for check, findings in examination.findings.items():
         for level, words, remedy in findings:
             levels.append(level)
-            lines = [text(words), *(text(line, "cyan") for line in remedy.splitlines())]
+            *details, step = remedy.split("\n")
+            lines = [text(words), *map(text, details)]
+            lines += [text(f"-> {step}", "cyan")] if step else []
             table.add_row(text(level, _STYLES[level]), text(check, "bold"), Text("\n").join(lines))
     screen.lines += screen.layout(table)
 

@@ -26,7 +26,7 @@ def draw(account: Account, devices: tuple[Device, ...], last: int) -> Screen:
     users, cards = account.by_user(), account.by_card()
     labels = {device.uuid: device.label for device in devices if device.uuid}
     mentioned = {*cards, *(card for entry in account.running for card in entry.cards)}
-    labels |= {card: card.removeprefix("GPU-")[:12] for card in sorted(mentioned - labels.keys())}
+    labels |= {card: card.removeprefix("GPU-")[:8] for card in sorted(mentioned - labels.keys())}
     hours = sum(total.gpu_hours for total in users.values())
     screen.say(f"{count(len(account.entries), 'finished lease')} {period}: {hours:,.2f} GPU-hours")
 
@@ -75,12 +75,12 @@ def _latest(screen: Screen, account: Account, labels: dict[str, str], last: int)
     def row(entry: Entry, counted: int) -> list[Text]:
         cards = wording.runs(labels[card] for card in sorted(entry.cards, key=places.__getitem__))
         share = min(entry.cards.values(), default=1)
-        job = "reservation" if entry.reservation else entry.task or entry.container or entry.program
+        job = wording.job(entry.task, entry.container, entry.program)
         return [
             text(_date(entry.ended)),
             text(user_name(entry.uid)),
-            text(cards if share == 1 else f"{share:.2g} of {cards}"),
-            text(job),
+            text(cards if share == 1 else f"{wording.share(share)} of {cards}"),
+            text("reservation" if entry.reservation else job),
             text(duration(entry.waited / 1000)),
             text(("<" if entry.estimated else "") + duration((entry.ended - entry.started) / 1000)),
             text(f"{counted * sum(entry.cards.values()) / HOUR:,.2f}"),

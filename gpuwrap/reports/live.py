@@ -49,14 +49,16 @@ class _View:
         self._now = look()
         self._due = time.monotonic() + interval
         self._top = 0
+        self._drawn: Screen | None = None
+        """Kept while scrolling, since a long queue takes a moment to lay out."""
 
     def run(self) -> int:
         """Return the signal that ended it, or 0 for the key."""
-        terminal = Screen().terminal
+        terminal, self._drawn = Screen().terminal, None
         with terminal.screen(hide_cursor=True) as display, _keyboard() as keyboard:
             while True:
                 if time.monotonic() >= self._due:
-                    self._now = self._look()
+                    self._now, self._drawn = self._look(), None
                     self._due = time.monotonic() + self._interval
                 terminal.size = width, height = os.get_terminal_size(1)
                 display.update(self._frame(width, height))
@@ -66,16 +68,21 @@ class _View:
                 if self._signals in ready:
                     if (number := os.read(self._signals, 1)[0]) != signal.SIGWINCH:
                         return number
+                    self._drawn = None
                 elif ready:
                     for key in _KEY.findall(os.read(0, 1024) or b"q"):
                         if key in (b"q", b"Q"):
                             return 0
                         self._top += _LINES.get(key, 0) + _PAGES.get(key, 0) * (height - 2)
 
-    def _frame(self, width: int, height: int) -> SegmentLines:
+    def _draw(self) -> Screen:
         screen = status_screen.draw(self._now)
         for fault in self._now.faults:
             screen.say(" ".join([fault.lines[0] + ".", *fault.lines[1:]]), "red")
+        return screen
+
+    def _frame(self, width: int, height: int) -> SegmentLines:
+        screen = self._drawn = self._drawn or self._draw()
         lines, room = screen.lines, max(height - 1, 1)
         self._top = top = max(min(self._top, len(lines) - room), 0)
         clock = time.strftime("%H:%M:%S", time.localtime(self._now.taken // 10**9))

@@ -132,7 +132,7 @@ def _entry(fields: Any) -> Entry | None:
                 return None
     except (AttributeError, KeyError, TypeError):
         return None
-    marks = "reservation" in fields, "estimated" in fields
+    marks = get("reservation") is True, get("estimated") is True
     return Entry(
         key, uid, program, cards, started, ended, waited, task, folder, container, within, *marks
     )

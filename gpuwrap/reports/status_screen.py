@@ -15,7 +15,7 @@ from gpuwrap.reports import reasons, snapshot, wording
 from gpuwrap.reports.screen import Column, Screen, text
 from gpuwrap.reports.snapshot import Card, Snapshot
 from gpuwrap.reports.wording import user_name
-from gpuwrap.request import WHOLE, show_share
+from gpuwrap.request import WHOLE
 from gpuwrap.units import GIB, show_version
 
 _STYLES = {
@@ -126,13 +126,10 @@ def _holder(now: Snapshot, card: Card, holding: Holding) -> _Row:
     unsure = holding.verdict.state is State.UNSURE
     state = _state("unsure" if unsure else "held" if lease.until is None else "reserved")
     if (share := lease.cards[card.device.uuid]) < WHOLE:
-        state.append(f" {share / WHOLE:.2g}" if share < 0.99 * WHOLE else f" {show_share(share)}")
+        state.append(f" {wording.share(share / WHOLE)}")
     if lease.until is None:
-        job = (
-            caller.task
-            or (lease.container and getattr(lease.container, "name", ""))
-            or caller.program
-        )
+        name = getattr(lease.container, "name", "") if lease.container else ""
+        job = wording.job(caller.task, name, caller.program)
     else:
         job = f"{duration((lease.until - now.taken) / 10**9)} left"
     cells = [state, *_who(caller, snapshot.pid(lease), job), _age(now, lease.since)]
@@ -144,13 +141,14 @@ def _holder(now: Snapshot, card: Card, holding: Holding) -> _Row:
 
 def _stranger(stranger: Occupant) -> list[Text]:
     user = "?" if stranger.uid is None else user_name(stranger.uid)
-    return [_state("stranger"), *map(text, [user, str(stranger.pid or "?"), stranger.name or "?"])]
+    who = user, str(stranger.pid or "?"), stranger.name or "(unseen)"
+    return [_state("stranger"), *map(text, who)]
 
 
 def _queue(screen: Screen, now: Snapshot) -> None:
     def cells(place: int, waiter: Waiter) -> list[Text]:
         caller = waiter.caller
-        who = _who(caller, caller.process.pid, caller.task or caller.program)
+        who = _who(caller, caller.process.pid, wording.job(caller.task, "", caller.program))
         return [text(f"#{place}"), text(waiter.need.describe()), *who, _age(now, waiter.since)]
 
     queue = now.page.queue
@@ -224,6 +222,6 @@ def _bar(screen: Screen, card: Card) -> Text:
     length = 12 if screen.width >= _WIDE else 5
     part = min((card.memory_used or 0) / (card.device.memory or 1), 1)
     filled = math.ceil(part * length - 0.05)  # The little that an idle card uses is no block.
-    full, empty = "█░" if screen.draws else "#."
+    full, empty = "■·" if screen.draws else "#."
     colour = "red" if part > 0.9 else "cyan"
     return Text.assemble((full * filled, colour), (empty * (length - filled), "dim"))

@@ -22,6 +22,16 @@ def model(device: Device) -> str:
     return re.sub(r"[- ][0-9]+GB( HBM\w+)?| Generation", "", name)
 
 
+def job(task: str, container: str, program: str) -> str:
+    """The most telling name. Nextflow puts the workflows that enclose a task in front of it."""
+    return re.sub(r"^(\w+:)+(?=\w)", "", task) or container or program
+
+
+def share(part: float) -> str:
+    """Two digits, and never so rounded that it reads as nothing or as a whole card."""
+    return "<0.001" if part < 0.001 else f"{min(part, 0.99):.2g}"
+
+
 def runs(labels: Iterable[str]) -> str:
     """Cards' labels with neighbours joined: `0-3,6`."""
     parts = []
