@@ -4,7 +4,6 @@ It makes release prompt, and is never the only proof. If it dies, the next calle
 """
 
 import os
-import time
 from contextlib import suppress
 
 from gpuwrap.containers.model import Store
@@ -20,12 +19,18 @@ from gpuwrap.system.watch import Watch, wait_for_any
 _FIRST_PAUSE = 0.02
 _LONGEST_PAUSE = 2.0
 _IDLE_SECONDS = 60.0
-# `docker restart` shows a container as exited for an instant.
-_RESTART_GAP = 0.25
 
 
 def start(ledger: Ledger, hold: Hold, store: Store | None) -> None:
     """Leave a keeper behind for the work that this process is about to become."""
+    try:
+        if store:
+            store.check()  # A daemon can stop during a long wait.
+    except Refusal:
+        release(ledger, hold.lease)
+        raise
+    if os.getpid() == 1:
+        return  # The job would inherit the keeper as a child, and take it down when it ends.
     client = Watch.on_self()
 
     def keep() -> None:
@@ -55,23 +60,17 @@ def _follow_container(ledger: Ledger, lease: Lease, store: Store, client: Watch)
     connection open in between is what lets a keeper sleep through a restart of the daemon.
     """
     pause = _FIRST_PAUSE
-    outlived_client = False
     while True:
         client_ended = client.ended()
         verdict = liveness.from_runtime(lease, store, client_ended=client_ended)
         if verdict.state is State.ENDED:
-            if not outlived_client:
-                return
-            outlived_client = False
-            time.sleep(_RESTART_GAP)
-            continue
+            return
         if verdict.container and verdict.container != lease.container:
             lease = lease._replace(container=verdict.container)
             _amend(ledger, lease)
 
         process = lease.container and lease.container.process
         running = Watch.on(process) if process else None
-        outlived_client |= client_ended and running is not None
         watches = [watch for watch in (None if client_ended else client, running) if watch]
         wait_for_any(watches, _IDLE_SECONDS if running else pause)
         changed = running or client.ended() != client_ended

@@ -19,6 +19,7 @@ from gpuwrap.task import Task
 class Launch:
     def __init__(self, job: Job, settings: Settings, task: Task | None = None) -> None:
         self._job = job
+        job.prefers_cdi = settings.cdi
         self._settings = settings
         self._task = task or Task({})
         self._request = settings.request or job.request or settings.fallback

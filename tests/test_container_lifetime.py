@@ -1,14 +1,18 @@
 """A card is held for as long as its container lives, and no longer."""
 
+import json
 import os
 import shutil
 import signal
+import socket
+import sys
+from contextlib import suppress
 
 import pytest
 from rig.driver import uuid
 from rig.machine import HOLD
 from rig.processes import eventually, kill, stop
-from rig.runtimes import script
+from rig.runtimes import CARDS, script
 
 LINGER = ["sh", "-c", "echo ready; exec sleep 600"]
 
@@ -24,6 +28,11 @@ def followed(machine):
 
 def detach(machine, engine, *options, program=LINGER):
     machine.output(*engine.launch("-d", "--name=job", *options), *program)
+
+
+def reboot(lease):
+    lease["caller"]["boot"]["id"] = "an earlier boot"
+    lease["caller"]["process"]["view"] = lease["container"]["process"]["view"] = "earlier"
 
 
 def assert_held_until_it_stops(machine, engine):
@@ -62,7 +71,7 @@ def test_every_gpuwrap_process_killed(one_card, engine, recorded):
     assert followed(one_card) == engine.inspect("job")["State"]["Pid"]
     kill(one_card.keeper(), client.pid)
     if not recorded:
-        one_card.edit_lease(lambda lease: lease["container"].update(process=None))
+        one_card.edit_lease(lambda lease: lease["container"].update(process=None, id=""))
     assert_held_until_it_stops(one_card, engine)
 
 
@@ -126,10 +135,6 @@ def test_held_across_a_restart_of_the_daemon(one_card, docker):
 
 
 def test_a_reboot_frees_a_container_only_without_a_restart_policy(one_card, engine):
-    def reboot(lease):
-        lease["caller"]["boot"]["id"] = "an earlier boot"
-        lease["caller"]["process"]["view"] = lease["container"]["process"]["view"] = "earlier"
-
     detach(one_card, engine, "--restart=always")
     followed(one_card)
     kill(one_card.keeper())
@@ -158,12 +163,154 @@ def test_a_failed_start_frees_the_card_and_keeps_its_status(one_card, engine, op
     assert len(engine.containers()) == 2 * left_by_bare
 
 
-def test_with_no_daemon_the_client_speaks_for_itself(one_card, docker):
+def test_a_script_that_hides_the_daemon_is_refused(one_card, docker):
+    own = f'exec {shutil.which("docker")} -H unix://{docker.socket} "$@"'
+    words = [script(one_card.folder / "bin/docker", own), *docker.launch("-d")[1:], *LINGER]
     nowhere = {"DOCKER_HOST": f"unix://{one_card.folder}/nothing"}
-    bare = one_card.command([*docker.launch(), "true"], env=nowhere)
-    wrapped = one_card.run(*docker.launch(), "true", env=nowhere)
-    assert (wrapped.returncode, wrapped.stderr) == (bare.returncode, bare.stderr)
+    assert "no Docker daemon listens at" in one_card.refusal(*words, env=nowhere)
+    assert one_card.is_clean() and not docker.containers()
+
+
+@pytest.fixture
+def mute_socket(machine):
+    """A daemon that takes calls and never answers."""
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(str(machine.folder / "mute"))
+        listener.listen(100)
+        yield listener
+
+
+def use_context(machine, name, path):
+    for words in ["create", name, f"--docker=host=unix://{path}"], ["use", name]:
+        assert machine.command(["docker", "context", *words]).returncode == 0
+
+
+def test_a_context_changed_during_a_wait_is_followed(one_card, docker, mute_socket):
+    del one_card.environment["DOCKER_HOST"]
+    use_context(one_card, "before", mute_socket.getsockname())
+    holder = one_card.hold()
+    job = one_card.start(*docker.launch("-d", "--name=job"), *LINGER).queued()
+    use_context(one_card, "after", docker.socket)
+    holder.finish()
+    assert job.wait() == 0
+    assert followed(one_card) == docker.inspect("job")["State"]["Pid"]
+
+
+def test_a_daemon_that_went_during_a_wait_leaves_no_lease(one_card, docker, mute_socket):
+    holder = one_card.hold()
+    going = {"DOCKER_HOST": f"unix://{mute_socket.getsockname()}"}
+    job = one_card.start(*docker.launch(), "true", env=going).queued()
+    mute_socket.close()
+    holder.finish()
+    job.says("no Docker daemon listens")
+    assert job.wait() == 125
+    eventually(one_card.is_clean)
+
+
+def test_a_hung_daemon_is_waited_for_once(machine, docker, mute_socket):
+    for _ in range(CARDS):
+        machine.output(*docker.launch("-d"), *LINGER)
+    kill(*machine.keepers())
+    for path, lease in machine.leases().items():
+        lease["container"].update(process=None, place=mute_socket.getsockname())
+        path.write_text(json.dumps(lease))
+    assert not machine.is_free()
+    mute_socket.setblocking(False)
+    calls = []
+    with suppress(BlockingIOError):
+        while True:
+            calls.append(mute_socket.accept()[0].close())
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize("text", ['{"auths": {"r": {"auth": "bm8gY29sb24="}}}', "[1]"])
+def test_the_users_docker_settings_are_not_read(one_card, docker, text):
+    (one_card.folder / ".docker").mkdir()
+    (one_card.folder / ".docker/config.json").write_text(text)
+    detach(one_card, docker)
+    followed(one_card)
+    docker("stop", "-t", "0", "job")
+    eventually(one_card.is_clean)
+
+
+def test_a_module_that_shadows_the_docker_package_is_no_crash(one_card, docker):
+    detach(one_card, docker)
+    followed(one_card)
+    kill(one_card.keeper())
+    one_card.edit_lease(lambda lease: lease["container"].update(process=None))
+    (one_card.folder / "docker.py").write_text("raise RuntimeError('mine')")
+    assert not one_card.is_free(env={"PYTHONPATH": one_card.folder})
+
+
+def test_a_podman_restart_that_fails_frees_the_card(one_card, podman):
+    (one_card.folder / "data").mkdir()
+    detach(one_card, podman, "--restart=always", f"-v={one_card.folder}/data:/shared")
+    first = followed(one_card)
+    (one_card.folder / "data").rmdir()
+    kill(first)
+    assert one_card.hold().granted == uuid(0)
+    assert not podman.inspect("job")["State"]["Running"]
+
+
+def test_a_podman_container_left_down_by_a_reboot_is_unsure(one_card, podman):
+    (one_card.folder / "data").mkdir()
+    detach(one_card, podman, "--restart=always", f"-v={one_card.folder}/data:/shared")
+    first = followed(one_card)
+    (one_card.folder / "data").rmdir()
+    kill(one_card.keeper(), first)
+    one_card.edit_lease(reboot)
+    eventually(lambda: "podman rm job" in one_card.output("status"))
+    assert not one_card.is_free()
+    podman("rm", "job")
     assert one_card.is_free()
+
+
+@pytest.mark.parametrize("keeper", ["alive", "killed"])
+def test_nobody_frees_a_card_in_the_gap_of_a_restart(one_card, docker, keeper):
+    detach(one_card, docker)
+    followed(one_card)
+    (stop if keeper == "alive" else kill)(one_card.keeper())
+    docker("stop", "-t", "0", "job")
+    # The gap is too short to hit by chance. This judge has it end just after its first look.
+    judge = (
+        "import subprocess, sys, gpuwrap.cli; from gpuwrap.containers.docker import Daemon\n"
+        "def find(*words, real=Daemon.find):\n"
+        "    seen = real(*words)\n"
+        "    subprocess.run(['docker', 'start', 'job'], check=True)\n"
+        "    return seen\n"
+        "Daemon.find = find; sys.exit(gpuwrap.cli.main())"
+    )
+    one_card.program = [sys.executable, "-c", judge]
+    assert not one_card.is_free()
+
+
+def test_who_cannot_ask_the_daemon_leaves_an_exit_to_the_keeper(one_card, docker, user):
+    detach(one_card, docker)
+    followed(one_card)
+    stop(one_card.keeper())
+    docker("restart", "-t", "0", "job")
+    assert "unsure" in one_card.output("status", **user(4001))
+    kill(one_card.keeper())
+    docker("stop", "-t", "0", "job")
+    assert one_card.is_free(**user(4001))
+
+
+@pytest.mark.parametrize("recorded", [True, False], ids=["id recorded", "label only"])
+def test_a_label_that_commit_copied_is_not_ours(one_card, engine, recorded):
+    detach(one_card, engine)
+    followed(one_card)
+    kill(one_card.keeper())
+    engine("commit", "--pause=false", "job", "localhost/copy")
+    engine("create", "--network=none", "--name=idle", "localhost/copy", "true")
+    engine("run", "-d", "--network=none", "localhost/copy", *LINGER)
+    engine("kill", "job")
+    engine("rm", "--force", "job")
+    if not recorded:
+        one_card.edit_lease(lambda lease: lease["container"].update(process=None, id=""))
+    holder = one_card.hold("--no-wait")
+    assert len(engine.containers()) == 2
+    assert one_card.output(engine.name, "start", "idle") == "idle"
+    assert holder.poll() is None
 
 
 def test_a_podman_that_cannot_start_frees_the_card(one_card, podman):
@@ -240,3 +387,23 @@ def test_starting_any_other_container_passes_through(one_card, engine):
     engine("create", "--network=none", "--name=other", engine.image, "echo", "hello")
     assert one_card.output(engine.name, "start", "-a", "other") == "hello"
     assert not one_card.state.exists()
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "pod start group",
+        "pod restart group",
+        "pod start --all",
+        "pod clone --start group",
+        "container restore job",
+        "container clone job --run",
+    ],
+)
+def test_podmans_other_ways_to_start_our_container_are_refused(one_card, podman, line):
+    podman("pod", "create", "--infra=false", "--share=", "--name=group")
+    try:
+        one_card.output(*podman.launch("--name=job", "--pod=group"), "true")
+        assert "would run 'job' on the GPUs" in one_card.refusal("podman", *line.split())
+    finally:
+        podman("pod", "rm", "--force", "group")

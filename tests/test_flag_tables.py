@@ -8,13 +8,21 @@ import subprocess
 import pytest
 from rig import require
 
+from gpuwrap.cli import options
 from gpuwrap.runtimes import tables, verbs
 
 ACTIONS = [(verb, tables.APPTAINER_ACTION) for verb in ("exec", "run", "shell", "test")]
 RESUMES = [("start", tables.START), ("restart", tables.RESTART)]
+REVIVALS = [
+    ("pod start", tables.POD_START),
+    ("pod restart", tables.POD_START),
+    ("pod clone", tables.POD_CLONE),
+    ("container clone", tables.CLONE),
+    ("container restore", tables.RESTORE),
+]
 TABLES = {
     "docker": [("", verbs.DOCKER.grammar), ("run", tables.DOCKER_RUN), *RESUMES],
-    "podman": [("", verbs.PODMAN.grammar), ("run", tables.PODMAN_RUN), *RESUMES],
+    "podman": [("", verbs.PODMAN.grammar), ("run", tables.PODMAN_RUN), *RESUMES, *REVIVALS],
     "apptainer": [("", verbs.APPTAINER.grammar), *ACTIONS],
     "singularity": [("", verbs.APPTAINER.grammar), *ACTIONS],
 }
@@ -37,3 +45,8 @@ def test_every_documented_flag_is_in_the_table(program):
                 assert grammar.takes_value.get(name) == bool(value), where
                 if letter:
                     assert grammar.takes_value[grammar.short[letter]] == bool(value), where
+
+
+def test_the_options_called_gpuwraps_own_are_its_own():
+    names = {*options.GRAMMAR.takes_value, *options.GRAMMAR.short}
+    assert {flag.lstrip("-") for flag in tables.OWN_OPTIONS} <= names

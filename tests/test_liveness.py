@@ -79,6 +79,37 @@ def test_a_job_in_another_pid_namespace_is_released_by_its_keeper(one_card, unsh
     assert waiter.line() == uuid(0)
 
 
+NAMESPACE = ["unshare", "--pid", "--fork"]
+
+
+@pytest.mark.parametrize("proc", [["--mount-proc"], []], ids=["own proc", "the host's proc"])
+@pytest.mark.parametrize("init", [[], ["sh", "-c", '"$@"; true', "sh"]], ids=["as PID 1", "below"])
+def test_a_job_that_takes_its_namespace_with_it_is_judged_from_above(one_card, unshare, proc, init):
+    job = one_card.spawn([*NAMESPACE, *proc, *init, GPUWRAP, "exec", *HOLD])
+    job.line()
+    kill(*one_card.keepers())
+    assert not one_card.is_free()
+    assert job.finish() == 0
+    # Any other namespace cannot tell one that is gone from one that it never could see.
+    assert one_card.is_free() == (os.readlink("/proc/self/ns/pid") == "pid:[4026531836]")
+
+
+def test_a_namespace_that_lives_on_shows_that_its_job_has_ended(one_card, unshare):
+    init = ["sh", "-c", '"$@"; echo over; sleep 600', "sh"]
+    job = one_card.spawn([*NAMESPACE, "--mount-proc", *init, GPUWRAP, "exec", *HOLD])
+    job.line()
+    kill(one_card.keeper())
+    job.stdin.close()
+    assert job.line() == "over"
+    assert one_card.is_free()
+
+
+def test_a_job_that_is_pid_1_inherits_no_keeper(one_card, unshare):
+    words = [*NAMESPACE, "--mount-proc", GPUWRAP, "exec", sys.executable, "-c"]
+    listed = one_card.command([*words, "import glob; print(*glob.glob('/proc/[0-9]*'))"])
+    assert listed.stdout == "/proc/1\n"
+
+
 def test_the_keeper_works_without_pidfd(one_card):
     old_kernel = "import os, sys, gpuwrap.cli; del os.pidfd_open; sys.exit(gpuwrap.cli.main())"
     one_card.program = [sys.executable, "-c", old_kernel]

@@ -5,7 +5,7 @@ import shlex
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from rig.rewriting import command, job, rewritten
+from rig.rewriting import CARDS, command, job, rewritten
 
 from gpuwrap.errors import Refusal
 from gpuwrap.runtimes import tables
@@ -246,6 +246,10 @@ def test_what_cannot_be_understood_is_refused(line, message):
         ("podman compose run job", "unsupported"),
         ("singularity instance start img name", "unsupported"),
         ("apptainer instance run img name", "unsupported"),
+        ("podman kube play pod.yaml", "unsupported"),
+        ("podman play kube pod.yaml", "unsupported"),
+        ("podman container runlabel run img", "unsupported"),
+        ("podman pod ps", "pass"),
         ("docker restart job", "resume"),
     ],
 )
@@ -313,3 +317,40 @@ def test_any_value_is_rewritten_or_refused(launch, flag, value):
 )
 def test_a_job_knows_whether_its_command_asks_for_a_gpu(line, environment, asks):
     assert job(line, **environment).has_gpu_flag is asks
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "docker run -n 2 img",
+        "docker run --pool=0,1 img",
+        "podman run --rm --no-wait img",
+        "apptainer exec --pool 0 img true",
+        "apptainer exec -n 2 img true",
+    ],
+)
+def test_a_misplaced_option_of_gpuwraps_is_called_that(line):
+    with pytest.raises(Refusal) as caught:
+        job(line)
+    assert "is gpuwrap's option" in caught.value.lines[0]
+
+
+@pytest.mark.parametrize(
+    ("line", "noted"),
+    [
+        ("docker run -e CUDA_VISIBLE_DEVICES=2 img", True),
+        ("apptainer exec --env CUDA_VISIBLE_DEVICES=2 img true", True),
+        ("docker run -e CUDA_VISIBLE_DEVICES=0 img", False),
+        ("docker run -e CUDA_VISIBLE_DEVICES img", False),
+    ],
+)
+def test_a_choice_by_cudas_variable_is_not_dropped_in_silence(line, noted):
+    warning = job(line, CUDA_VISIBLE_DEVICES="1,3").warning(Grant(CARDS[:1]))
+    assert ("CUDA_VISIBLE_DEVICES='2' gives way" in warning) is noted
+
+
+def test_docker_attaches_by_cdi_where_that_is_preferred():
+    launch = job("docker run --gpus all img")
+    launch.prefers_cdi = True
+    words = launch.rewrite(Grant(CARDS[:1]), ()).words
+    assert words[2:4] == ["--device", "nvidia.com/gpu=GPU-b"] and "--gpus" not in words

@@ -7,7 +7,8 @@ from contextlib import closing, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from gpuwrap.console import quoted
-from gpuwrap.containers.model import Inspection, Store, Unreachable
+from gpuwrap.containers.engine import Engine, Inspection, at_rest, labels
+from gpuwrap.containers.model import Phase, Unreachable
 from gpuwrap.errors import Refusal
 from gpuwrap.flags import Option, last
 from gpuwrap.system import processes
@@ -20,28 +21,46 @@ DEFAULT_SOCKET = "/var/run/docker.sock"
 _ANSWER_SECONDS = 10
 
 
-class Daemon(Store):
+class Daemon(Engine):
     def __init__(self, socket: str) -> None:
-        self._socket = socket
+        self.socket = socket
 
-    def inspect(self, label: str) -> list[Inspection]:
-        from docker.errors import NotFound
-
-        found = []
-        with self._client() as client:
-            for listed in client.containers(all=True, quiet=True, filters={"label": label}):
-                with suppress(NotFound):  # --rm took it meanwhile.
-                    found.append(client.inspect_container(listed["Id"]))
-        return found
+    def check(self) -> None:
+        # Left to fail, the client might reach a daemon that we know nothing of, as a script can.
+        if is_down(self.socket):
+            raise Refusal(
+                f"no Docker daemon listens at {self.socket}",
+                "Start it. If `docker` uses another socket, name that one in DOCKER_HOST.",
+            )
+        if not os.access(self.socket, os.W_OK):
+            raise Refusal(
+                f"no permission to use the Docker daemon at {self.socket}",
+                "Join its group, or write: sudo gpuwrap --pool 0,1 docker ...",
+            )
 
     def remove(self, container_id: str) -> None:
         with self._client() as client:
             client.remove_container(container_id)
 
-    def is_active(self, found: Inspection) -> bool:
-        return any(found["State"].get(key) for key in ("Running", "Paused", "Restarting"))
+    def _list(self, key: str, value: str) -> list[str]:
+        with self._client() as client:
+            return [each["Id"] for each in client.containers(all=True, filters={key: value})]
 
-    def process(self, found: Inspection) -> Process | None:
+    def _inspect(self, container_id: str) -> Inspection | None:
+        with self._client() as client, _unless_absent():
+            return dict(client.inspect_container(container_id))
+        return None
+
+    def _image_labels(self, image_id: str) -> dict[str, str]:
+        with self._client() as client, _unless_absent():
+            return labels(client.inspect_image(image_id))  # type: ignore[no-untyped-call]
+        return {}
+
+    def _phase(self, found: Inspection) -> Phase:
+        active = any(found["State"].get(key) for key in ("Running", "Paused", "Restarting"))
+        return Phase.ACTIVE if active else at_rest(found)
+
+    def _process(self, found: Inspection) -> Process | None:
         # The PID is in the daemon's namespace. If that is not ours, it is some other process here.
         pid = found["State"]["Pid"]
         return Process.find(pid) if found["Id"].encode() in processes.read(pid, "cgroup") else None
@@ -50,15 +69,22 @@ class Daemon(Store):
     def _client(self) -> Iterator["APIClient"]:
         # A new connection each time. A daemon that is shutting down accepts none, but on an old one
         # it would report as exited the containers that it will restart when it returns.
-        from docker import APIClient
-        from docker.errors import DockerException
-
+        seconds = self._patience(_ANSWER_SECONDS)
         try:
-            url = f"unix://{self._socket}"
-            with closing(APIClient(url, version="auto", timeout=_ANSWER_SECONDS)) as client:
+            from gpuwrap.containers.docker_api import LocalClient
+
+            with closing(LocalClient(self.socket, seconds)) as client:
                 yield client
-        except (DockerException, OSError) as error:
-            raise Unreachable(f"the Docker daemon at {self._socket} does not answer") from error
+        except OSError as error:
+            raise Unreachable(f"the Docker daemon at {self.socket} does not answer") from error
+        except Exception as error:  # Even a docker.py of the user's own, imported in its place.
+            raise Unreachable(f"Python's docker package failed: {error!r}") from error
+
+
+def _unless_absent() -> suppress:
+    from docker.errors import NotFound
+
+    return suppress(NotFound)
 
 
 def is_down(socket: str) -> bool:

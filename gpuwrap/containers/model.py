@@ -1,14 +1,14 @@
 """What gpuwrap knows about a container, whichever runtime made it."""
 
+import math
+import time
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from enum import Enum, auto
+from typing import NamedTuple
 
 from gpuwrap.system.processes import Process
 
 LABEL = "gpuwrap.lease"
-
-Inspection = dict[str, Any]
-"""One container, as `docker inspect` and `podman inspect` give it."""
 
 
 class Container(NamedTuple):
@@ -20,7 +20,28 @@ class Container(NamedTuple):
     restarts: bool = False
     process: Process | None = None
     """Its first process on the host, once the keeper has seen it."""
-    daemon_was_down: bool = False
+    id: str = ""
+    """Until this is known, the container is found by its label."""
+    name: str = ""
+
+
+class Phase(Enum):
+    UNSTARTED = auto()
+    """Created, with neither a start nor an error to show."""
+    ACTIVE = auto()
+    """It runs, or will run again with nobody's help."""
+    STRANDED = auto()
+    """Its policy is to restart always, but nothing is restarting it."""
+    OVER = auto()
+
+
+class Sighting(NamedTuple):
+    """A container as its runtime has just shown it."""
+
+    container: Container
+    phase: Phase
+    made_for: str = ""
+    """The lease whose launch created it."""
 
 
 class Unreachable(Exception):
@@ -30,21 +51,25 @@ class Unreachable(Exception):
 class Store(ABC):
     """A runtime's collection of containers."""
 
+    deadline = math.inf
+    """On the monotonic clock. No answer is awaited beyond it."""
+
     @abstractmethod
-    def inspect(self, label: str) -> list[Inspection]:
-        """Every container with this `key=value` label, in any state."""
+    def find(self, lease: str, container: Container) -> Sighting | None:
+        """A lease's container, in any state. None if there is no such container."""
 
     @abstractmethod
     def remove(self, container_id: str) -> None:
         """Remove a container without force, so that one that has started stays."""
 
-    @abstractmethod
-    def is_active(self, found: Inspection) -> bool:
-        """Whether it runs, or will run again with nobody's help."""
+    def check(self) -> None:  # noqa: B027 (only a daemon can be absent)
+        """Refuse a launch whose container this store could not be asked about."""
 
-    @abstractmethod
-    def process(self, found: Inspection) -> Process | None:
-        """Its first process, if it has one that this process can see."""
+    def _patience(self, most: float) -> float:
+        """How long the next answer may take."""
+        if (left := self.deadline - time.monotonic()) <= 0:
+            raise Unreachable("its runtime does not answer in time")
+        return min(left, most)
 
 
 def label(lease: str) -> str:
@@ -53,13 +78,3 @@ def label(lease: str) -> str:
 
 def is_restart_policy(policy: str) -> bool:
     return policy.lower() not in ("", "no", "never")
-
-
-def restart_policy(found: Inspection) -> str:
-    return str((found["HostConfig"].get("RestartPolicy") or {}).get("Name", ""))
-
-
-def never_started(found: Inspection) -> bool:
-    """Created, with neither a start nor an error to show."""
-    state = found["State"]
-    return state["StartedAt"].startswith("0001-") and not state.get("Error")

@@ -2,13 +2,19 @@
 
 import json
 import os
+import time
 
-from gpuwrap.containers.model import Inspection, Store, Unreachable, restart_policy
+from gpuwrap.containers.client import Client
+from gpuwrap.containers.engine import Engine, Inspection, at_rest, restart_policy
+from gpuwrap.containers.model import Phase, Unreachable
 from gpuwrap.flags import Option, switched_on, values
 from gpuwrap.system import processes
 from gpuwrap.system.processes import Process
 
 _ANSWER_SECONDS = 30
+_TENDERS = "conmon", "podman"
+# Our own questions use part of an id, so that they are not taken for a restart under way.
+_SHORT_ID = 32
 
 _STORE_OPTIONS = "db-backend", "module", "root", "runroot", "tmpdir", "transient-store"
 _STORE_VARIABLES = (
@@ -19,66 +25,65 @@ _STORE_VARIABLES = (
     "XDG_CONFIG_HOME",
     "XDG_DATA_HOME",
 )
-# With these, Podman would send our answers elsewhere, or overwrite the user's file with them.
-_OUTPUT_OPTIONS = "cpu-profile", "memory-profile", "noout", "out"
 
 
-class Podman(Store):
-    def __init__(self, path: str, options: list[Option], environment: dict[str, str]) -> None:
-        kept = [each for each in options if each.name not in _OUTPUT_OPTIONS]
-        self._command = [os.path.abspath(path), *(f"--{each.name}={each.value}" for each in kept)]
-        self._environment = environment
-        self._folder = os.path.realpath("/proc/self/cwd")  # Its settings may hold relative paths.
-        self._selectors = [
-            os.geteuid(),
-            [(each.name, each.value) for each in options if each.name in _STORE_OPTIONS],
-            [environment.get(name) for name in _STORE_VARIABLES],
-        ]
+class Podman(Engine):
+    def __init__(self, client: Client) -> None:
+        self._client = client
 
     @property
     def place(self) -> str:
         """Equal for two callers only if they see the same containers."""
         from hashlib import sha256
 
-        return sha256(json.dumps(self._selectors).encode()).hexdigest()[:32]
-
-    def inspect(self, label: str) -> list[Inspection]:
-        ids = self._list(label)
-        try:
-            return list(json.loads(self._ask("container", "inspect", *ids))) if ids else []
-        except (Unreachable, ValueError) as error:
-            if not self._list(label):  # --rm took it meanwhile.
-                return []
-            raise Unreachable("Podman cannot inspect the container") from error
+        options, environment = self._client.options, self._client.environment
+        selectors = [
+            os.geteuid(),
+            [(each.name, each.value) for each in options if each.name in _STORE_OPTIONS],
+            [environment.get(name) for name in _STORE_VARIABLES],
+        ]
+        return sha256(json.dumps(selectors).encode()).hexdigest()[:32]
 
     def remove(self, container_id: str) -> None:
         self._ask("rm", container_id)
 
-    def is_active(self, found: Inspection) -> bool:
-        return found["State"]["Status"] in ("running", "paused", "stopping") or _restarts(found)
+    def _list(self, key: str, value: str) -> list[str]:
+        # Podman sorts the oldest first.
+        return self._ask("ps", "-aq", "--sort=created", f"--filter={key}={value}").split()[::-1]
 
-    def process(self, found: Inspection) -> Process | None:
+    def _inspect(self, container_id: str) -> Inspection | None:
+        found = self._client.inspect("container", container_id[:_SHORT_ID], seconds=self._seconds)
+        if not found and self._list("id", container_id):
+            raise Unreachable("Podman cannot inspect the container")
+        return found[0] if found else None
+
+    def _image_labels(self, image_id: str) -> dict[str, str]:
+        found = self._client.image_labels(image_id, self._seconds)
+        if not found and time.monotonic() >= self.deadline:
+            raise Unreachable("Podman does not answer")
+        return found
+
+    def _phase(self, found: Inspection) -> Phase:
+        if found["State"]["Status"] in ("running", "paused", "stopping"):
+            return Phase.ACTIVE
+        if not _should_restart(found):
+            return at_rest(found)
+        if _is_tended(found["Id"]):
+            return Phase.ACTIVE
+        return Phase.OVER if restart_policy(found) == "on-failure" else Phase.STRANDED
+
+    def _process(self, found: Inspection) -> Process | None:
         return Process.find(found["State"].get("Pid", 0))
 
-    def _list(self, label: str) -> list[str]:
-        return self._ask("ps", "--all", "--quiet", f"--filter=label={label}").split()
+    @property
+    def _seconds(self) -> float:
+        return self._patience(_ANSWER_SECONDS)
 
     def _ask(self, *words: str) -> str:
-        import subprocess
-
-        try:
-            return subprocess.run(
-                [*self._command, *words],
-                env=self._environment,
-                cwd=self._folder if os.path.isdir(self._folder) else "/",
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                errors="replace",
-                timeout=_ANSWER_SECONDS,
-                check=True,
-            ).stdout
-        except (OSError, subprocess.SubprocessError) as error:
-            raise Unreachable("Podman does not answer") from error
+        succeeded, printed = self._client.ask(*words, seconds=self._seconds)
+        if not succeeded:
+            raise Unreachable("Podman does not answer")
+        return printed
 
 
 def is_remote(options: list[Option], environment: dict[str, str]) -> bool:
@@ -98,7 +103,7 @@ def left_no_process(client: Process, uid: int) -> bool:
         return False
     return not any(
         (found := processes.stat(pid))
-        and found.name.startswith(("conmon", "podman"))
+        and found.name.startswith(_TENDERS)
         and found.life.alive
         and found.start >= client.start
         and processes.real_uid(pid) == uid
@@ -106,7 +111,18 @@ def left_no_process(client: Process, uid: int) -> bool:
     )
 
 
-def _restarts(found: Inspection) -> bool:
+def _is_tended(container_id: str) -> bool:
+    """Whether its conmon lives, or the `podman container cleanup` that carries out a restart."""
+    word = b"\0%s\0" % container_id.encode()
+    return any(
+        word in processes.read(pid, "cmdline")
+        and (found := processes.stat(pid))
+        and found.name.startswith(_TENDERS)
+        for pid in processes.pids()
+    )
+
+
+def _should_restart(found: Inspection) -> bool:
     """Podman has no "restarting" state, so repeat its own decision about an exited container."""
     state = found["State"]
     if state.get("StoppedByUser") or state["StartedAt"].startswith("0001-"):

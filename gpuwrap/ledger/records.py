@@ -181,12 +181,15 @@ def _process(fields: dict[str, Any]) -> Process:
 
 
 def _container(fields: dict[str, Any]) -> Container:
+    if (container_id := _get(fields, "id", str)).strip("0123456789abcdef"):
+        raise ValueError("its container's id is malformed")
     return Container(
         _get(fields, "runtime", str),
         _get(fields, "place", str),
         _get(fields, "restarts", bool),
         None if _is_null(fields, "process") else _process(_get(fields, "process", dict)),
-        _get(fields, "daemon_was_down", bool),
+        container_id,
+        _get(fields, "name", str),
     )
 
 

@@ -1,6 +1,8 @@
 """`exec`, `run`, `shell` and `test`, in Apptainer and Singularity."""
 
 import csv
+import os
+import re
 
 from gpuwrap import flags
 from gpuwrap.console import quoted
@@ -23,6 +25,10 @@ class ApptainerJob(Job):
     def __init__(self, command: Command) -> None:
         super().__init__(command)
         self._options, self._payload = self._scan(tables.APPTAINER_ACTION)
+        # To Apptainer, `-n 2` is --net and an image named 2.
+        count = self._options and self._options[-1].words == ["-n"] and "".join(self.payload[:1])
+        if count and re.fullmatch("all|[0-9.-]+", count) and not os.path.exists(count):
+            raise tables.misplaced("-n", command.name)
         for value in flags.values(self._options, "env"):
             self.variables.update(_pairs(value))
 
@@ -35,6 +41,9 @@ class ApptainerJob(Job):
         vendors = {vendor for switch, vendor in _SWITCHES.items() if self._is_on(switch)}
         self.has_gpu_flag = bool(vendors)
         self._adopt(list(filter(None, found)), [listed], vendors.pop() if len(vendors) == 1 else "")
+
+    def warning(self, grant: Grant) -> str:
+        return self._overridden(grant.masking(same_view=True))
 
     def rewrite(self, grant: Grant, patterns: tuple[str, ...]) -> Invocation:
         environment = self.command.environment

@@ -3,13 +3,14 @@
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
+from gpuwrap.console import quoted
 from gpuwrap.containers.model import Container, Store
 from gpuwrap.errors import Refusal
 from gpuwrap.flags import Grammar, Option, operands, switched_on
 from gpuwrap.request import Request
 from gpuwrap.runtimes import Command, gpu_flags
 from gpuwrap.runtimes.gpu_flags import Wish
-from gpuwrap.runtimes.grant import Grant
+from gpuwrap.runtimes.grant import CUDA_LIST, ROCR_LIST, Grant
 
 
 class Invocation(NamedTuple):
@@ -30,6 +31,8 @@ class Job(ABC):
         """The words from the image on."""
         self.has_gpu_flag = False
         """Whether the command would ask for a GPU without gpuwrap."""
+        self.prefers_cdi = False
+        """Set by the caller: attach by CDI name where there is a choice."""
         self.variables: dict[str, str] = {}
         """Those that the command's own options set in the container."""
         self.request: Request | None = None
@@ -44,6 +47,18 @@ class Job(ABC):
         """The launch with just the granted cards. `patterns` add to the variables that enter it."""
 
     def warning(self, grant: Grant) -> str:
+        return ""
+
+    def _overridden(self, visible: dict[str, str]) -> str:
+        """A warning for a command that chose cards with a variable that now says otherwise."""
+        for name in CUDA_LIST, ROCR_LIST, "HIP_VISIBLE_DEVICES":
+            chosen = self.variables.get(name, "")
+            # The caller's own value is only the pool, passed along.
+            if chosen not in ("", visible.get(name), self.command.environment.get(name)):
+                return (
+                    f"{name}={quoted(chosen)} gives way to the grant;"
+                    " to choose GPUs, use gpuwrap --pool LIST"
+                )
         return ""
 
     def container(self) -> Container | None:

@@ -6,11 +6,12 @@ from abc import abstractmethod
 
 from gpuwrap import flags
 from gpuwrap.console import quoted
+from gpuwrap.containers.client import Client
 from gpuwrap.containers.model import is_restart_policy, label
 from gpuwrap.devices.amd import KFD
 from gpuwrap.devices.model import AMD, NVIDIA
 from gpuwrap.flags import Grammar, Option
-from gpuwrap.runtimes import Command, gpu_flags, whitelist
+from gpuwrap.runtimes import Command, gpu_flags, verbs, whitelist
 from gpuwrap.runtimes.gpu_flags import Wish
 from gpuwrap.runtimes.grant import NVIDIA_LIST, OURS, Grant
 from gpuwrap.runtimes.job import Invocation, Job
@@ -84,14 +85,16 @@ class OciJob(Job):
         return [str(gid) for gid in dict.fromkeys(os.stat(node).st_gid for node in nodes) if gid]
 
     def warning(self, grant: Grant) -> str:
-        exposure = _exposure(self.options, grant.vendor or NVIDIA)
-        return exposure and f"{exposure} can expose every GPU; only a variable masks the others"
+        if exposure := _exposure(self.options, grant.vendor or NVIDIA):
+            return f"{exposure} can expose every GPU; only a variable masks the others"
+        return self._overridden(grant.attached())
 
     def rewrite(self, grant: Grant, patterns: tuple[str, ...]) -> Invocation:
         self.require_local()
         added, attaching = self._attach(grant)
         # Where hiding is defeated, the daemon's numbering need not be this caller's.
-        visible = grant.masking(same_view=False) if self.warning(grant) else grant.attached()
+        exposed = _exposure(self.options, grant.vendor or NVIDIA)
+        visible = grant.masking(same_view=False) if exposed else grant.attached()
         # These come last, where they beat --env-file, --env-host, patterns and the image's ENV.
         # An image's own `all` would have NVIDIA's runtime or hook add the other cards.
         variables = {**visible, NVIDIA_LIST: "void", **attaching, **grant.variables()}
@@ -151,6 +154,13 @@ class OciJob(Job):
                 self._lists[name] = value  # A bare name copies the caller's pool: no choice.
             return name in OURS or name == _AMD_LIST
         return False
+
+
+def client_for(command: Command, options: list[Option]) -> Client:
+    """The command's own client. Podman also takes global options among a subcommand's `options`."""
+    is_podman = command.module == "podman"
+    late = [each for each in options if is_podman and each.name in verbs.PODMAN_LATE.takes_value]
+    return Client(command.path, [*command.options, *late], command.environment)
 
 
 def _each(flag: str, values: list[str]) -> list[str]:

@@ -6,9 +6,9 @@ from gpuwrap import flags
 from gpuwrap.containers.model import Container
 from gpuwrap.containers.podman import Podman, is_remote
 from gpuwrap.errors import Refusal
-from gpuwrap.runtimes import tables, verbs
+from gpuwrap.runtimes import tables
 from gpuwrap.runtimes.grant import Grant
-from gpuwrap.runtimes.oci import OciJob
+from gpuwrap.runtimes.oci import OciJob, client_for
 
 
 class PodmanJob(OciJob):
@@ -41,9 +41,7 @@ class PodmanJob(OciJob):
         return Container("podman", self.store().place, self.restarts)
 
     def store(self) -> Podman:
-        global_names = verbs.PODMAN.grammar.takes_value
-        late = [option for option in self.options if option.name in global_names]
-        return Podman(self.command.path, [*self.command.options, *late], self.command.environment)
+        return Podman(client_for(self.command, self.options))
 
 
 JOB = PodmanJob

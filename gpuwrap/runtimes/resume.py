@@ -1,52 +1,75 @@
-"""`start` and `restart`, which would put a container back on cards that it no longer holds."""
-
-import subprocess
+"""Subcommands that start existing containers, some of which gpuwrap may once have given cards."""
 
 from gpuwrap import flags
 from gpuwrap.console import quoted
+from gpuwrap.containers.engine import Inspection, labels, name_of
 from gpuwrap.containers.model import LABEL
 from gpuwrap.errors import Refusal
-from gpuwrap.flags import Option
-from gpuwrap.runtimes import Command, tables, verbs
+from gpuwrap.flags import Grammar, Option
+from gpuwrap.runtimes import Command, tables
+from gpuwrap.runtimes.oci import client_for
 
-_SELECTORS = "all", "cidfile", "filter", "latest", "running"
+_GRAMMARS = {
+    "start": tables.START,
+    "restart": tables.RESTART,
+    "restore": tables.RESTORE,
+    "clone": tables.CLONE,
+    "pod start": tables.POD_START,
+    "pod restart": tables.POD_START,
+    "pod clone": tables.POD_CLONE,
+}
+_SELECTORS = "all", "cidfile", "filter", "latest", "pod-id-file", "running"
+
+
+class Resumption:
+    """One such command, as its runtime reads it."""
+
+    def __init__(self, command: Command) -> None:
+        self.command = command
+        self.verb = command.name.partition(" ")[2].removeprefix("container ")
+        self.options, self.names = _split(command, _GRAMMARS[self.verb])
+        self._client = client_for(command, self.options)
+
+    def refuse_ours(self) -> None:
+        if flags.values(self.options, "import"):
+            raise Refusal(
+                f"`{self.command.name} --import` may run a container on GPUs that it does not hold",
+                "If it uses no GPU, run Podman without gpuwrap.",
+            )
+        if ours := [each for each in self._started() if self._is_ours(each)]:
+            raise Refusal(
+                f"`{self.command.name}` would run {quoted(name_of(ours[0]))} on the GPUs that"
+                " gpuwrap once gave it, which may be another job's by then",
+                "Remove the container, and launch it again with `run`.",
+            )
+
+    def _started(self) -> list[Inspection]:
+        """The containers that the command may start. Of any that are missing, it will tell."""
+        client, names = self._client, self.names
+        if flags.switched_on(self.options, "help"):
+            return []
+        if self.verb.endswith("clone"):
+            runs = any(flags.switched_on(self.options, name) for name in ("run", "start"))
+            names = names[:1] if runs else []
+        if flags.values(self.options, *_SELECTORS):
+            names = client.ask("ps", "--all", "--quiet", f"--filter=label={LABEL}")[1].split()
+        elif self.verb.startswith("pod "):
+            pods = client.inspect("pod", *names)
+            names = [each["Id"] for pod in pods for each in pod.get("Containers") or []]
+        return client.inspect("container", *names)
+
+    def _is_ours(self, found: Inspection) -> bool:
+        """A label that came with the image, by `commit`, says nothing about this container."""
+        mark = labels(found).get(LABEL)
+        return bool(mark) and self._client.image_labels(found["Image"]).get(LABEL) != mark
 
 
 def check(command: Command) -> None:
-    """Refuse the command if it may start a container that gpuwrap launched."""
-    options, names = _split(command)
-    global_names = verbs.PODMAN.grammar.takes_value
-    late = [option for option in options if option.name in global_names and option.name != "help"]
-    client = [command.words[0], *(f"--{o.name}={o.value}" for o in [*command.options, *late])]
-
-    if flags.values(options, *_SELECTORS):
-        query = ["ps", "--all", f"--filter=label={LABEL}", "--format={{.Names}}"]
-    elif names:
-        template = '{{if index .Config.Labels "' + LABEL + '"}}{{.Name}}{{end}}'
-        query = ["container", "inspect", f"--format={template}", "--", *names]
-    else:
-        return
-    # If this fails, for a missing container or daemon, the command itself will say so.
-    answer = subprocess.run(
-        [*client, *query],
-        executable=command.path,
-        env=command.environment,
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        errors="replace",
-        check=False,
-    )
-    if ours := answer.stdout.split():
-        raise Refusal(
-            f"`{command.name}` would run {quoted(ours[0].lstrip('/'))} on the GPUs that gpuwrap"
-            " once gave it, which may be another job's by then",
-            "Remove the container, and launch it again with `run`.",
-        )
+    Resumption(command).refuse_ours()
 
 
-def _split(command: Command) -> tuple[list[Option], list[str]]:
-    """The options and the containers' names, which these subcommands take in any order."""
-    grammar = tables.RESTART if command.head[-1] == "restart" else tables.START
+def _split(command: Command, grammar: Grammar) -> tuple[list[Option], list[str]]:
+    """The options and the names, which these subcommands take in any order."""
     options: list[Option] = []
     names: list[str] = []
     rest = command.rest

@@ -3,8 +3,30 @@
 tests/test_flag_tables.py checks them against the installed runtimes' own --help.
 """
 
+from gpuwrap.errors import Refusal
 from gpuwrap.flags import Grammar
 from gpuwrap.runtimes.verbs import PODMAN_SWITCHES, PODMAN_VALUED
+
+# Those of gpuwrap's options that no runtime's launch has.
+OWN_OPTIONS = """
+    -n --busy-above --cdi --compute-capability --cuda-version --dry-run --model --no-wait --optional
+    --pass-env --pool --timeout --timeout-status
+""".split()  # noqa: SIM905
+
+
+class _Launching(Grammar):
+    def unknown(self, flag: str, command: str, *, has_value: bool) -> None:
+        if flag in OWN_OPTIONS:
+            raise misplaced(flag, command)
+        super().unknown(flag, command, has_value=has_value)
+
+
+def misplaced(flag: str, command: str) -> Refusal:
+    return Refusal(
+        f"{flag} is gpuwrap's option, and `{command}` would not know it as such",
+        f"Put it before the runtime: gpuwrap {flag} ... {command} ...",
+    )
+
 
 _RUN_SWITCHES = """
     d,detach disable-content-trust help init i,interactive no-healthcheck oom-kill-disable
@@ -23,7 +45,7 @@ _RUN_VALUED = """
     volumes-from w,workdir
 """
 
-DOCKER_RUN = Grammar(
+DOCKER_RUN = _Launching(
     f"{_RUN_SWITCHES} use-api-socket",
     f"""{_RUN_VALUED}
     cpu-count cpu-percent domainname health-start-interval io-maxbandwidth io-maxiops isolation link
@@ -31,7 +53,7 @@ DOCKER_RUN = Grammar(
     """,
 )
 
-PODMAN_RUN = Grammar(
+PODMAN_RUN = _Launching(
     f"""{_RUN_SWITCHES} {PODMAN_SWITCHES}
     env-host http-proxy no-hostname no-hosts passwd read-only-tmpfs replace rmi rootfs tls-verify
     unsetenv-all
@@ -50,18 +72,46 @@ PODMAN_RUN = Grammar(
 )
 
 # Docker's and Podman's together. Their -a differ in meaning, but neither takes a value.
-START = Grammar(
+START = _Launching(
     f"{PODMAN_SWITCHES} all a,attach i,interactive l,latest sig-proxy",
     f"{PODMAN_VALUED} checkpoint checkpoint-dir detach-keys f,filter",
 )
-RESTART = Grammar(
+RESTART = _Launching(
     f"{PODMAN_SWITCHES} a,all l,latest running",
     f"{PODMAN_VALUED} cidfile f,filter s,signal time t,timeout",
 )
 
+# Podman's other ways to start what exists. The first is for both `pod start` and `pod restart`.
+POD_START = Grammar(f"{PODMAN_SWITCHES} a,all l,latest", f"{PODMAN_VALUED} pod-id-file")
+RESTORE = Grammar(
+    f"""{PODMAN_SWITCHES}
+    a,all file-locks ignore-rootfs ignore-static-ip ignore-static-mac ignore-volumes k,keep l,latest
+    print-stats tcp-close tcp-established
+    """,
+    f"{PODMAN_VALUED} i,import import-previous n,name pod p,publish",
+)
+_CLONE_VALUED = f"""{PODMAN_VALUED}
+    blkio-weight blkio-weight-device c,cpu-shares cpus cpuset-cpus cpuset-mems device-read-bps
+    device-write-bps m,memory memory-swap
+"""
+CLONE = Grammar(
+    f"{PODMAN_SWITCHES} destroy f,force run",
+    f"""{_CLONE_VALUED}
+    cpu-period cpu-quota cpu-rt-period cpu-rt-runtime memory-reservation memory-swappiness name pod
+    """,
+)
+POD_CLONE = Grammar(
+    f"{PODMAN_SWITCHES} destroy start",
+    f"""{_CLONE_VALUED}
+    cgroup-parent device gidmap gpus h,hostname infra-command infra-conmon-pidfile infra-name
+    l,label label-file n,name pid restart security-opt shm-size shm-size-systemd subgidname
+    subuidname sysctl uidmap userns uts v,volume volumes-from
+    """,
+)
+
 # For exec, run, shell and test, in Apptainer and in SingularityCE. Neither has --gpus, but
 # gpuwrap takes it on every runtime.
-APPTAINER_ACTION = Grammar(
+APPTAINER_ACTION = _Launching(
     """
     allow-setuid boot e,cleanenv compat compat32 c,contain C,containall disable-cache docker-login
     f,fakeroot h,help ignore-fakeroot-command ignore-subuid ignore-userns intel-hpu i,ipc

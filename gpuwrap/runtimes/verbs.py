@@ -53,6 +53,8 @@ PODMAN_VALUED = """
     runtime-flag storage-driver storage-opt tmpdir volumepath
 """
 
+PODMAN_LATE = Grammar(f"{PODMAN_SWITCHES} h,help", PODMAN_VALUED)
+
 PODMAN = Menu(
     Grammar(
         f"{PODMAN_SWITCHES} D,debug h,help noout r,remote v,version",
@@ -61,7 +63,17 @@ PODMAN = Menu(
     ),
     {
         **_CONTAINER_VERBS,
-        "container": Menu(Grammar(f"{PODMAN_SWITCHES} h,help", PODMAN_VALUED), _CONTAINER_VERBS),
+        "container": Menu(
+            PODMAN_LATE,
+            {
+                **_CONTAINER_VERBS,
+                **dict.fromkeys(["clone", "restore"], Action.RESUME),
+                "runlabel": Action.UNSUPPORTED,
+            },
+        ),
+        "pod": Menu(PODMAN_LATE, dict.fromkeys(["clone", "restart", "start"], Action.RESUME)),
+        "kube": Menu(PODMAN_LATE, {"play": Action.UNSUPPORTED}),
+        "play": Menu(PODMAN_LATE, {"kube": Action.UNSUPPORTED}),
         "compose": _COMPOSE,
     },
 )

@@ -52,12 +52,12 @@ class Process(NamedTuple):
 
     @classmethod
     def find(cls, pid: int) -> "Process | None":
-        found = stat(pid)
+        found = stat(pid) if proc_is_ours() else None
         return cls(pid, found.start, view()) if found and found.life.alive else None
 
     @property
     def in_view(self) -> bool:
-        return self.view == view() != ""
+        return self.view == view() and proc_is_ours()
 
     def life(self) -> Life:
         if not self.in_view:
@@ -95,14 +95,15 @@ def this_boot() -> Boot:
 
 @cache
 def view() -> str:
-    """The boot and namespaces that give PIDs and start times their meaning for this process.
-
-    Empty where /proc belongs to another PID namespace, and so tells nothing about our PIDs.
-    """
-    if os.readlink("/proc/self") != str(os.getpid()):
-        return ""
+    """The boot and namespaces that give PIDs and start times their meaning for this process."""
     links = [f"/proc/self/ns/{kind}" for kind in ("pid", "time")]
     return " ".join([this_boot().id, *map(os.readlink, filter(os.path.exists, links))])
+
+
+@cache
+def proc_is_ours() -> bool:
+    """False where /proc belongs to another PID namespace, and so tells nothing about our PIDs."""
+    return os.readlink("/proc/self") == str(os.getpid())
 
 
 def read(entry: int | str, name: str) -> bytes:
