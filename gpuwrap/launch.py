@@ -49,9 +49,9 @@ class Launch:
 
     def _take(self) -> Grant:
         job = self._job
-        job.check()
         with Recall(job.name, self._task.patrons) as recall:
             claim = self._claim(recall)
+            job.check()
             hold = claim.take(job.container)
             keeper.start(claim.ledger, hold, job.store())
         return claim.grant(hold.lease.cards, hold.lease.caller.id)
