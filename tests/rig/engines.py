@@ -1,0 +1,25 @@
+"""What the tests of the workflow engines share."""
+
+import re
+import shutil
+from pathlib import Path
+
+from rig import require
+from rig.driver import uuid
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def installed(name):
+    path = shutil.which(name)
+    require(path, f"{name} is absent")
+    return path
+
+
+def check_example(said, pool=(uuid(1), uuid(3))):
+    """Every engine's example has the same tasks, and each says which cards it had."""
+    tasks = dict(re.findall(r"(\w+ \w): GPUs \[([\w,-]*)\]", said))
+    cards = {task: re.findall("[^,]+", listed) for task, listed in tasks.items()}
+    counts = {task: len(listed) for task, listed in cards.items()}
+    assert counts == {"prepare a": 0, "train 1": 1, "train 2": 1, "train 3": 1, "align a": 2}, said
+    assert set().union(*cards.values()) == set(pool)
