@@ -113,12 +113,13 @@ def test_each_command_has_its_own_help(bare_machine, name):
     assert max(map(len, text.splitlines())) < 80
 
 
-def test_the_wheel_ships_them_under_share(tmp_path):
+def test_the_wheel_ships_them_where_the_system_looks(tmp_path):
     build = [sys.executable, "-m", "hatchling", "build", "--target=wheel", "-d", tmp_path]
     subprocess.run(build, cwd=CHECKOUT, check=True, capture_output=True)
     with zipfile.ZipFile(*tmp_path.glob("*.whl")) as wheel:
         shipped = {name.partition(".data/data/")[2] for name in wheel.namelist()}
     assert shipped - {""} == {
+        "lib/tmpfiles.d/gpuwrap.conf",
         "share/bash-completion/completions/gpuwrap",
         "share/fish/vendor_completions.d/gpuwrap.fish",
         "share/man/man1/gpuwrap.1",

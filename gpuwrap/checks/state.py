@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from gpuwrap import config
 from gpuwrap.checks.finding import Finding, error, ok, refused, warning
+from gpuwrap.errors import Refusal
 from gpuwrap.ledger import recovery
 from gpuwrap.ledger.book import Ledger
 from gpuwrap.ledger.folder import LOCK, Folder, new_id
@@ -35,6 +36,7 @@ class Place(NamedTuple):
 
 
 def folder(path: str, environment: dict[str, str]) -> Iterator[Finding]:
+    _check_membership(path)
     with snapshot.opened(path) as ledger:
         if ledger:
             yield from _in_use(ledger, environment)
@@ -54,6 +56,18 @@ def place(path: str, mountinfo: str) -> Place | None:
             inside = os.path.normpath(os.path.join(root, os.path.relpath(path, point)))
             found = Place(device, inside, rest.partition(" ")[0])
     return found
+
+
+def _check_membership(path: str) -> None:
+    """A folder that is kept to one group on purpose needs no mending."""
+    if not os.path.isdir(path) or os.access(path, os.R_OK | os.W_OK | os.X_OK):
+        return
+    status = os.stat(path)
+    if status.st_mode & 0o072 == 0o070 and status.st_gid not in (os.getegid(), *os.getgroups()):
+        raise Refusal(
+            f"{path} is for the group {_group(status.st_gid)}, which you are not in",
+            "Ask the administrator to add you. That takes effect at your next login.",
+        )
 
 
 def _unmade(path: str) -> Finding:

@@ -1,0 +1,100 @@
+"""The state folder as an administrator sets it up: with systemd-tmpfiles, and for one group."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from rig import require
+from rig.driver import uuid
+from rig.processes import eventually, is_root, kill
+
+from gpuwrap.ledger.folder import DEFAULT_PATH
+
+SNIPPET = (Path(__file__).parent.parent / "tmpfiles.d/gpuwrap.conf").read_text()
+FOR_A_GROUP = SNIPPET.replace("\nd ", "\n##d ").replace("\n#d ", "\nd ")
+ALICE, BOB, OUTSIDER, GROUP = 61001, 61002, 61003, 61500
+
+
+@pytest.fixture
+def tmpfiles(machine):
+    """Run systemd-tmpfiles on a root of the machine's own, where /var/tmp ages at once."""
+    require(is_root() and shutil.which("systemd-tmpfiles"), "systemd-tmpfiles needs root")
+    root = machine.folder / "root"
+    rules = root / "etc/tmpfiles.d"
+    rules.mkdir(parents=True)
+    (root / "etc/group").write_text(f"gpu:x:{GROUP}:\n")
+    (rules / "tmp.conf").write_text("d /var/tmp 1777 root root 0\n")
+    machine.state = root / DEFAULT_PATH.lstrip("/")
+    machine.environment["GPUWRAP_STATE_DIR"] = str(machine.state)
+
+    def run(action, snippet):
+        (rules / "gpuwrap.conf").write_text(snippet)
+        result = machine.command(["systemd-tmpfiles", f"--root={root}", action])
+        assert (result.returncode, result.stderr) == (0, "")
+
+    return run
+
+
+@pytest.fixture
+def member(tmpfiles, user):
+    tmpfiles("--create", FOR_A_GROUP)
+    return lambda uid: user(uid, umask=0o077) | {"extra_groups": [GROUP]}
+
+
+def state_findings(machine, **more):
+    findings = json.loads(machine.run("doctor", "--json", **more).stdout)["findings"]
+    return [(each["level"], each["text"]) for each in findings if each["check"] == "state"]
+
+
+def test_the_snippet_makes_a_folder_for_all(one_card, tmpfiles, user):
+    tmpfiles("--create", SNIPPET)
+    assert one_card.state.stat().st_mode & 0o7777 == 0o777
+    holder = one_card.hold(**user(ALICE, 0o077))
+    waiter = one_card.queue(**user(BOB))
+    tmpfiles("--create", SNIPPET)  # As when a package is upgraded.
+    holder.finish()
+    assert waiter.line() == uuid(0)
+
+
+def test_only_the_snippet_saves_a_drain_from_cleaning(one_card, tmpfiles):
+    one_card.output("drain", "0")
+    tmpfiles("--clean", SNIPPET)
+    assert not one_card.is_free()
+    tmpfiles("--clean", "")
+    assert one_card.is_free()
+
+
+def test_a_running_job_is_safe_from_cleaning_without_it(one_card, tmpfiles):
+    one_card.hold()
+    one_card.keeper()
+    (bystander := one_card.state.parent / "old").touch()
+    eventually(lambda: tmpfiles("--clean", "") or not bystander.exists())
+    assert not one_card.is_free()
+
+
+def test_a_groups_members_share_cards_and_a_history(one_card, member):
+    assert one_card.state.stat().st_mode & 0o7777 == 0o2770
+    holder = one_card.hold(**member(ALICE))
+    keeper, waiter = one_card.keeper(), one_card.queue(**member(BOB))
+    kill(keeper, holder.pid)
+    assert waiter.line() == uuid(0)
+    waiter.finish()
+    past = json.loads(one_card.output("history", "--json", **member(ALICE)))
+    assert [lease["uid"] for lease in past["leases"]] == [ALICE, BOB]
+
+
+@pytest.mark.parametrize("line", ["exec true", "reserve --for=1h", "drain 0", "status", "history"])
+def test_an_outsider_is_refused(one_card, member, user, line):
+    one_card.output("exec", "true", **member(ALICE))
+    assert "Permission denied" in one_card.refusal(*line.split(), **user(OUTSIDER))
+    assert one_card.is_free(**member(BOB))
+
+
+def test_doctor_names_the_group(machine, member, user):
+    machine.output("exec", "true", **member(ALICE))
+    machine.environment["PATH"] = str(machine.folder)  # It has no runtime to ask.
+    ours = f"{machine.state} is for the group {GROUP}"
+    assert ("ok", ours) in state_findings(machine, **member(BOB))
+    theirs = state_findings(machine, **user(OUTSIDER))
+    assert theirs == [("error", f"{ours}, which you are not in")]
