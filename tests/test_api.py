@@ -1,17 +1,20 @@
 """`gpuwrap.lease`."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import docker as sdk
 import pytest
 from rig.driver import card, uuid
 from rig.machine import SHOW
 from rig.processes import PATIENCE, eventually, kill
+from rig.runtimes import script
 
 import gpuwrap
 
@@ -154,3 +157,25 @@ def test_a_program_that_uses_it_passes_a_type_check(tmp_path):
     words = [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", "use.py"]
     report = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True, check=False).stdout
     assert 'has type "str"' in report and "Found 1 error" in report
+
+
+def example(number):
+    page = (Path(__file__).parent.parent / "docs/python.md").read_text()
+    return re.findall(r"```python\n(.*?)```", page, re.DOTALL)[number]
+
+
+@pytest.mark.parametrize(("number", "runs", "cards"), [(0, 1, 2), (2, 10, 1)])
+def test_the_manuals_examples_on_the_host(machine, number, runs, cards):
+    script(machine.folder / "bin/python", 'echo "trained on $GPUWRAP_GRANTED"')
+    result = machine.command([sys.executable, "-c", example(number)], env={"PATH": "bin"})
+    assert result.returncode == 0, result.stderr
+    trained = [line for line in result.stdout.splitlines() if line.startswith("trained")]
+    assert [line.count("GPU-") for line in trained] == [cards] * runs
+
+
+def test_the_manuals_example_with_docker(one_card, docker):
+    job = f'"{docker.image}", "sleep 600", name="job", network_mode="none"'
+    one_card.command([sys.executable, "-c", example(1).replace('"IMAGE"', job)]).check_returncode()
+    assert not one_card.is_free()
+    docker("rm", "-f", "job")
+    eventually(one_card.is_clean)
