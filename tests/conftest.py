@@ -1,5 +1,4 @@
 import functools
-import importlib.util
 import os
 import shutil
 import signal
@@ -9,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
-from rig import driver, require, runtimes
+from rig import driver, public, require, runtimes
 from rig.machine import Machine
 from rig.processes import is_root
 
@@ -143,22 +142,7 @@ def runtime(request):
 
 @pytest.fixture(scope="session")
 def public_python(new_folder):
-    """The system's Python and a copy of gpuwrap, since ours may be under a private home."""
-    require(is_root(), "acting as other users needs root")
-    python = "/usr/bin/python3"
-    recent = os.path.exists(python) and subprocess.call([python, "-c", "import tomllib"]) == 0
-    require(recent, f"other users need Python 3.11 as {python}")
-    folder = new_folder()
-    packages = "certifi charset_normalizer docker filelock gpuwrap idna pynvml requests urllib3"
-    packages += " markdown_it mdurl pygments rich spython"
-    for spec in map(importlib.util.find_spec, packages.split()):
-        if spec.submodule_search_locations:
-            shutil.copytree(spec.submodule_search_locations[0], folder / spec.name)
-        else:
-            shutil.copy(spec.origin, folder)
-    subprocess.run(["chmod", "-R", "a+rX", folder], check=True)
-    subprocess.run([python, "-m", "compileall", "-q", folder], check=True)
-    return python, folder
+    return public.PYTHON, public.copy_packages(new_folder())
 
 
 @pytest.fixture

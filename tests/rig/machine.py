@@ -11,6 +11,7 @@ from rig import driver
 from rig.processes import PATIENCE, Running, eventually, kill, state
 
 GPUWRAP = str(Path(sys.executable).with_name("gpuwrap"))
+KEEPER = "gpuwrap-keeper"
 HOLD = ["sh", "-c", 'echo "$GPUWRAP_GRANTED"; read line; exit 0']
 """A job that names its cards, then runs until its input ends."""
 SHOW = ["sh", "-c", 'echo "$GPUWRAP_GRANTED"']
@@ -114,7 +115,7 @@ class Machine:
         found = []
         for process in Path("/proc").glob("[0-9]*"):
             with suppress(OSError):
-                named = (process / "comm").read_text() == "gpuwrap-keeper\n"
+                named = (process / "comm").read_text() == f"{KEEPER}\n"
                 if named and mark in (process / "environ").read_bytes():
                     found.append(int(process.name))
         return [pid for pid in found if state(pid) != "Z"]

@@ -4,6 +4,7 @@
  * start with its index ("0.uuid=GPU-..."), and a MIG slice's with its slot too ("0.slices.2.uuid").
  * A missing key is answered with "not supported", and a value such as "!999" with that error.
  * "then" names a file that takes the place of node.txt once this one has been read.
+ * "stuck_while" names a file whose existence holds up the initialisation.
  * With -DOLD_DRIVER the optional calls are left out altogether, and with -DDRIVER_470 the newer ones.
  */
 #define _GNU_SOURCE
@@ -72,6 +73,7 @@ int nvmlInitWithFlags(unsigned flags) {
     load();
     if (lookup(NODE, "crash")) abort();
     while (lookup(NODE, "hang")) pause();
+    while (lookup(NODE, "stuck_while") && !access(lookup(NODE, "stuck_while"), F_OK)) usleep(20000);
     return amount(NODE, "error");
 }
 

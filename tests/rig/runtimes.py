@@ -124,6 +124,9 @@ class Docker(Engine):
         log = (folder / "log").read_text()
         require(self._daemon.poll() is None, f"dockerd does not start here: {log[-300:]}")
 
+    def send(self, number):
+        self._daemon.send_signal(number)
+
     def stop(self):
         self._daemon.terminate()
         self._daemon.wait(PATIENCE)

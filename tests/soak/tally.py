@@ -1,0 +1,45 @@
+"""Count what happened, and say it."""
+
+import threading
+import time
+from collections import Counter, defaultdict
+
+FAILURES = "double bookings", "leaks", "lost jobs", "faults of the soak"
+
+
+class Tally:
+    def __init__(self):
+        self.failures = []
+        self.failed = threading.Event()
+        self._counts = defaultdict(Counter)
+        self._mutex = threading.Lock()
+        self._began = time.monotonic()
+
+    def count(self, heading, kind):
+        with self._mutex:
+            self._counts[heading][kind] += 1
+
+    def total(self, heading):
+        with self._mutex:
+            return self._counts[heading].total()
+
+    def fail(self, heading, story):
+        self.count(heading, "")
+        self.failures.append(f"{heading}: {story}")
+        self.failed.set()
+
+    def progress(self):
+        figures = [f"{self.total(each):,} {each}" for each in ("leases", "kills", "stops")]
+        return f"{self._elapsed()}: {', '.join(figures)}, {len(self.failures)} failures"
+
+    def summary(self):
+        """A Markdown table."""
+        rows = ["| | Count | Of which |", "|---|---|---|"]
+        for heading in dict.fromkeys([*FAILURES[:3], "leases", "kills", *sorted(self._counts)]):
+            kinds = self._counts[heading].most_common()
+            parts = ", ".join(f"{kind} {count:,}" for kind, count in kinds if kind)
+            rows.append(f"| {heading} | {self.total(heading):,} | {parts} |")
+        return "\n".join([*rows, f"| time | {self._elapsed()} | |"])
+
+    def _elapsed(self):
+        return "{} min {} s".format(*divmod(round(time.monotonic() - self._began), 60))

@@ -1,0 +1,87 @@
+"""Faults that strike the whole node."""
+
+import errno
+import math
+import random
+import signal
+import time
+from contextlib import contextmanager, suppress
+
+
+class Upsets:
+    def __init__(self, node, tally, seed):
+        self._node, self._tally = node, tally
+        self._dice = random.Random(seed)
+        self._spans = []
+        self._deck = []
+
+    def strike(self):
+        """Deal the next from a shuffled deck, so that even a short run meets them all."""
+        if not self._deck:
+            self._deck = [self._fill_disk, self._hang_driver, self._spoil_queue, self._delete_lock]
+            if self._node.docker:
+                self._deck += [self._restart_daemon, self._hang_daemon]
+            self._dice.shuffle(self._deck)
+        self._deck.pop()()
+
+    def since(self, moment):
+        """The names of those that have been in force at any time from then on."""
+        return {span["name"] for span in self._spans if span["end"] >= moment}
+
+    @contextmanager
+    def during(self, name):
+        self._spans.append(span := {"name": name, "end": math.inf})
+        yield
+        span["end"] = time.monotonic()
+
+    def _fill_disk(self):
+        filler = self._node.disk / "filler"
+        with self.during("full disk"), open(filler, "wb", buffering=0) as file:
+            filler.unlink()
+            for _ in range(self._dice.randint(20, 80)):  # Each release makes room again.
+                try:
+                    while file.write(bytes(1 << 16)):
+                        pass
+                except OSError as error:
+                    assert error.errno == errno.ENOSPC
+                time.sleep(0.01)
+        self._tally.count("faults", "disk full")
+
+    def _hang_driver(self):
+        self._node.driver_is_stuck.touch()
+        time.sleep(self._dice.uniform(0.5, 2))
+        self._node.driver_is_stuck.unlink()
+        self._tally.count("faults", "driver hung")
+
+    def _hang_daemon(self):
+        """At times for longer than gpuwrap waits for an answer."""
+        self._node.docker.send(signal.SIGSTOP)
+        time.sleep(self._dice.choice([1, 2, 3, 12]))
+        self._node.docker.send(signal.SIGCONT)
+        self._tally.count("faults", "Docker daemon hung")
+
+    def _restart_daemon(self):
+        with self.during("daemon restart"):
+            self._node.docker.stop()
+            self._node.docker.start()
+        self._tally.count("faults", "Docker daemon restarted")
+
+    def _spoil_queue(self):
+        for path in sorted([*self._node.state.glob("*.wait"), *self._node.state.glob("*.bell")]):
+            how = self._dice.choice(["deleted", "truncated", "corrupted", None])
+            with suppress(FileNotFoundError):
+                if how == "deleted":
+                    path.unlink()
+                elif how and path.suffix == ".wait":
+                    with open(path, "r+b") as file:
+                        file.truncate(60) if how == "truncated" else file.write(b"\xff\0" * 20)
+                else:
+                    continue
+                self._tally.count("records", f"waiters' {how}")
+
+    def _delete_lock(self):
+        for _ in range(20):
+            with suppress(FileNotFoundError):
+                (self._node.state / "lock").unlink()
+                self._tally.count("records", "lock deleted")
+            time.sleep(self._dice.uniform(0, 0.05))

@@ -1,0 +1,62 @@
+/* The soak's workload. It finds out for itself whether its cards are shared.
+ *
+ *     witness FOLDER JOB QUARTERS MILLISECONDS ENDING
+ *
+ * FOLDER has a file for each card, of four slots. The witness takes a kernel lock on as many slots
+ * as it asked for quarters, on each granted card, so the locks last exactly as long as it does.
+ * It never reads the ledger. ENDING is an exit status, or "lend": give up the slots, for nested
+ * calls to take, and live on until the input ends.
+ */
+#include <err.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { SLOTS = 4, GATE = SLOTS, MOST_CARDS = 64, BROKEN = 99 };
+
+static int lock(int card, int command, short type, int slot) {
+    struct flock range = {.l_type = type, .l_start = slot * sizeof(int), .l_len = sizeof(int)};
+    return fcntl(card, command, &range) == 0;
+}
+
+static int must_open(const char *name, int flags) {
+    int descriptor = open(name, flags);
+    if (descriptor < 0) err(BROKEN, "%s", name);
+    return descriptor;
+}
+
+/* One at a time passes the gate, or two that fit could each take slots ahead of the other. */
+static int occupy(const char *name, int job, int quarters, int reports) {
+    int card = must_open(name, O_RDWR), rival = 0;
+    if (!lock(card, F_SETLKW, F_WRLCK, GATE)) err(BROKEN, "%s", name);
+    for (int slot = 0; slot < SLOTS && quarters; slot++) {
+        if (lock(card, F_SETLK, F_WRLCK, slot)) {
+            pwrite(card, &job, sizeof job, slot * sizeof job);
+            quarters--;
+        } else {
+            pread(card, &rival, sizeof rival, slot * sizeof rival);
+        }
+    }
+    lock(card, F_SETLK, F_UNLCK, GATE);
+    if (quarters) dprintf(reports, "%d shares %s %d\n", job, name, rival);
+    return card;
+}
+
+int main(int argc, char **argv) {
+    char *granted = getenv("GPUWRAP_GRANTED"), *lease = getenv("GPUWRAP_LEASE");
+    if (argc != 6 || !granted || !lease || chdir(argv[1])) errx(BROKEN, "no job to do");
+    int job = atoi(argv[2]), reports = must_open("reports", O_WRONLY), cards[MOST_CARDS], count = 0;
+
+    for (char *name = strtok(strdup(granted), ","); name; name = strtok(NULL, ","))
+        cards[count++] = occupy(name, job, atoi(argv[3]), reports);
+    dprintf(reports, "%d starts %s %s\n", job, granted, lease);
+    usleep(atoi(argv[4]) * 1000);
+
+    int lends = !strcmp(argv[5], "lend");
+    while (lends && count) close(cards[--count]);
+    dprintf(reports, "%d ends\n", job);
+    while (lends && getchar() != EOF) {}
+    return atoi(argv[5]);
+}
