@@ -136,7 +136,9 @@ class Claim:
             self._console.note(
                 "this job gets several MIG slices, and most programs can use only one"
             )
-        grant = Grant(cards, min(shares.values()), match.node.vendors, lease)
+        grant = Grant(
+            cards, min(shares.values()), match.node.vendors, lease, tuple(shares.values())
+        )
         if lease:
             self._console.detail(f"lease {lease} holds GPU {labels(cards)} ({grant.uuids})")
         return grant

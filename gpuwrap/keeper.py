@@ -63,7 +63,7 @@ def _follow_container(ledger: Ledger, lease: Lease, store: Store, client: Watch)
     while True:
         client_ended = client.ended()
         verdict = liveness.from_runtime(lease, store, client_ended=client_ended)
-        if verdict.state is State.ENDED:
+        if verdict.state is State.ENDED or not ledger.has(lease):  # A `restart` takes it over.
             return
         if verdict.container and verdict.container != lease.container:
             lease = lease._replace(container=verdict.container)

@@ -37,7 +37,7 @@ class Launch:
         grant = Grant((), vendors=(NVIDIA, AMD) if os.path.exists(amd.KFD) else (NVIDIA,))
         if self._request.size != 0:
             try:
-                grant = self._foresee() if self._settings.dry_run else self._take()
+                grant = self._grant()
             except Impossible as refusal:
                 if not self._settings.optional:
                     hint = "To run without a GPU where there is none for it, add --optional."
@@ -46,6 +46,19 @@ class Launch:
         if warning := self._job.warning(grant):
             self._console.note(warning)
         return self._job.rewrite(grant, self._settings.patterns)
+
+    def _grant(self) -> Grant:
+        job, dry_run = self._job, self._settings.dry_run
+        if job.only_creates:
+            from gpuwrap.services import creation
+
+            return creation.grant(job, self._claim(Recall()), self._settings)
+        if job.joins:
+            from gpuwrap.services import joining
+
+            if grant := joining.grant(job, self._settings.environment):
+                return grant
+        return self._foresee() if dry_run else self._take()
 
     def _take(self) -> Grant:
         job = self._job

@@ -37,6 +37,8 @@ class Request(NamedTuple):
     """Particular cards, as the command spelled them. They replace the size."""
     model: str = ""
     """The type in Slurm's spelling."""
+    shares: tuple[tuple[str, Share], ...] = ()
+    """By UUID, for containers whose cards were settled when they were made."""
 
 
 class Capability(NamedTuple):

@@ -66,8 +66,9 @@ class Survey:
         leases = [
             each
             for each in page.leases
-            if each.caller.id == self._enclosing and (not user or each.caller.uid in (0, user))
+            if each.mark == self._enclosing and (not user or each.caller.uid in (0, user))
         ]
+        leases.reverse()  # A restart can put a second lease of that mark inside the first.
         leases += [each for each in page.reservations(user) if allowed & each.cards.keys()]
         return leases[0].held if leases else None
 

@@ -12,6 +12,7 @@ from gpuwrap.cli import options
 from gpuwrap.runtimes import tables, verbs
 
 ACTIONS = [(verb, tables.APPTAINER_ACTION) for verb in ("exec", "run", "shell", "test")]
+ACTIONS += [(f"instance {verb}", tables.APPTAINER_ACTION) for verb in ("start", "run")]
 RESUMES = [("start", tables.START), ("restart", tables.RESTART)]
 REVIVALS = [
     ("pod start", tables.POD_START),
@@ -21,10 +22,19 @@ REVIVALS = [
     ("container restore", tables.RESTORE),
 ]
 TABLES = {
-    "docker": [("", verbs.DOCKER.grammar), ("run", tables.DOCKER_RUN), *RESUMES],
-    "podman": [("", verbs.PODMAN.grammar), ("run", tables.PODMAN_RUN), *RESUMES, *REVIVALS],
+    "docker": [
+        ("", verbs.DOCKER.grammar),
+        *((verb, tables.DOCKER_RUN) for verb in ("run", "create")),
+        *RESUMES,
+    ],
+    "podman": [
+        ("", verbs.PODMAN.grammar),
+        *((verb, tables.PODMAN_RUN) for verb in ("run", "create")),
+        *RESUMES,
+        *REVIVALS,
+    ],
     "apptainer": [("", verbs.APPTAINER.grammar), *ACTIONS],
-    "singularity": [("", verbs.APPTAINER.grammar), *ACTIONS],
+    "singularity": [("", verbs.APPTAINER.grammar), *ACTIONS[:-1]],  # Older ones lack the last.
 }
 # One space after the name comes a value's type; a description is further off.
 FLAG = re.compile(r"^ {2}(?:-(\w), | {4})--([\w-]+)( \S)?", re.MULTILINE)

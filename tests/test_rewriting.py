@@ -13,6 +13,7 @@ from gpuwrap.runtimes.grant import Grant
 
 TOLD = (
     "-e GPUWRAP_GRANTED=GPU-b,GPU-d -e GPUWRAP_COUNT=2 -e GPUWRAP_LEASE=L --label gpuwrap.lease=L"
+    " --label gpuwrap.gpus=GPU-b,GPU-d"
 )
 LISTED = f"-e CUDA_VISIBLE_DEVICES=0,1 -e NVIDIA_VISIBLE_DEVICES=GPU-b,GPU-d {TOLD}"
 DOCKER = f"""--gpus '"device=GPU-b,GPU-d"' {LISTED}"""
@@ -241,11 +242,11 @@ def test_what_cannot_be_understood_is_refused(line, message):
         ("docker compose -f up ps", "pass"),
         ("apptainer instance list", "pass"),
         ("apptainer pull run", "pass"),
-        ("podman container create img", "unsupported"),
+        ("podman container create img", "launch"),
         ("docker compose -f ps --dry-run up", "unsupported"),
         ("podman compose run job", "unsupported"),
-        ("singularity instance start img name", "unsupported"),
-        ("apptainer instance run img name", "unsupported"),
+        ("singularity instance start img name", "launch"),
+        ("apptainer instance run img name", "launch"),
         ("podman kube play pod.yaml", "unsupported"),
         ("podman play kube pod.yaml", "unsupported"),
         ("podman container runlabel run img", "unsupported"),

@@ -72,7 +72,7 @@ class Grant:
     @property
     def labels(self) -> dict[str, str]:
         """A container with these keeps the cards while it lives, even past the `with` block."""
-        return {model.LABEL: self._followed}
+        return self._grant.labels() | {model.LABEL: self._followed}
 
     @cached_property
     def _followed(self) -> str:

@@ -89,7 +89,8 @@ def _wrap(command: Command, task: Task, cargo: dict[str, str]) -> None:
         carried = dict(job.variables) if job else {}
         task.name = carried.pop(_TASK, task.name)
         asks = task.settings or any(name.startswith("GPUWRAP_") for name in carried)
-        if job and command.module != "host" and not (asks or job.has_gpu_flag):
+        unasked = job and command.module != "host" and not (asks or job.has_gpu_flag)
+        if job and unasked and not wrap.enters_our_instance(job, variables):
             command.become(command.words, {})
         shim = caller.options(cargo, variables)
         chosen = settings.gather([], variables, carried, shim=shim, task=task.settings)

@@ -12,7 +12,6 @@ from gpuwrap.launch import Launch
 from gpuwrap.runtimes import Command
 from gpuwrap.runtimes.job import Invocation, Job
 from gpuwrap.runtimes.verbs import Action
-from gpuwrap.system import handover
 from gpuwrap.task import Task
 
 
@@ -35,6 +34,14 @@ def read(command: Command) -> Job | None:
     return job
 
 
+def enters_our_instance(job: Job, environment: dict[str, str]) -> bool:
+    if not job.joins:
+        return False
+    from gpuwrap.services import joining
+
+    return joining.lease_of(job, environment) is not None
+
+
 def carry_out(
     command: Command, job: Job | None, chosen: Settings, task: Task | None = None
 ) -> None:
@@ -43,6 +50,13 @@ def carry_out(
         if not chosen.dry_run:
             Launch(job, chosen, task).run()
         _print(Launch(job, chosen, task).invocation())
+    elif command.action == Action.RESUME:
+        from gpuwrap.services import revival
+
+        revival.prepare(command, chosen)
+        if not chosen.dry_run:
+            command.become(command.words, {})
+        _print(Invocation(command.words, {}))
     elif chosen.dry_run:
         _print(Invocation(command.words, {}))
     elif command.stops:
@@ -50,11 +64,6 @@ def carry_out(
 
         stop.run(command, chosen.environment)
     else:
-        handover.require(command.words[0], command.environment)
-        if command.action == Action.RESUME:
-            from gpuwrap.runtimes import resume
-
-            resume.check(command)
         command.become(command.words, {})
 
 

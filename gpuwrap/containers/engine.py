@@ -20,25 +20,30 @@ Inspection = dict[str, Any]
 
 
 class Engine(Store):
+    outgoing: Process | None = None
+    """A container's first process that a `restart` is replacing, so that its end proves nothing."""
+
     def find(self, lease: str, container: Container) -> Sighting | None:
         known = self._inspect(container.id) if container.id else None
-        seen = self._sight(known, container) if known else None
+        seen = self.sight(known, container) if known else None
         if seen and seen.phase is Phase.ACTIVE:
             return seen
         # A program can put one lease's label on several containers.
-        for found in self._labelled(lease, but=container.id):
-            other = self._sight(found, container)
+        for found in self._labelled(container.mark or lease, but=container.id):
+            other = self.sight(found, container)
             if other.phase is Phase.ACTIVE:
                 return other
             if not seen and not container.id:
                 seen = other
         return seen
 
-    def _sight(self, found: Inspection, container: Container) -> Sighting:
+    def sight(self, found: Inspection, container: Container) -> Sighting:
         phase = self._phase(found)
+        process = (phase is Phase.ACTIVE and self._process(found)) or container.process
+        is_outgoing = process is not None and process == self.outgoing
         seen = container._replace(
-            restarts=is_restart_policy(restart_policy(found)),
-            process=(phase is Phase.ACTIVE and self._process(found)) or container.process,
+            restarts=is_restart_policy(restart_policy(found)) or is_outgoing,
+            process=process,
             id=found["Id"],
             name=name_of(found),
         )

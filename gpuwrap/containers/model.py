@@ -1,14 +1,19 @@
 """What gpuwrap knows about a container, whichever runtime made it."""
 
 import math
+import re
 import time
 from abc import ABC, abstractmethod
 from enum import Enum, auto
 from typing import NamedTuple
 
+from gpuwrap.request import WHOLE, Share
 from gpuwrap.system.processes import Process
 
 LABEL = "gpuwrap.lease"
+CARDS_LABEL = "gpuwrap.gpus"
+INSTANCE = "apptainer"
+"""The runtime of an instance, whether Apptainer or Singularity started it."""
 
 
 class Container(NamedTuple):
@@ -23,6 +28,10 @@ class Container(NamedTuple):
     id: str = ""
     """Until this is known, the container is found by its label."""
     name: str = ""
+    mark: str = ""
+    """Its label and its GPUWRAP_LEASE, where those date from an earlier call than this lease."""
+    not_before: int = 0
+    """In clock ticks since boot. An older instance of the same name is some other."""
 
 
 class Phase(Enum):
@@ -74,6 +83,24 @@ class Store(ABC):
 
 def label(lease: str) -> str:
     return f"{LABEL}={lease}"
+
+
+def cards_label(cards: dict[str, Share]) -> str:
+    """The value that tells a later `start` what to wait for: `GPU-a,GPU-b=0.25`."""
+    return ",".join(
+        uuid if share == WHOLE else f"{uuid}=0.{share:015}".rstrip("0")
+        for uuid, share in cards.items()
+    )
+
+
+def labelled_cards(value: str) -> dict[str, Share]:
+    """Empty if the value is not one that `cards_label` writes."""
+    cards = {}
+    for entry in value.split(","):
+        if not (found := re.fullmatch(r"([^=]+)(?:=0\.([0-9]{0,14}[1-9]))?", entry)):
+            return {}
+        cards[found[1]] = int(found[2].ljust(15, "0")) if found[2] else WHOLE
+    return cards
 
 
 def is_restart_policy(policy: str) -> bool:

@@ -7,6 +7,7 @@ import time
 from gpuwrap.containers.client import Client
 from gpuwrap.containers.engine import Engine, Inspection, at_rest, restart_policy
 from gpuwrap.containers.model import Phase, Unreachable
+from gpuwrap.errors import Refusal
 from gpuwrap.flags import Option, switched_on, values
 from gpuwrap.system import processes
 from gpuwrap.system.processes import Process
@@ -92,6 +93,15 @@ def is_remote(options: list[Option], environment: dict[str, str]) -> bool:
     if values(options, "remote"):
         return switched_on(options, "remote")
     return "CONTAINER_HOST" in environment or "CONTAINER_CONNECTION" in environment
+
+
+def require_local(path: str, options: list[Option], environment: dict[str, str]) -> None:
+    program = os.path.basename(os.path.realpath(path))
+    if program == "podman-remote" or is_remote(options, environment):
+        raise Refusal(
+            "Podman is in remote mode, so its GPUs may not be this machine's",
+            "Run gpuwrap there, or drop --remote, --url, --connection and CONTAINER_HOST.",
+        )
 
 
 def left_no_process(client: Process, uid: int) -> bool:

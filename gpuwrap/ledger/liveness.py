@@ -5,7 +5,7 @@ from contextlib import suppress
 from enum import Enum, auto
 from typing import NamedTuple
 
-from gpuwrap.containers import model, podman
+from gpuwrap.containers import instances, model, podman
 from gpuwrap.containers.model import Container, Phase, Sighting, Store, Unreachable
 from gpuwrap.ledger.records import Lease
 from gpuwrap.system import namespaces, processes
@@ -29,6 +29,7 @@ class Verdict(NamedTuple):
 
 
 _BUSY, _ENDED = Verdict(State.BUSY), Verdict(State.ENDED)
+_INSTANCE_UNSEEN = Verdict(State.UNSURE, "its instance cannot be seen from here")
 
 
 def from_kernel(lease: Lease, *, kept: bool) -> Verdict:
@@ -48,6 +49,8 @@ def from_kernel(lease: Lease, *, kept: bool) -> Verdict:
         return Verdict(State.UNSURE, f"its process cannot be seen from here ({where}){alone}")
     if not container or (caller.boot.is_over and not container.restarts):
         return _ENDED
+    if container.runtime == model.INSTANCE and container.process:  # Nothing restarts one.
+        return _ENDED if container.process.life() is Life.DEAD else _INSTANCE_UNSEEN
     return Verdict(State.UNSURE, "its container may have outlived the client")
 
 
@@ -77,6 +80,8 @@ def from_runtime(
     """
     container = lease.container
     assert container
+    if container.runtime == model.INSTANCE:
+        return _of_instance(lease, container, store) if client_ended else _BUSY
     # Settled before the runtime is asked: a client that is alive then may yet start a container.
     over = client_ended and bool(container.process or not _client_lingers(lease))
     try:
@@ -103,6 +108,22 @@ def from_runtime(
             f" start it, or run `podman rm {seen.container.name}`",
         )
     return _ENDED
+
+
+def _of_instance(lease: Lease, container: Container, store: Store | None) -> Verdict:
+    """Once its client has ended. The runtime only names the process: the kernel does the rest."""
+    caller = lease.caller
+    if container.process:
+        life = namespaces.life(container.process, caller.uid)
+        return _INSTANCE_UNSEEN if life is Life.UNSEEN else _BUSY if life.alive else _ENDED
+    can_see = caller.process.in_view and processes.sees_processes_of(caller.uid)
+    # Before the runtime is asked, since it lists no instance that is still starting.
+    lingers = instances.has_processes(caller.id, caller.uid, container)
+    with suppress(Unreachable):
+        if store and (seen := store.find(caller.id, container)):
+            return Verdict(State.BUSY, container=seen.container)
+        can_see |= store is not None
+    return _BUSY if lingers else _ENDED if can_see else _INSTANCE_UNSEEN
 
 
 def _look_again(lease: Lease, store: Store, seen: Sighting) -> Sighting | None:

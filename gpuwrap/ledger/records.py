@@ -58,6 +58,11 @@ class Lease(NamedTuple):
     """The end of a reservation, which no process keeps alive."""
 
     @property
+    def mark(self) -> str:
+        """The GPUWRAP_LEASE that its work has."""
+        return (self.container and self.container.mark) or self.caller.id
+
+    @property
     def held(self) -> Held:
         reserved = self.until is not None
         return Held(self.caller.id, self.cards, self.within, self.caller.uid, reserved)
@@ -190,6 +195,8 @@ def _container(fields: dict[str, Any]) -> Container:
         None if _is_null(fields, "process") else _process(_get(fields, "process", dict)),
         container_id,
         _get(fields, "name", str),
+        _get(fields, "mark", str),
+        _number(fields, "not_before"),
     )
 
 

@@ -116,6 +116,8 @@ class Match(NamedTuple):
         fraction, memory = self.request.share, self.criteria.memory
         if not device.shareable:
             return WHOLE
+        if settled := dict(self.request.shares).get(device.uuid):
+            return settled
         if not memory:
             return fraction or self._capacity(device)
         if not device.memory:

@@ -1,4 +1,4 @@
-"""`exec`, `run`, `shell` and `test`, in Apptainer and Singularity."""
+"""`exec`, `run`, `shell`, `test` and `instance start|run`, in Apptainer and Singularity."""
 
 import csv
 import os
@@ -6,6 +6,8 @@ import re
 
 from gpuwrap import flags
 from gpuwrap.console import quoted
+from gpuwrap.containers import instances
+from gpuwrap.containers.model import Container
 from gpuwrap.devices.model import AMD, NVIDIA
 from gpuwrap.errors import Refusal
 from gpuwrap.flags import Option
@@ -17,6 +19,7 @@ from gpuwrap.system.handover import locate
 # Apptainer prints a notice for the old prefix alone, and Singularity does not know the new one.
 _PRODUCTS = "APPTAINER", "SINGULARITY"
 _SWITCHES = {"nv": NVIDIA, "nvccli": NVIDIA, "rocm": AMD}
+_INSTANCE_URI = "instance://"
 # Their shell unescapes a run of backslashes twice, unless an empty expansion breaks it up.
 _ESCAPES = str.maketrans({"$": r"\$", "`": r"\`", "\\": r"\\${_:+}"})
 
@@ -29,6 +32,14 @@ class ApptainerJob(Job):
         count = self._options and self._options[-1].words == ["-n"] and "".join(self.payload[:1])
         if count and re.fullmatch("all|[0-9.-]+", count) and not os.path.exists(count):
             raise tables.misplaced("-n", command.name)
+        self._instance = ""
+        """The name of the one that it starts."""
+        if " instance " in command.name and not self.only_help:
+            self._instance = "".join(self.payload[1:2])
+            if not self._instance:
+                raise Refusal(f"`{command.name}` needs a name after the image")
+        elif self.payload and self.payload[0].startswith(_INSTANCE_URI):
+            self.joins = self.payload[0].removeprefix(_INSTANCE_URI)
         for value in flags.values(self._options, "env"):
             self.variables.update(_pairs(value))
 
@@ -41,6 +52,15 @@ class ApptainerJob(Job):
         vendors = {vendor for switch, vendor in _SWITCHES.items() if self._is_on(switch)}
         self.has_gpu_flag = bool(vendors)
         self._adopt(list(filter(None, found)), [listed], vendors.pop() if len(vendors) == 1 else "")
+
+    def container(self) -> Container | None:
+        return instances.expected(self._instance) if self._instance else None
+
+    def store(self) -> instances.Instances | None:
+        command = self.command
+        if not self._instance:
+            return None
+        return instances.Instances(command.path, command.environment)
 
     def warning(self, grant: Grant) -> str:
         return self._overridden(grant.masking(same_view=True))

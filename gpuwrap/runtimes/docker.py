@@ -1,4 +1,4 @@
-"""`docker run`."""
+"""`docker run` and `create`."""
 
 from gpuwrap.containers.docker import Daemon, find_socket
 from gpuwrap.containers.model import Container, Store

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from gpuwrap.containers.model import CARDS_LABEL, LABEL, cards_label
 from gpuwrap.devices.model import AMD, NVIDIA, Device
 from gpuwrap.request import WHOLE, Share, show_share
 
@@ -23,6 +24,8 @@ class Grant(NamedTuple):
     """Those whose cards the node may have."""
     lease: str = ""
     """Empty where nothing is held: in a dry run, or with no cards."""
+    shares: tuple[Share, ...] = ()
+    """Of each card, where they may differ."""
 
     @property
     def vendor(self) -> str:
@@ -40,6 +43,12 @@ class Grant(NamedTuple):
         if self.lease:
             told["GPUWRAP_LEASE"] = self.lease
         return told
+
+    def labels(self) -> dict[str, str]:
+        """What lets gpuwrap find a container, and start it again on the same cards."""
+        shares = self.shares or (self.share,) * len(self.cards)
+        cards = {card.uuid: share for card, share in zip(self.cards, shares, strict=True)}
+        return {LABEL: self.lease, CARDS_LABEL: cards_label(cards)} if self.lease else {}
 
     def attached(self) -> dict[str, str]:
         """Select our cards for a job that can see no others."""

@@ -7,7 +7,7 @@ from gpuwrap.console import quoted
 from gpuwrap.containers.model import Container, Store
 from gpuwrap.errors import Refusal
 from gpuwrap.flags import Grammar, Option, operands, switched_on
-from gpuwrap.request import Request
+from gpuwrap.request import Request, Share
 from gpuwrap.runtimes import Command, gpu_flags
 from gpuwrap.runtimes.gpu_flags import Wish
 from gpuwrap.runtimes.grant import CUDA_LIST, ROCR_LIST, Grant
@@ -27,6 +27,10 @@ class Job(ABC):
         self.only_help = False
         self.name = ""
         """The container's, if the command gives it one."""
+        self.only_creates = False
+        """Whether the container is left for a later `start`."""
+        self.joins = ""
+        """The name of the running instance that the command enters, if it does."""
         self.payload: list[str] = []
         """The words from the image on."""
         self.has_gpu_flag = False
@@ -67,6 +71,10 @@ class Job(ABC):
 
     def store(self) -> Store | None:
         return None
+
+    def earmarked(self) -> list[dict[str, Share]]:
+        """The cards of each container that has been created and not yet started."""
+        return []
 
     def check(self) -> None:  # noqa: B027 (most runtimes have nothing to check)
         """Refuse a launch that this caller could not follow to its end.

@@ -1,4 +1,4 @@
-"""`run`, in the grammar that Docker and Podman share."""
+"""`run` and `create`, in the grammar that Docker and Podman share."""
 
 import os
 import re
@@ -7,10 +7,12 @@ from abc import abstractmethod
 from gpuwrap import flags
 from gpuwrap.console import quoted
 from gpuwrap.containers.client import Client
-from gpuwrap.containers.model import is_restart_policy, label
+from gpuwrap.containers.engine import labels
+from gpuwrap.containers.model import CARDS_LABEL, is_restart_policy, labelled_cards
 from gpuwrap.devices.amd import KFD
 from gpuwrap.devices.model import AMD, NVIDIA
 from gpuwrap.flags import Grammar, Option
+from gpuwrap.request import Share
 from gpuwrap.runtimes import Command, gpu_flags, verbs, whitelist
 from gpuwrap.runtimes.gpu_flags import Wish
 from gpuwrap.runtimes.grant import NVIDIA_LIST, OURS, Grant
@@ -30,6 +32,7 @@ class OciJob(Job):
         super().__init__(command)
         self.options, self._payload = self._scan(self.grammar)
         self.name = flags.last(self.options, "name")
+        self.only_creates = command.name.endswith(" create")
         self.runtime = flags.last(self.options, "runtime")
         self.wishes: list[Wish] = []
         self._replaced: list[Option] = []
@@ -72,6 +75,12 @@ class OciJob(Job):
     def check(self) -> None:
         self.require_local()
 
+    def earmarked(self) -> list[dict[str, Share]]:
+        client = client_for(self.command, self.options)
+        filters = f"--filter=label={CARDS_LABEL}", "--filter=status=created"
+        found = client.inspect("container", *client.ask("ps", "-aq", *filters)[1].split())
+        return [labelled_cards(labels(each)[CARDS_LABEL]) for each in found]
+
     @abstractmethod
     def attach_nvidia(self, grant: Grant) -> tuple[list[str], dict[str, str]]:
         """The options and variables that give a container these cards."""
@@ -103,8 +112,7 @@ class OciJob(Job):
         # By name only: the client reads the values from its environment, and `ps` shows none.
         passed = whitelist.passed(self.command.environment, patterns, own, files)
         added += _each("-e", [*passed, *(f"{name}={value}" for name, value in variables.items())])
-        if grant.lease:
-            added += ["--label", label(grant.lease)]
+        added += _each("--label", [f"{name}={value}" for name, value in grant.labels().items()])
 
         kept = flags.spell(self.options, without=self._dropped(grant))
         return Invocation([*self.command.head, *kept, *added, *self._payload], {})

@@ -1,11 +1,10 @@
-"""`podman run`, also where Podman is installed as `docker`."""
+"""`podman run` and `create`, also where Podman is installed as `docker`."""
 
 import os
 
 from gpuwrap import flags
 from gpuwrap.containers.model import Container
-from gpuwrap.containers.podman import Podman, is_remote
-from gpuwrap.errors import Refusal
+from gpuwrap.containers.podman import Podman, require_local
 from gpuwrap.runtimes import tables
 from gpuwrap.runtimes.grant import Grant
 from gpuwrap.runtimes.oci import OciJob, client_for
@@ -17,12 +16,7 @@ class PodmanJob(OciJob):
 
     def require_local(self) -> None:
         command = self.command
-        program = os.path.basename(os.path.realpath(command.path))
-        if program == "podman-remote" or is_remote(command.options, command.environment):
-            raise Refusal(
-                "Podman is in remote mode, so its GPUs may not be this machine's",
-                "Run gpuwrap there, or drop --remote, --url, --connection and CONTAINER_HOST.",
-            )
+        require_local(command.path, command.options, command.environment)
 
     def attach_nvidia(self, grant: Grant) -> tuple[list[str], dict[str, str]]:
         # Podman's own --gpus is ignored before 5.0, and takes a count for an index since.

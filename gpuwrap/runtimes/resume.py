@@ -1,11 +1,17 @@
 """Subcommands that start existing containers, some of which gpuwrap may once have given cards."""
 
+import os
+from functools import cache
+from typing import NamedTuple
+
 from gpuwrap import flags
 from gpuwrap.console import quoted
-from gpuwrap.containers.engine import Inspection, labels, name_of
-from gpuwrap.containers.model import LABEL
+from gpuwrap.containers import docker, podman
+from gpuwrap.containers.engine import Engine, Inspection, labels, name_of
+from gpuwrap.containers.model import CARDS_LABEL, LABEL, Container, Phase, labelled_cards
 from gpuwrap.errors import Refusal
 from gpuwrap.flags import Grammar, Option
+from gpuwrap.request import Share
 from gpuwrap.runtimes import Command, tables
 from gpuwrap.runtimes.oci import client_for
 
@@ -18,7 +24,15 @@ _GRAMMARS = {
     "pod restart": tables.POD_START,
     "pod clone": tables.POD_CLONE,
 }
-_SELECTORS = "all", "cidfile", "filter", "latest", "pod-id-file", "running"
+
+
+class Target(NamedTuple):
+    """A container that gpuwrap gave cards, and that the command will start."""
+
+    container: Container
+    phase: Phase
+    cards: dict[str, Share]
+    store: Engine
 
 
 class Resumption:
@@ -26,46 +40,101 @@ class Resumption:
 
     def __init__(self, command: Command) -> None:
         self.command = command
-        self.verb = command.name.partition(" ")[2].removeprefix("container ")
-        self.options, self.names = _split(command, _GRAMMARS[self.verb])
-        self._client = client_for(command, self.options)
+        self._verb = command.name.partition(" ")[2].removeprefix("container ")
+        self._options, self._names = _split(command, _GRAMMARS[self._verb])
+        self._client = client_for(command, self._options)
+        self._image_labels = cache(self._client.image_labels)
 
-    def refuse_ours(self) -> None:
-        if flags.values(self.options, "import"):
+    def targets(self) -> list[Target]:
+        """Ask the runtime. Of any container that is missing, the command itself will tell."""
+        if self._is_on("help"):
+            return []
+        if flags.values(self._options, "import"):
             raise Refusal(
                 f"`{self.command.name} --import` may run a container on GPUs that it does not hold",
                 "If it uses no GPU, run Podman without gpuwrap.",
             )
-        if ours := [each for each in self._started() if self._is_ours(each)]:
+        ours = [each for each in self._started() if self._is_ours(each)]
+        if ours and self._verb.endswith("clone"):
             raise Refusal(
-                f"`{self.command.name}` would run {quoted(name_of(ours[0]))} on the GPUs that"
-                " gpuwrap once gave it, which may be another job's by then",
-                "Remove the container, and launch it again with `run`.",
+                f"`{self.command.name}` would run a copy of {quoted(name_of(ours[0]))} on GPUs that"
+                " it does not hold",
+                "Clone it without starting it, and then start the copy through gpuwrap.",
             )
+        return list(map(self._target, ours))
+
+    def _target(self, found: Inspection) -> Target:
+        if not (cards := labelled_cards(labels(found).get(CARDS_LABEL, ""))):
+            raise Refusal(
+                f"{quoted(name_of(found))} has the label {LABEL}, but no valid {CARDS_LABEL}",
+                "gpuwrap cannot tell which GPUs it would use. Remove it, and make it again.",
+            )
+        store, place = self._store()
+        seen = store.sight(found, Container(self.command.module, place, mark=labels(found)[LABEL]))
+        container = seen.container
+        if self._verb.endswith("restart") and container.process:
+            store.outgoing, container = container.process, container._replace(restarts=True)
+        return Target(container, seen.phase, cards, store)
+
+    def _store(self) -> tuple[Engine, str]:
+        command = self.command
+        if command.module == "docker":
+            daemon = docker.Daemon(docker.find_socket(command.options, command.environment))
+            daemon.check()
+            return daemon, daemon.socket
+        podman.require_local(command.path, command.options, command.environment)
+        store = podman.Podman(self._client)
+        return store, store.place
 
     def _started(self) -> list[Inspection]:
-        """The containers that the command may start. Of any that are missing, it will tell."""
-        client, names = self._client, self.names
-        if flags.switched_on(self.options, "help"):
-            return []
-        if self.verb.endswith("clone"):
-            runs = any(flags.switched_on(self.options, name) for name in ("run", "start"))
-            names = names[:1] if runs else []
-        if flags.values(self.options, *_SELECTORS):
-            names = client.ask("ps", "--all", "--quiet", f"--filter=label={LABEL}")[1].split()
-        elif self.verb.startswith("pod "):
-            pods = client.inspect("pod", *names)
+        if self._verb.startswith("pod "):
+            pods = self._client.inspect("pod", *self._selected("pod", "ps"))
             names = [each["Id"] for pod in pods for each in pod.get("Containers") or []]
-        return client.inspect("container", *names)
+        else:
+            names = self._selected("ps", "--all")
+        # Podman also starts what a container requires.
+        found: dict[str, Inspection] = {}
+        while names:
+            found |= {each["Id"]: each for each in self._client.inspect("container", *names)}
+            required = {name for each in found.values() for name in each.get("Dependencies") or []}
+            names = sorted(required - found.keys() - set(names))
+        restores = self._verb == "restore"
+        return [
+            each for each in found.values() if not restores or each["State"].get("Checkpointed")
+        ]
+
+    def _selected(self, *listing: str) -> list[str]:
+        """The names given, or those that Podman's options stand for."""
+        if self._verb.endswith("clone"):
+            return self._names[:1] if self._is_on("run") or self._is_on("start") else []
+        files = flags.values(self._options, "cidfile", "pod-id-file")
+        names = [*self._names, *map(_id_in, files)]
+        narrowing = [f"--filter={each}" for each in flags.values(self._options, "filter")]
+        narrowing += ["--filter=status=running"] * self._is_on("running")
+        narrowing += ["--latest"] * self._is_on("latest")
+        if not narrowing and not self._is_on("all"):
+            return names
+        listed = self._client.ask(*listing, "--quiet", "--no-trunc", *narrowing)[1].split()
+        if names and listed and not self._verb.startswith("pod "):  # It takes those that are both.
+            listed = [
+                e["Id"] for e in self._client.inspect("container", *names) if e["Id"] in listed
+            ]
+        return listed
+
+    def _is_on(self, switch: str) -> bool:
+        return flags.switched_on(self._options, switch)
 
     def _is_ours(self, found: Inspection) -> bool:
         """A label that came with the image, by `commit`, says nothing about this container."""
         mark = labels(found).get(LABEL)
-        return bool(mark) and self._client.image_labels(found["Image"]).get(LABEL) != mark
+        return bool(mark) and self._image_labels(found["Image"]).get(LABEL) != mark
 
 
-def check(command: Command) -> None:
-    Resumption(command).refuse_ours()
+def _id_in(path: str) -> str:
+    if not os.path.isfile(path):  # A pipe can be read only once.
+        raise Refusal(f"{quoted(path)} is not a regular file", "Give the id that it holds instead.")
+    with open(path, errors="replace") as file:
+        return file.readline(200).strip()
 
 
 def _split(command: Command, grammar: Grammar) -> tuple[list[Option], list[str]]:

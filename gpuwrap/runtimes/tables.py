@@ -64,10 +64,10 @@ PODMAN_RUN = _Launching(
     health-on-failure health-startup-cmd health-startup-interval health-startup-retries
     health-startup-success health-startup-timeout healthcheck-command healthcheck-interval
     healthcheck-retries healthcheck-start-period healthcheck-timeout hosts-file hostuser
-    image-volume init-path os override-arch override-os override-variant passwd-entry personality
-    pidfile pod pod-id-file preserve-fd preserve-fds rdt-class requires retry retry-delay sdnotify
-    seccomp-policy secret shm-size-systemd signature-policy subgidname subuidname systemd timeout tz
-    uidmap umask unsetenv variant
+    image-volume init-ctr init-path os override-arch override-os override-variant passwd-entry
+    personality pidfile pod pod-id-file preserve-fd preserve-fds rdt-class requires retry
+    retry-delay sdnotify seccomp-policy secret shm-size-systemd signature-policy subgidname
+    subuidname systemd timeout tz uidmap umask unsetenv variant
     """,
 )
 
@@ -109,8 +109,8 @@ POD_CLONE = Grammar(
     """,
 )
 
-# For exec, run, shell and test, in Apptainer and in SingularityCE. Neither has --gpus, but
-# gpuwrap takes it on every runtime.
+# For exec, run, shell, test and instances, in Apptainer and in SingularityCE. Neither has --gpus,
+# but gpuwrap takes it on every runtime.
 APPTAINER_ACTION = _Launching(
     """
     allow-setuid boot e,cleanenv compat compat32 c,contain C,containall disable-cache docker-login

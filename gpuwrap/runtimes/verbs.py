@@ -9,7 +9,7 @@ class Action:
     PASS = "pass"
     LAUNCH = "launch"
     RESUME = "resume"
-    """It starts existing containers, which is harmless unless gpuwrap gave them cards."""
+    """It starts existing containers, which first wait for any cards that gpuwrap gave them."""
     UNSUPPORTED = "unsupported"
 
 
@@ -23,7 +23,7 @@ _HELP = Grammar("h,help")
 
 _CONTAINER_VERBS: dict[str, Menu | str] = {
     "run": Action.LAUNCH,
-    "create": Action.UNSUPPORTED,
+    "create": Action.LAUNCH,
     "start": Action.RESUME,
     "restart": Action.RESUME,
 }
@@ -82,6 +82,6 @@ APPTAINER = Menu(
     Grammar("build-config d,debug h,help nocolor q,quiet s,silent v,verbose version", "c,config"),
     {
         **dict.fromkeys(["exec", "run", "shell", "test"], Action.LAUNCH),
-        "instance": Menu(_HELP, dict.fromkeys(["run", "start"], Action.UNSUPPORTED)),
+        "instance": Menu(_HELP, dict.fromkeys(["run", "start"], Action.LAUNCH)),
     },
 )

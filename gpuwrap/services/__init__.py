@@ -1,0 +1,1 @@
+"""Work that spans several commands: containers that are started later, and instances."""

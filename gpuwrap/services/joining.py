@@ -1,0 +1,72 @@
+"""`exec instance://NAME`, which works under that instance's lease.
+
+Its variables come from the caller and not from the instance, so it has to be told the cards again.
+"""
+
+import os
+from contextlib import suppress
+
+from gpuwrap.containers import instances
+from gpuwrap.containers.model import INSTANCE, Unreachable
+from gpuwrap.devices import probe
+from gpuwrap.devices.model import Device
+from gpuwrap.errors import Refusal
+from gpuwrap.ledger import folder
+from gpuwrap.ledger.book import peek
+from gpuwrap.ledger.records import Lease
+from gpuwrap.runtimes.grant import Grant
+from gpuwrap.runtimes.job import Job
+from gpuwrap.system.handover import locate
+from gpuwrap.system.processes import Process
+
+
+def grant(job: Job, environment: dict[str, str]) -> Grant | None:
+    """None if the instance holds no cards. The command is then a launch like any other."""
+    if not (lease := lease_of(job, environment)):
+        return None
+    node = probe.discover()
+    seen = {device.uuid: device for device in node.devices}
+    if node.vendors and (unseen := [uuid for uuid in lease.cards if uuid not in seen]):
+        raise Refusal(
+            f"the instance {job.joins} holds {unseen[0]}, which the driver does not show here",
+            "Enter it from the job that started it, or give gpuwrap -n 0 to do without its GPUs.",
+        )
+    cards = tuple(seen.get(uuid, Device(uuid)) for uuid in lease.cards)
+    if _may_be_renumbered(lease, job.command.environment):
+        cards = tuple(card._replace(number_is_certain=False) for card in cards)
+    return Grant(cards, min(lease.cards.values()), node.vendors, lease.caller.id)
+
+
+def lease_of(job: Job, environment: dict[str, str]) -> Lease | None:
+    namesakes = [
+        (lease, container)
+        for lease in peek(folder.locate(environment), queue=False).leases
+        if (container := lease.container)
+        and (container.runtime, container.name) == (INSTANCE, job.joins)
+        and lease.caller.uid == os.geteuid()
+        and lease.caller.process.in_view
+    ]
+    if not namesakes:
+        return None
+    # Apptainer and Singularity each have their own names, and so has each configuration folder.
+    try:
+        pid = instances.Instances(job.command.path, job.command.environment).pids().get(job.joins)
+    except Unreachable as error:
+        raise Refusal(f"cannot find the instance {job.joins}: {error}") from None
+    if not pid or not (process := Process.find(pid)):
+        return None
+    for lease, container in namesakes:
+        if container.process in (None, process) and instances.is_of(
+            lease.caller.id, container, process
+        ):
+            return lease._replace(container=container._replace(process=process))
+    return None
+
+
+def _may_be_renumbered(lease: Lease, environment: dict[str, str]) -> bool:
+    """nvidia-container-cli hides the other cards from an instance that has a /dev of its own."""
+    assert lease.container and lease.container.process
+    with suppress(OSError):
+        if os.path.samefile(f"/proc/{lease.container.process.pid}/root/dev", "/dev"):
+            return False
+    return locate("nvidia-container-cli", environment) is not None

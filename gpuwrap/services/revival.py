@@ -1,0 +1,179 @@
+"""`start` and `restart`: give each container a lease on the cards that it was made for.
+
+The cards of all the stopped ones are waited for as one request, so that two such commands cannot
+deadlock. That lease is then exchanged for the containers' own. A container that still has a lease
+passes its cards straight to the new one, which lasts through a restart because its caller does.
+"""
+
+import os
+import time
+from collections import Counter
+from contextlib import suppress
+from typing import NamedTuple
+
+from gpuwrap import keeper
+from gpuwrap.claim import Claim, Settings, new_caller
+from gpuwrap.console import Console, quoted
+from gpuwrap.containers.model import Phase
+from gpuwrap.errors import Refusal
+from gpuwrap.ledger import folder
+from gpuwrap.ledger.book import Ledger, Page, peek
+from gpuwrap.ledger.recall import Recall
+from gpuwrap.ledger.records import Lease
+from gpuwrap.ledger.waiting import Hold
+from gpuwrap.request import WHOLE, Request, Share
+from gpuwrap.runtimes import Command
+from gpuwrap.runtimes.resume import Resumption, Target
+from gpuwrap.system import handover
+
+
+def prepare(command: Command, settings: Settings) -> None:
+    """Return when this process may become the command."""
+    if not settings.dry_run:
+        handover.require(command.words[0], command.environment)
+    _Revival(Resumption(command), settings).run()
+
+
+class _Scene(NamedTuple):
+    """The containers, as their runtime has just shown them."""
+
+    targets: list[Target]
+    settled: frozenset[str]
+    """The leases whose callers had ended before that, and so can have started nothing since."""
+
+    def cover(self, target: Target, page: Page) -> Lease | None:
+        """The lease that holds a container's cards for it, and is not merely about to end."""
+        container, is_up = target.container, target.phase in (Phase.ACTIVE, Phase.STRANDED)
+        for lease in reversed(page.leases):
+            if not lease.container or lease.mark != container.mark:
+                continue
+            is_starting = lease.container.id == container.id and lease.caller.id not in self.settled
+            if (is_up or is_starting) and lease.cards == target.cards:
+                return lease
+        return None
+
+    def uncovered(self, page: Page) -> list[Target]:
+        return [target for target in self.targets if not self.cover(target, page)]
+
+
+class _Overtaken(Exception):
+    """Another call has started a container that this one waits to start."""
+
+
+class _Lookout(Recall):
+    def __init__(self, ledger: Ledger, scene: _Scene, wanting: list[Target]) -> None:
+        super().__init__()
+        self._ledger, self._scene, self._wanting = ledger, scene, wanting
+
+    def check(self) -> None:
+        page = self._ledger.read(queue=False)
+        if any(self._scene.cover(target, page) for target in self._wanting):
+            raise _Overtaken
+
+
+class _Revival:
+    def __init__(self, resumption: Resumption, settings: Settings) -> None:
+        self._resumption = resumption
+        # What a card must be was decided when the container was made.
+        self._settings = settings._replace(memory=0, models=(), capability=None, cuda=None)
+        self._console = Console(settings.verbosity)
+        self._deadline = time.monotonic() + settings.timeout
+        self._program = os.path.basename(resumption.command.words[0])
+
+    def run(self) -> None:
+        scene = self._look()
+        if not scene.targets:
+            return
+        state = folder.locate(self._settings.environment)
+        if self._settings.dry_run:
+            if wanting := scene.uncovered(peek(state)):
+                self._claim(wanting, Recall()).foresee()
+            return
+
+        ledger = Ledger(folder.Folder(state, create=True))
+        joint: Hold | None = None
+        while True:
+            with ledger.locked(self._deadline, self._console.note):
+                page = ledger.sweep()
+                wanting = scene.uncovered(page)
+                enough = not wanting or (joint and joint.lease.cards == _total(wanting))
+                holds = [*self._lease_each(ledger, scene, page, joint)] if enough else []
+                if joint:
+                    ledger.remove(joint.lease)
+                    os.close(joint.bell)
+                ledger.wake(ledger.sweep())
+            if enough:
+                break
+            try:
+                joint = self._claim(wanting, _Lookout(ledger, scene, wanting)).take()
+            except _Overtaken:
+                joint = None
+            scene = self._look()  # During a wait, a name can pass to another container.
+
+        for target, hold in holds:
+            ledger.flush(hold.lease)
+            keeper.start(ledger, hold, target.store)
+            name = quoted(target.container.name)
+            self._console.detail(f"lease {hold.lease.caller.id} holds the GPUs of {name}")
+
+    def _look(self) -> _Scene:
+        leases: list[Lease] = []
+        with suppress(Refusal):  # Trouble with the ledger must not stop others' containers.
+            leases = peek(folder.locate(self._settings.environment), queue=False).leases
+        settled = frozenset(e.caller.id for e in leases if not e.caller.process.life().alive)
+        return _Scene(self._resumption.targets(), settled)
+
+    def _claim(self, wanting: list[Target], recall: Recall) -> Claim:
+        cards = _total(wanting)
+        for card, share in cards.items():
+            if share > WHOLE:
+                raise Refusal(
+                    f"{_names([each for each in wanting if card in each.cards])} cannot run"
+                    f" together, since they were made for the same GPU, {card}",
+                    "Start them one at a time: each then waits for the last to stop.",
+                )
+        origin = f"the container {_names(wanting[:1])}" if len(wanting) == 1 else _names(wanting)
+        asked = Request(origin, named=tuple(cards), shares=tuple(cards.items()))
+        settings = self._settings._replace(timeout=max(self._deadline - time.monotonic(), 0))
+        if any(target.phase is Phase.ACTIVE for target in wanting):
+            settings = settings._replace(tolerance=None)  # It is a stranger on its own card.
+        caller = new_caller(self._program, ", ".join(each.container.name for each in wanting))
+        return Claim(asked, settings, caller, self._console, recall=recall)
+
+    def _lease_each(
+        self, ledger: Ledger, scene: _Scene, page: Page, joint: Hold | None
+    ) -> list[tuple[Target, Hold]]:
+        """Needs the lock."""
+        holds, passed_on = [], set()
+        for target in scene.targets:
+            if not (source := scene.cover(target, page)):
+                assert joint
+                source = joint.lease
+            elif source.caller.id in passed_on:
+                continue  # A lease follows all the containers that have its mark.
+            else:
+                passed_on.add(source.caller.id)
+                if source.caller.process.in_view and source.caller.id in scene.settled:
+                    ledger.mark_ended(source)
+                else:  # Its caller still has a right to the cards, so this lease goes inside it.
+                    source = source._replace(within=(*source.within, source.caller.id))
+                source = source._replace(waited=0)
+            lease = source._replace(
+                caller=new_caller(self._program),
+                cards=target.cards,
+                since=time.time_ns(),
+                container=target.container,
+            )
+            holds.append((target, Hold(lease, ledger.add(lease))))
+        return holds
+
+
+def _total(targets: list[Target]) -> dict[str, Share]:
+    total: Counter[str] = Counter()
+    for target in targets:
+        total.update(target.cards)
+    return dict(total)
+
+
+def _names(targets: list[Target]) -> str:
+    return " and ".join(quoted(target.container.name) for target in targets)

@@ -1,0 +1,354 @@
+"""`create`, `start` and `restart`: a container holds its own cards just while it runs."""
+
+import json
+import os
+import shutil
+import signal
+
+import pytest
+from rig.driver import card, uuid
+from rig.machine import HOLD, SHOW
+from rig.processes import eventually, kill
+from rig.runtimes import CARDS, script
+
+SERVE = ["sh", "-c", "trap exit TERM; sleep 600 & wait"]
+
+
+def create(machine, engine, name="job", *, ours=(), options=(), program=SERVE):
+    words = ["create", "--network=none", f"--name={name}", *options, engine.image, *program]
+    return machine.output(*ours, engine.name, *words)
+
+
+def granted(engine, name="job"):
+    variables = dict(each.split("=", 1) for each in engine.inspect(name)["Config"]["Env"])
+    return variables["GPUWRAP_GRANTED"]
+
+
+def is_running(engine, name="job"):
+    return engine.inspect(name)["State"]["Running"]
+
+
+def followed(machine, engine):
+    """Wait until one lease remains, with the container's present process and one keeper."""
+    pid = engine.inspect("job")["State"]["Pid"]
+
+    def recorded():
+        return [(e["container"]["process"] or {}).get("pid") for e in machine.leases().values()]
+
+    eventually(lambda: recorded() == [pid])
+    return machine.keeper()
+
+
+def assert_held_until_it_stops(machine, engine):
+    assert not machine.is_free()
+    waiter = machine.queue()
+    engine("stop", "job")
+    assert waiter.line() == uuid(0)
+
+
+def test_create_neither_waits_nor_holds(one_card, engine):
+    holder = one_card.hold()
+    assert create(one_card, engine, ours=["--no-wait"]) == engine.inspect("job")["Id"]
+    holder.finish()
+    assert one_card.is_free() and granted(engine) == uuid(0)
+    eventually(one_card.is_clean)
+    assert len(engine.containers()) == 1
+
+
+def test_containers_created_in_a_row_get_the_least_wanted_cards(machine, engine):
+    machine.hold("--pool=0")
+    for name in "abcde":
+        create(machine, engine, name * 2, ours=["--pool=0,1,2"])
+    assert [granted(engine, name * 2) for name in "abcde"] == list(map(uuid, [1, 2, 0, 1, 2]))
+
+
+def test_create_avoids_a_drained_card_and_refuses_the_impossible(machine, docker):
+    machine.output("drain", "0")
+    create(machine, docker, ours=["--pool=0,1"])
+    assert granted(docker) == uuid(1)
+    words = "-n", CARDS + 1, "docker", "container", "create", docker.image, "true"
+    assert "asks for 5 GPUs" in machine.refusal(*words)
+
+
+def test_start_waits_for_its_own_card_and_holds_it_until_it_stops(machine, engine):
+    create(machine, engine, ours=["--pool=2"])
+    holder = machine.hold("--pool=2")
+    starter = machine.start(engine.name, "start", "job").queued()
+    assert not is_running(engine)
+    holder.finish()
+    assert (starter.line(), starter.wait()) == ("job", 0)
+    assert not machine.is_free("--pool=2") and machine.is_free("-n3")
+    assert "job" in machine.output("status")
+    engine("stop", "job")
+    assert machine.is_free("--pool=2")
+
+
+@pytest.mark.parametrize("verb", ["start", "container restart"])
+def test_a_stopped_container_waits_again(one_card, engine, verb):
+    one_card.output(*engine.launch("-d", "--name=job"), *SERVE)
+    engine("stop", "job")
+    holder = one_card.hold()
+    words = engine.name, *verb.split(), "job"
+    assert "in time" in one_card.refusal("--no-wait", *words, status=75)
+    assert one_card.run("--timeout=0.3", "--timeout-status=9", *words).returncode == 9
+    assert not is_running(engine)
+    holder.finish()
+    assert one_card.output("--no-wait", *words) == "job"
+    assert_held_until_it_stops(one_card, engine)
+
+
+def test_attached_it_has_its_streams_and_status(one_card, engine):
+    program = ["sh", "-c", 'read line; echo "$line $GPUWRAP_GRANTED"; exit 7']
+    create(one_card, engine, options=["-i"], program=program)
+    for _ in range(2):
+        job = one_card.start("--no-wait", engine.name, "start", "-ai", "job")
+        eventually(lambda: is_running(engine))
+        assert not one_card.is_free()
+        job.stdin.write(b"hello\n")
+        assert (job.line(), job.finish()) == (f"hello {uuid(0)}", 7)
+    assert one_card.is_free()
+
+
+def test_it_waits_for_the_same_share_of_each_card(machine, engine):
+    machine.cards([card(0, memory=10 << 30), card(1, memory=30 << 30)])
+    create(machine, engine, ours=["-n2", "--memory=5GiB"])
+    machine.hold("--pool=1", "-n0.8")
+    machine.output("--no-wait", "-n1", "--model=other", engine.name, "start", "job")
+    assert machine.is_free("--pool=0", "-n0.5") and not machine.is_free("--pool=0", "-n0.51")
+    assert machine.is_free("--pool=1", "-n0.03") and not machine.is_free("--pool=1", "-n0.04")
+
+
+def test_a_card_outside_the_pool_is_refused(machine, engine):
+    create(machine, engine, ours=["--pool=2"])
+    refusal = machine.refusal(engine.name, "start", "job", env={"CUDA_VISIBLE_DEVICES": "0,1"})
+    assert "'job' names GPU 2, which is outside the pool" in refusal
+    assert not is_running(engine)
+
+
+def test_several_at_once_by_name_id_and_prefix(machine, engine):
+    ids = [create(machine, engine, name) for name in ("one", "two", "three")]
+    engine("create", "--network=none", "--name=other", engine.image, *SERVE)
+    holder = machine.hold("--pool=2")
+    names = "one", ids[1], ids[2][:9], "other"
+    starter = machine.start(engine.name, "start", *names).queued()
+    assert not any(is_running(engine, name) for name in names)
+    holder.finish()
+    assert starter.wait() == 0 and all(is_running(engine, name) for name in names)
+    assert [machine.is_free(f"--pool={n}") for n in range(4)] == [False, False, False, True]
+    engine("stop", "two")
+    assert [machine.is_free(f"--pool={n}") for n in range(4)] == [False, True, False, True]
+
+
+def test_a_missing_name_does_not_hide_ours(one_card, engine):
+    create(one_card, engine)
+    one_card.hold()
+    one_card.refusal("--no-wait", engine.name, "start", "missing", "job", "job", status=75)
+
+
+def test_two_that_cannot_run_together_are_refused_but_two_halves_run(one_card, engine):
+    for name, share in ("whole", 1), ("left", 0.5), ("right", 0.5):
+        create(one_card, engine, name, ours=["-n", share])
+    refusal = one_card.refusal(engine.name, "start", "whole", "left")
+    assert "'whole' and 'left' cannot run together" in refusal
+    one_card.output("--no-wait", engine.name, "start", "left", "right")
+    assert not one_card.is_free("-n0.1")
+
+
+@pytest.mark.parametrize("keeper", ["alive", "killed"])
+def test_a_restart_never_lets_go(one_card, engine, keeper):
+    """The client is made to pause between its stop and its start."""
+    one_card.output(*engine.launch("-d", "--name=job"), *SERVE)
+    first = followed(one_card, engine)
+    if keeper == "killed":
+        kill(first)
+    real = shutil.which(engine.name)
+    slowly = f'[ "$1" = restart ] && {real} stop job && read go && set -- start job'
+    client = script(one_card.folder / f"bin/{engine.name}", f'{slowly}\nexec {real} "$@"')
+    waiter = one_card.queue()
+    restart = one_card.start("--no-wait", client, "restart", "job")
+    assert restart.line() == "job"
+    if keeper == "killed":
+        kill(*one_card.keepers())
+    assert one_card.run("--timeout=1", "exec", "true").returncode == 75
+    restart.stdin.write(b"go\n")
+    assert restart.wait() == 0 and not one_card.is_free() and not waiter.has_printed()
+    engine("stop", "job")
+    assert waiter.line() == uuid(0)
+
+
+def test_restarts_do_not_pile_up_leases_or_keepers(one_card, engine):
+    attached = one_card.start(*engine.launch("--name=job"), *SERVE)
+    eventually(lambda: engine.containers() and is_running(engine))
+    for verb in "restart", "start", "restart", "restart":
+        assert one_card.output("--no-wait", engine.name, verb, "job") == "job"
+    attached.wait()
+    eventually(lambda: len(one_card.leases()) <= 2 and len(one_card.keepers()) <= 2)
+    assert_held_until_it_stops(one_card, engine)
+
+
+def test_a_restart_cut_off_from_its_keeper_is_not_freed_by_an_outsider(one_card, docker, user):
+    one_card.output(*docker.launch("-d", "--name=job"), *SERVE)
+    real = shutil.which("docker")
+    gated = f'[ "$1" = restart ] && echo ready && read go\nexec {real} "$@"'
+    restart = one_card.start(script(one_card.folder / "bin/docker", gated), "restart", "job")
+    restart.line()
+    eventually(lambda: len(one_card.leases()) == 1)
+    kill(*one_card.keepers())
+    assert restart.finish() == 0
+    assert not one_card.is_free(**user(4001))
+
+
+def test_two_starts_of_one_container_do_not_wait_for_each_other(one_card, engine):
+    create(one_card, engine)
+    holder = one_card.hold()
+    starters = [one_card.start(engine.name, "start", "job").queued() for _ in range(2)]
+    holder.finish()
+    assert [each.wait(30) for each in starters] == [0, 0]
+    assert_held_until_it_stops(one_card, engine)
+
+
+def test_a_name_that_passes_to_another_container_during_the_wait(machine, engine):
+    create(machine, engine, ours=["--pool=0"])
+    first, second = machine.hold("--pool=0"), machine.hold("--pool=1")
+    starter = machine.start(engine.name, "start", "job").queued()
+    engine("rm", "job")
+    create(machine, engine, ours=["--pool=1"])
+    first.finish()
+    starter.queued()
+    assert machine.is_free("--pool=0") and not is_running(engine)
+    second.finish()
+    assert starter.wait() == 0 and not machine.is_free("--pool=1")
+
+
+def test_it_outlives_its_client_and_its_keeper(one_card, engine):
+    create(one_card, engine)
+    client = one_card.start(engine.name, "start", "-a", "job")
+    eventually(lambda: is_running(engine))
+    kill(followed(one_card, engine))
+    os.killpg(client.pid, signal.SIGKILL)
+    assert_held_until_it_stops(one_card, engine)
+
+
+def test_a_start_that_fails_or_is_killed_leaves_the_container_and_no_lease(one_card, engine):
+    create(one_card, engine, "broken", program=["no-such-program"])
+    assert one_card.run(engine.name, "start", "broken").returncode not in (0, 75)
+    assert one_card.is_free()
+    create(one_card, engine)
+    dying = f'[ "$1" = start ] && kill -9 $$\nexec {shutil.which(engine.name)} "$@"'
+    client = script(one_card.folder / f"bin/{engine.name}", dying)
+    assert one_card.run(client, "start", "job").returncode == -signal.SIGKILL
+    assert one_card.is_free() and len(engine.containers()) == 2
+
+
+def test_one_started_behind_gpuwraps_back_gets_a_lease(one_card, engine):
+    create(one_card, engine)
+    engine("start", "job")
+    pid = engine.inspect("job")["State"]["Pid"]
+    one_card.cards([card(0, processes=[(pid, 1 << 30)])])
+    one_card.output("--no-wait", engine.name, "start", "job")
+    one_card.cards(1)
+    assert_held_until_it_stops(one_card, engine)
+
+
+def test_a_call_inside_a_started_container_divides_its_lease(one_card, docker):
+    create(one_card, docker)
+    one_card.output("docker", "start", "job")
+    inside = {"GPUWRAP_LEASE": docker("exec", "job", "sh", "-c", "echo $GPUWRAP_LEASE")}
+    assert one_card.is_free(env=inside) and not one_card.is_free()
+
+
+def test_a_reservation_serves_its_owners_containers(machine, docker):
+    machine.output("--pool=3", "reserve", "--for=1h")
+    create(machine, docker)
+    machine.output("--no-wait", "docker", "start", "job")
+    assert granted(docker) == uuid(3) and not machine.is_free()
+
+
+def test_a_dry_run_takes_and_starts_nothing(one_card, engine):
+    assert f"GPUWRAP_GRANTED={uuid(0)}" in create(one_card, engine, ours=["--dry-run"])
+    assert not engine.containers()
+    create(one_card, engine)
+    one_card.hold()
+    result = one_card.run("--dry-run", engine.name, "start", "-a", "job")
+    assert result.stdout == f"{engine.name} start -a job\n" and "would wait" in result.stderr
+    assert not is_running(engine) and len(one_card.leases()) == 1
+
+
+def test_other_containers_pass_through(one_card, engine):
+    engine("create", "--network=none", "--name=other", engine.image, "echo", "hello")
+    create(one_card, engine, "none", ours=["-n0"], program=["echo", "hello"])
+    for name in "other", "none":
+        assert one_card.output(engine.name, "start", "-a", name) == "hello"
+    assert not one_card.state.exists()
+
+
+def test_a_label_without_cards_is_refused(one_card, docker):
+    labels = "--label=gpuwrap.lease=0", "--label=gpuwrap.gpus=a=2"
+    docker("create", "--name=job", *labels, docker.image, "true")
+    assert "no valid gpuwrap.gpus" in one_card.refusal("docker", "start", "job")
+
+
+def test_behind_a_shim(one_card, engine):
+    one_card.output("shim", one_card.folder / "shims")
+    shim = one_card.folder / "shims" / engine.name
+    for name, options in ("job", ["--gpus=all"]), ("plain", []):
+        words = "create", "--network=none", f"--name={name}", *options, engine.image, *SHOW
+        assert one_card.command([shim, *words]).returncode == 0
+    holder = one_card.hold()
+    assert one_card.command([shim, "start", "-a", "plain"]).stdout == "\n"
+    job = one_card.spawn([shim, "start", "-a", "job"]).queued()
+    holder.finish()
+    assert job.line() == uuid(0)
+
+
+def test_history_has_each_spell_under_the_containers_name(one_card, docker):
+    create(one_card, docker, program=HOLD)
+    for _ in range(2):
+        one_card.output("docker", "start", "-a", "job")
+        eventually(one_card.is_clean)
+    past = json.loads(one_card.output("history", "--json"))["leases"]
+    assert [each["container"] for each in past] == ["job", "job"]
+
+
+@pytest.fixture
+def pod(podman):
+    podman("pod", "create", "--infra=false", "--share=", "--name=group")
+    yield
+    podman("pod", "rm", "--force", "--time=0", "group")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "start --all",
+        "start --latest",
+        "start --filter name=job",
+        "restart --cidfile job.id",
+        "pod start group",
+        "pod restart --latest",
+        "pod start --all",
+    ],
+)
+def test_podmans_other_ways_to_name_a_container(one_card, podman, pod, line):
+    create(one_card, podman, options=["--pod=group", "--cidfile=job.id"])
+    holder = one_card.hold()
+    starter = one_card.start("podman", *line.split()).queued()
+    holder.finish()
+    assert starter.wait() == 0
+    assert_held_until_it_stops(one_card, podman)
+
+
+def test_podman_waits_only_for_what_it_will_start(one_card, podman):
+    create(one_card, podman)
+    podman("create", "--name=other", podman.image, "true")
+    podman("create", "--name=needy", "--requires=job", podman.image, "true")
+    one_card.hold()
+    for line in "start --filter name=other", "restart --running":
+        one_card.output("--no-wait", "podman", *line.split())
+    one_card.refusal("--no-wait", "podman", "start", "needy", status=75)
+
+
+@pytest.mark.parametrize("line", ["pod clone --start group", "container clone job --run"])
+def test_podmans_running_copies_are_refused(one_card, podman, pod, line):
+    create(one_card, podman, options=["--pod=group"])
+    assert "would run a copy of 'job'" in one_card.refusal("podman", *line.split())
