@@ -4,16 +4,22 @@ import shutil
 import signal
 import subprocess
 import tempfile
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 from rig import driver, public, require, runtimes
 from rig.machine import Machine
+from rig.planting import Garden
 from rig.processes import is_root
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
+# A fuzzing run: pytest --hypothesis-profile=long --timeout=0
+settings.register_profile(
+    "long", max_examples=10_000, database=None, deadline=None, derandomize=False
+)
 
 # Under nohup or `&` these are ignored, which every process that a test signals would inherit.
 for ignored in signal.SIGHUP, signal.SIGINT, signal.SIGQUIT:
@@ -79,6 +85,12 @@ def machine(bare_machine):
 def one_card(machine):
     machine.environment["CUDA_VISIBLE_DEVICES"] = "0"
     return machine
+
+
+@pytest.fixture
+def garden(machine):
+    with closing(Garden(machine)) as made:
+        yield made
 
 
 @pytest.fixture(scope="session")

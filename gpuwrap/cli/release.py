@@ -1,6 +1,7 @@
 """`gpuwrap release [LEASE]`."""
 
 import os
+import re
 
 from gpuwrap import console
 from gpuwrap.cli import settings
@@ -12,6 +13,7 @@ from gpuwrap.ledger.book import Ledger, peek
 from gpuwrap.ledger.liveness import State
 from gpuwrap.system.processes import user_name
 
+_LEASE = re.compile(r"[0-9a-f]{16}\.lease")
 _SHORTEST_PREFIX = 4
 
 
@@ -38,7 +40,7 @@ def run(call: Call) -> None:
 def _named(ledger: Ledger, text: str, environment: dict[str, str]) -> str:
     """The id of a lease that this user may end. A damaged record counts, by its file."""
     prefix = text.strip().lower()
-    names = [n for n in ledger.folder.names() if n.endswith(".lease") and n.startswith(prefix)]
+    names = [n for n in ledger.folder.names() if _LEASE.fullmatch(n) and n.startswith(prefix)]
     file = ledger.folder.status(names[0]) if len(names) == 1 else None
     if not file or len(prefix) < _SHORTEST_PREFIX:
         raise Refusal(

@@ -19,7 +19,7 @@ def hang(folder: Folder, name: str) -> int:
     # Set the mode through a handle, since the umask may have left none to open it with.
     handle = folder.open(name, os.O_PATH)
     try:
-        if not _is_bell(handle):
+        if not _is_bell(os.fstat(handle)):
             raise OSError(errno.EEXIST, f"{name} was replaced")
         os.chmod(f"/proc/self/fd/{handle}", 0o622)
     finally:
@@ -31,12 +31,15 @@ def hang(folder: Folder, name: str) -> int:
 def reach(folder: Folder, name: str) -> int | None:
     """The ringing end of a bell, or None if its owner is gone."""
     try:
+        # Merely opening and closing someone's FIFO would end its reader's input.
+        if not (found := folder.status(name)) or not _is_bell(found):
+            return None
         descriptor = folder.open(name, os.O_WRONLY)
     except OSError as error:
         if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
             raise  # Our own trouble says nothing about the owner.
         return None
-    if _is_bell(descriptor):
+    if _is_bell(os.fstat(descriptor)):
         return descriptor
     os.close(descriptor)
     return None
@@ -60,6 +63,5 @@ def silence(descriptor: int) -> None:
         os.read(descriptor, 1 << 16)
 
 
-def _is_bell(descriptor: int) -> bool:
-    status = os.fstat(descriptor)
+def _is_bell(status: os.stat_result) -> bool:
     return stat.S_ISFIFO(status.st_mode) and status.st_nlink <= 1

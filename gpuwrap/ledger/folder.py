@@ -1,5 +1,6 @@
 """The state folder. Other users write here too, so nothing in it is taken on trust."""
 
+import errno
 import fcntl
 import os
 import stat
@@ -122,6 +123,8 @@ class Folder:
             os.rename(draft, name, src_dir_fd=self.descriptor, dst_dir_fd=self.descriptor)
 
     def open_lock(self) -> int:
+        if (found := self.status(LOCK)) and not stat.S_ISREG(found.st_mode):
+            raise OSError(errno.EINVAL, "it is not a regular file", LOCK)
         try:
             return self.open(LOCK, os.O_RDWR)
         except FileNotFoundError:

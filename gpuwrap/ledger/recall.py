@@ -63,7 +63,7 @@ def cancel(path: str, names: list[str]) -> set[str]:
     folder = Folder(path, create=False)
     suffixes = {_suffix(name): name for name in names}
     with folder.explained():
-        entries = [entry for entry in folder.names() if entry[16:] in suffixes]
+        entries = [e for e in folder.names() if e[16:] in suffixes and _is_mine(folder, e)]
         ends = {entry: bell.reach(folder, entry) for entry in entries}
         for entry in entries:  # All first: one that leaves makes way for the next.
             bell.ring(folder, entry)
@@ -80,6 +80,12 @@ def cancel(path: str, names: list[str]) -> set[str]:
         while _is_starting(folder, key) and time.monotonic() < deadline:
             time.sleep(_START_PAUSE)
     return cancelled
+
+
+def _is_mine(folder: Folder, name: str) -> bool:
+    """Anyone can hang a bell under a name, which must not keep a container from being stopped."""
+    found = folder.status(name)
+    return found is not None and found.st_uid == os.geteuid()
 
 
 def _is_starting(folder: Folder, key: str) -> bool:

@@ -7,7 +7,7 @@ import json
 from typing import Any, NamedTuple, TypeVar
 
 from gpuwrap.containers.model import Container
-from gpuwrap.placement.need import Candidate, Held, Need
+from gpuwrap.placement.need import MOST_CARDS, Candidate, Held, Need
 from gpuwrap.request import WHOLE, Share
 from gpuwrap.system.processes import Boot, Process
 
@@ -100,7 +100,8 @@ def decode_waiter(data: bytes, name: str, uid: int) -> Waiter:
 
 def decode_lease(data: bytes, name: str, uid: int) -> Lease:
     fields = _load(data)
-    cards = _get(fields, "cards", dict)
+    if len(cards := _get(fields, "cards", dict)) > MOST_CARDS:
+        raise ValueError(f"it has more than {MOST_CARDS} GPUs")
     return Lease(
         _caller(fields, name, uid),
         {uuid: _number(cards, uuid, _SHARES) for uuid in cards},
@@ -153,12 +154,15 @@ def _caller(fields: dict[str, Any], name: str, uid: int) -> Caller:
 
 def _need(fields: dict[str, Any]) -> Need:
     listed = _get(fields, "candidates", list)
+    candidates = tuple(_candidate(each, len(listed)) for each in listed[:MOST_CARDS])
+    if len({candidate.uuid for candidate in candidates}) != len(listed):
+        raise ValueError("its candidates are too many, or not distinct")
     sizes = range(1, len(listed) + 1)
     least = _number(fields, "least", sizes)
     return Need(
         least,
         _number(fields, "most", range(least, sizes.stop)),
-        tuple(_candidate(each, len(listed)) for each in listed),
+        candidates,
         _words(fields, "within"),
         None if _is_null(fields, "tolerance") else _number(fields, "tolerance"),
         None if _is_null(fields, "quota") else _number(fields, "quota"),

@@ -7,7 +7,7 @@ from gpuwrap.devices import visibility
 from gpuwrap.devices.model import AMD, FAR, NVIDIA, Device, Node
 from gpuwrap.devices.pool import Pool
 from gpuwrap.errors import Refusal
-from gpuwrap.placement.need import Candidate, Held, Need
+from gpuwrap.placement.need import MOST_CARDS, Candidate, Held, Need
 from gpuwrap.request import WHOLE, Criteria, Request, Share, show_share, words_of
 from gpuwrap.units import show_size, show_version
 
@@ -26,6 +26,10 @@ class Match(NamedTuple):
 
     def need(self) -> Need:
         devices = self._named() if self.request.named else self._eligible()
+        if len(devices) > MOST_CARDS:
+            raise Refusal(
+                f"the request could use more than {MOST_CARDS} GPUs", "Narrow the pool with --pool."
+            )
         least = len(devices) if self.request.named else self.request.size or len(devices)
         most = min(max(least, self.request.most), len(devices))
         candidates = tuple(self._candidate(device, devices) for device in devices)

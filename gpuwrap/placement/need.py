@@ -6,6 +6,9 @@ from typing import NamedTuple
 from gpuwrap.console import gpus
 from gpuwrap.request import WHOLE, Share, show_share
 
+MOST_CARDS = 256
+"""In one need or lease. Everyone places every waiter, and choosing a set takes cubic time."""
+
 
 class Candidate(NamedTuple):
     uuid: str

@@ -2,7 +2,7 @@
 
 import pytest
 
-pytest.register_assert_rewrite("rig.processes", "rig.machine")
+pytest.register_assert_rewrite("rig.processes", "rig.machine", "rig.planting")
 
 
 def require(condition, reason):
