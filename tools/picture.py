@@ -1,8 +1,8 @@
-"""Make docs/status.svg from what `gpuwrap status` prints for a stand-in node.
+"""Make the pictures in docs/ from what `gpuwrap status` and `history` print for a stand-in node.
 
-The jobs, the queue and the report are real. The driver is the tests' stand-in, the accounts exist
-only in this script's mount namespace, and the leases are backdated. It needs root, a C compiler and
-the `test` extra:
+The jobs, the queue and the reports are real. The driver is the tests' stand-in, the accounts exist
+only in this script's mount namespace, the leases are backdated, and the finished ones are made up.
+It needs root, a C compiler and the `test` extra:
 
     unshare --mount --uts python tools/picture.py
 """
@@ -10,20 +10,27 @@ the `test` extra:
 import io
 import json
 import os
+import random
 import socket
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from rich.console import Console
 from rich.text import Text
 
+from gpuwrap.claim import new_caller
+from gpuwrap.ledger import history
+from gpuwrap.ledger.records import Lease
+from gpuwrap.request import WHOLE
+
 CHECKOUT = Path(__file__).parent.parent
 sys.path.insert(0, str(CHECKOUT / "tests"))
 
 from rig import driver  # noqa: E402
-from rig.driver import GIB, card  # noqa: E402
+from rig.driver import GIB, card, uuid  # noqa: E402
 from rig.machine import GPUWRAP, HOLD, Machine  # noqa: E402
 
 ACCOUNTS = {"vision": 61001, "speech": 61002, "genomes": 61003, "admin": 61004}
@@ -103,6 +110,39 @@ def populate(machine):
     start("vision", "eval.py").queued()
 
 
+def remember(machine):
+    """Record a week of finished leases on the first four cards."""
+    dice, hour, now = random.Random(4), 3600 * 10**9, time.time_ns()
+    jobs = [("vision", "train.py", 30), ("speech", "finetune", 12), ("genomes", "dorado", 6)]
+    leases = []
+    for cards in [0, 1], [2], [3]:
+        start = now - 166 * hour
+        while start < now:
+            name, program, longest = dice.choice(jobs)
+            end = start + int(dice.uniform(1, longest) * hour)
+            caller = new_caller(program)._replace(uid=ACCOUNTS[name])
+            shares = {uuid(index): WHOLE for index in cards}
+            waited = int(dice.expovariate(6) * hour)
+            # A reservation is the one lease whose end can be given.
+            leases += [Lease(caller, shares, (), 0, start, None, waited, end)] * (end < now)
+            start = end + int(dice.expovariate(1 / 5) * hour)
+    lines = [history.fields(each, kept=True) for each in sorted(leases, key=lambda e: e.until)]
+    text = "".join(json.dumps(line | {"reservation": False}) + "\n" for line in lines)
+    machine.state.mkdir()
+    machine.state.chmod(0o777)
+    (machine.state / history.CURRENT).write_text(text)
+
+
+def draw(machine, *words):
+    output = machine.output(*words, env={"FORCE_COLOR": "1", "TERM": "xterm"})
+    console = Console(record=True, width=80, file=io.StringIO())
+    console.print(Text.from_ansi(output))
+    title = " ".join(["gpuwrap", *words])
+    picture = console.export_svg(title=title, code_format=FRAME, unique_id=words[0])
+    (CHECKOUT / f"docs/{words[0]}.svg").write_text(picture)
+    print(output)
+
+
 def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -112,15 +152,13 @@ def main():
         library = driver.build(folder / "build")
         machine = Machine(folder, lambda: library)
         try:
+            machine.cards(4)
+            remember(machine)
+            draw(machine, "history", "--since", "7d", "--last", "3")
             populate(machine)
-            output = machine.output("status", env={"FORCE_COLOR": "1", "TERM": "xterm"})
+            draw(machine, "status")
         finally:
             machine.close()
-    console = Console(record=True, width=80, file=io.StringIO())
-    console.print(Text.from_ansi(output))
-    picture = console.export_svg(title="gpuwrap status", code_format=FRAME, unique_id="status")
-    (CHECKOUT / "docs/status.svg").write_text(picture)
-    print(output)
 
 
 if __name__ == "__main__":

@@ -39,9 +39,9 @@ def run(call: Call) -> None:
     if form:
         console.report(_as_json(examination, effective))
     else:
-        from gpuwrap.reports import doctor_screen
+        from gpuwrap.checks import screen
 
-        doctor_screen.draw(examination, effective).show()
+        screen.draw(examination, effective).show()
     if not examination.passed:
         raise SystemExit(1)
 
