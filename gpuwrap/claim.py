@@ -76,7 +76,7 @@ class Claim:
         quota = settings.policy.max_gpus_per_user
         self._terms = Terms(asked, criteria, settings.pool, settings.tolerance, quota)
         self._settings = settings
-        self._caller = caller
+        self.caller = caller
         self._console = console
         self._recall = recall or Recall()
         self._deadline = time.monotonic() + settings.timeout
@@ -90,7 +90,7 @@ class Claim:
     def survey(self) -> Survey:
         def listen() -> None:  # A sleeping driver can take seconds, in which a task is cancelled.
             if self._recall.name:
-                self._recall.listen(self.ledger, self._caller.id, self._deadline, self._console)
+                self._recall.listen(self.ledger, self.caller.id, self._deadline, self._console)
 
         survey = Survey(self._terms, self._state, self._settings.environment, meanwhile=listen)
         allowed = survey.match.pool
@@ -102,14 +102,18 @@ class Claim:
         )
         return survey
 
-    def take(self, container: Callable[[], Container | None] = lambda: None) -> Hold:
+    def take(
+        self,
+        container: Callable[[], Container | None] = lambda: None,
+        stand_by: Callable[[int], None] | None = None,
+    ) -> Hold:
         """Wait for the lease. `container` is asked what will run under it."""
         survey, environment = self.survey, self._settings.environment
         ticket = Ticket(
-            self.ledger, self._caller, survey, container, environment, self._console, self._recall
+            self.ledger, self.caller, survey, container, environment, self._console, self._recall
         )
         try:
-            hold = ticket.wait(self._deadline)
+            hold = ticket.wait(self._deadline, stand_by)
         except OutOfTime as error:
             error.status = self._settings.timeout_status
             raise
@@ -119,7 +123,7 @@ class Claim:
     def foresee(self) -> dict[str, Share]:
         """The cards that it would get now, or else those that it would get on an idle node."""
         survey, page = self.survey, peek(self._state)
-        me = Waiter(self._caller, survey.need, turn=0, since=0)
+        me = Waiter(self.caller, survey.need, turn=0, since=0)
         page.queue.append(me)
         if cards := page.plan(Outlook(page, me, survey.occupants).loads).get(me.caller.id):
             return cards

@@ -3,15 +3,15 @@
 It makes release prompt, and is never the only proof. If it dies, the next caller judges the lease.
 """
 
-import os
+import time
 from contextlib import suppress
 
 from gpuwrap.containers.model import Store
 from gpuwrap.errors import Refusal
-from gpuwrap.ledger import liveness
+from gpuwrap.ledger import liveness, records
 from gpuwrap.ledger.book import Ledger
 from gpuwrap.ledger.liveness import State
-from gpuwrap.ledger.records import Lease
+from gpuwrap.ledger.records import Caller, Lease
 from gpuwrap.ledger.waiting import Hold
 from gpuwrap.system import children
 from gpuwrap.system.watch import Watch, wait_for_any
@@ -19,38 +19,67 @@ from gpuwrap.system.watch import Watch, wait_for_any
 _FIRST_PAUSE = 0.02
 _LONGEST_PAUSE = 2.0
 _IDLE_SECONDS = 60.0
+# The first waiter sees a process end for itself, and should not find its keeper at the lock.
+_COURTESY_SECONDS = 0.02
 
 
-def start(ledger: Ledger, hold: Hold, store: Store | None) -> None:
-    """Leave a keeper behind for the work that this process is about to become."""
-    try:
-        if store:
-            store.check()  # A daemon can stop during a long wait.
-    except Refusal:
-        release(ledger, hold.lease)
-        raise
-    if os.getpid() == 1:
-        return  # The job would inherit the keeper as a child, and take it down when it ends.
-    client = Watch.on_self()
+class Keeper:
+    """The keeper of the work that this process is about to become."""
 
-    def keep() -> None:
-        os.chdir("/")
-        with suppress(OSError), open("/proc/self/comm", "w") as name:
-            name.write("gpuwrap-keeper")
-        if store:
-            _follow_container(ledger, hold.lease, store, client)
-        while not client.ended():
-            wait_for_any([client], _IDLE_SECONDS)
-        release(ledger, hold.lease)
+    def __init__(self, ledger: Ledger, caller: Caller, store: Store | None) -> None:
+        self._ledger = ledger
+        self._caller = caller
+        self._store = store
+        self._standby: children.Standby | None = None
 
-    children.detach(keep, [ledger.folder.descriptor, hold.bell, *client.descriptors])
+    def stand_by(self, bell: int) -> None:
+        """Fork it, which a waiter can do before it has the lease."""
+        client = Watch.on_self()
+
+        def keep(record: bytes) -> None:
+            children.rename("gpuwrap-keeper")
+            lease = records.decode_lease(record, self._caller.id, self._caller.uid)
+            _keep(self._ledger, lease, self._store, client)
+
+        self._standby = children.Standby(
+            keep, [self._ledger.folder.descriptor, bell, *client.descriptors]
+        )
+
+    def start(self, hold: Hold) -> None:
+        try:
+            if self._store:
+                self._store.check()  # A daemon can stop during a long wait.
+        except Refusal:
+            release(self._ledger, hold.lease)
+            raise
+        record = records.encode(hold.lease)
+        if children.can_detach() and not (self._standby and self._standby.send(record)):
+            self.stand_by(hold.bell)
+            assert self._standby
+            self._standby.send(record)
 
 
 def release(ledger: Ledger, lease: Lease) -> None:
-    if ledger.has(lease):  # Otherwise a caller has swept it, and woken the queue.
+    if ledger.has(lease):
         with ledger.locked():
             ledger.mark_ended(lease)
+            ledger.sweep(queue=False)
+    # Also if a waiter has swept it, since that one may not have read the whole queue.
+    page = ledger.read()
+    ledger.wake(page)
+    if page.litter:
+        with ledger.locked():
             ledger.wake(ledger.sweep())
+
+
+def _keep(ledger: Ledger, lease: Lease, store: Store | None, client: Watch) -> None:
+    if store:
+        _follow_container(ledger, lease, store, client)
+    while not client.ended():
+        wait_for_any([client], _IDLE_SECONDS)
+    if not store:
+        time.sleep(_COURTESY_SECONDS)
+    release(ledger, lease)
 
 
 def _follow_container(ledger: Ledger, lease: Lease, store: Store, client: Watch) -> None:

@@ -3,11 +3,12 @@
 import os
 from typing import NoReturn
 
-from gpuwrap import keeper, request
+from gpuwrap import request
 from gpuwrap.claim import Claim, Settings, new_caller
 from gpuwrap.console import Console, gpus
 from gpuwrap.devices import amd
 from gpuwrap.devices.model import AMD, NVIDIA
+from gpuwrap.keeper import Keeper
 from gpuwrap.ledger.recall import Recall
 from gpuwrap.placement.matching import Impossible
 from gpuwrap.runtimes.grant import Grant
@@ -65,8 +66,9 @@ class Launch:
         with Recall(job.name, self._task.patrons) as recall:
             claim = self._claim(recall)
             job.check()
-            hold = claim.take(job.container)
-            keeper.start(claim.ledger, hold, job.store())
+            keeper = Keeper(claim.ledger, claim.caller, job.store())
+            hold = claim.take(job.container, keeper.stand_by)
+            keeper.start(hold)
         return claim.grant(hold.lease.cards, hold.lease.caller.id)
 
     def _foresee(self) -> Grant:

@@ -30,23 +30,30 @@ class Survey:
     def __init__(
         self, terms: Terms, state: str, environment: dict[str, str], meanwhile: Callable[[], None]
     ) -> None:
-        def get_ready() -> None:
+        def load() -> None:
             lock.load()
             meanwhile()
 
         self._terms = terms
         self._state = state
+        self._ready: probe.Ready | None = None
         self._enclosing = environment.get("GPUWRAP_LEASE")
-        node = probe.discover(topology=True, meanwhile=get_ready)
+        node = probe.discover(topology=True, meanwhile=load)
         self._pool = pool.resolve(node, environment, terms.choice)
         page = peek(state, queue=False)
         self._adopt(terms.request, node, page, self._parent(page))
+
+    def get_ready(self) -> None:
+        """Make the next refresh quick."""
+        if self.match.node.vendors and not self._ready:
+            self._ready = probe.Ready()
 
     def refresh(self) -> None:
         """Look again after a wait, in which cards can fail and strangers arrive."""
         request, node = self.match.request, self.match.node
         if node.vendors:
-            node = probe.discover(topology=False)._replace(distances=node.distances)
+            ready, self._ready = self._ready, None
+            node = (ready or probe).discover()._replace(distances=node.distances)
             self._pool = self._pool.as_in(node)
         # Indices are not read again: if a card has dropped out, they would mean others now.
         request = request._replace(named=tuple(self.need.uuids) if request.named else ())

@@ -73,6 +73,7 @@ def _pass_on(claim: Claim, hold: Hold) -> None:
     """Release the lease, or leave it to a keeper if containers may have its label."""
     lease = claim.ledger.find(hold.lease.caller.id) or hold.lease
     if lease.container:
-        keeper.start(claim.ledger, hold._replace(lease=lease), Daemon(lease.container.place))
+        daemon = Daemon(lease.container.place)
+        keeper.Keeper(claim.ledger, lease.caller, daemon).start(hold._replace(lease=lease))
     else:
         keeper.release(claim.ledger, lease)

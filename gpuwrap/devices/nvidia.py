@@ -1,4 +1,4 @@
-"""Ask NVML for the node's cards. This module is loaded only in the probe's child process."""
+"""Ask NVML for the node's cards. Only the probe's child process calls this module."""
 
 import os
 from collections.abc import Callable

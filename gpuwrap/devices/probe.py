@@ -8,6 +8,7 @@ import marshal
 import os
 import signal
 from collections.abc import Callable
+from io import FileIO
 from typing import Any
 
 from gpuwrap.devices.model import Device, Node
@@ -17,6 +18,7 @@ from gpuwrap.system.watch import wait_for_events
 
 # Without persistence mode the driver takes seconds to wake each card.
 LIMIT_SECONDS = 30
+_WAKE_SECONDS = 2
 
 
 def discover(
@@ -31,15 +33,47 @@ def discover(
     os.close(to_parent)
     meanwhile()
     with open(answers, "rb", buffering=0) as pipe:
-        pipe.read(1)
-        if not wait_for_events([answers], LIMIT_SECONDS):
+        try:
+            message = _receive(pipe)
+        except Refusal:
             # Not reaped: a process stuck inside the driver may never die.
             os.kill(child, signal.SIGKILL)
-            raise _unusable(f"gave no answer in {LIMIT_SECONDS} seconds")
-        message = pipe.readall()
+            raise
     children.reap(child)
     if not message:
         raise _unusable("crashed when asked for its GPUs")
+    return _decode(message)
+
+
+class Ready:
+    """One discovery whose child is forked beforehand. It opens the driver only when asked."""
+
+    def __init__(self) -> None:
+        # Loaded here, every later child has them. This opens nothing.
+        from gpuwrap.devices import amd, nvidia  # noqa: F401
+
+        self._answers, to_parent = os.pipe()
+        try:
+            self._child = children.Standby(lambda _: _answer(to_parent, False, False), [to_parent])
+        finally:
+            os.close(to_parent)
+
+    def discover(self) -> Node:
+        with open(self._answers, "rb", buffering=0) as pipe:
+            # Someone may have killed or stopped it, which is no fault of the driver's.
+            awake = self._child.send(b"!") and wait_for_events([self._answers], _WAKE_SECONDS)
+            message = awake and _receive(pipe)
+        return _decode(message) if message else discover()
+
+
+def _receive(pipe: FileIO) -> bytes:
+    pipe.read(1)
+    if not wait_for_events([pipe.fileno()], LIMIT_SECONDS):
+        raise _unusable(f"gave no answer in {LIMIT_SECONDS} seconds")
+    return pipe.readall()
+
+
+def _decode(message: bytes) -> Node:
     answer = marshal.loads(message)
     if "refusal" in answer:
         raise Refusal(*answer["refusal"])

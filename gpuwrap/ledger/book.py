@@ -12,19 +12,25 @@ from gpuwrap.errors import Refusal
 from gpuwrap.ledger import bell, history, liveness, lock, records
 from gpuwrap.ledger.folder import Folder
 from gpuwrap.ledger.liveness import State, Verdict
-from gpuwrap.ledger.records import Drain, Lease, Waiter
+from gpuwrap.ledger.records import Drain, Lease, Place, Waiter
 from gpuwrap.placement import queue
 from gpuwrap.request import Share
 from gpuwrap.system.processes import Life
 
 _ENTRY = re.compile(r"([0-9a-f]{16})\.(lease|keeper|wait|bell|drain|draft|name-[0-9a-f]{16})")
-_RECORD_OF = {"keeper": "lease", "bell": "wait"}
+_HOLDING = ".lease", ".drain"
 
 
 class Holding(NamedTuple):
     lease: Lease
     verdict: Verdict
     kept: bool
+
+    @property
+    def ends_with_its_process(self) -> bool:
+        """Whether it is held by a process that we can see, and by nothing else."""
+        lease = self.lease
+        return self.verdict.state is State.BUSY and not lease.container and lease.until is None
 
 
 class Page(NamedTuple):
@@ -74,36 +80,51 @@ class Ledger:
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
         self._known_ended: set[str] = set()
+        self._places: dict[str, Place] = {}
+        """Of the waiters last seen. A place never changes."""
 
     def locked(
         self, deadline: float = math.inf, tell: Callable[[str], None] = lambda _: None
     ) -> AbstractContextManager[None]:
         return lock.held(self.folder, deadline, tell)
 
-    def read(self, *, queue: bool = True) -> Page:
-        """Every record is whole without the lock, but only under it do they all agree."""
+    def read(self, *, queue: bool = True, up_to: Place | None = None) -> Page:
+        """Every record is whole without the lock, but only under it do they all agree.
+
+        Waiters known to be behind `up_to` are left out. They have no say in what that place gets,
+        so a hand-off need not pay for the length of the queue.
+        """
         page = Page.blank()
         with self.folder.explained():
-            names = set(self.folder.names())
-            named = {}
+            listed = self.folder.names()
+            known = self._places.keys() & {name[:16] for name in listed} if up_to else ()
+            behind = {key: at for key in known if up_to and (at := self._places[key]) > up_to}
+            if queue:
+                # A lease is always read: one of those behind may have found other cards.
+                names = {n for n in listed if n[:16] not in behind or n.endswith(_HOLDING)}
+            else:
+                names = {name for name in listed if name.endswith(_HOLDING)}
+            bells = {}
             for found in filter(None, map(_ENTRY.fullmatch, names)):
                 key, kind = found.groups()
                 if kind == "lease":
                     self._read_lease(key, page)
                 elif kind == "drain":
                     self._read_drain(found.string, page)
-                elif not queue:
-                    continue
                 elif kind == "wait":
                     self._read_waiter(key, page)
-                elif kind.startswith("name-"):
-                    named[found.string] = key
-                elif f"{key}.{_RECORD_OF.get(kind)}" not in names:
+                elif kind == "draft" or (kind == "bell" and f"{key}.wait" not in names):
                     page.litter.append(found.string)
+                elif kind == "keeper" and f"{key}.lease" in names:
+                    continue
+                elif kind != "bell":  # These two are hung before there is a lease to go with.
+                    bells[found.string] = key
             live = {each.caller.id for each in page.leases} | {w.caller.id for w in page.queue}
-            for name, key in named.items():
+            for name, key in bells.items():
                 if key not in live and not bell.is_attended(self.folder, name):
                     page.litter.append(name)
+        if queue:
+            self._places = behind | {waiter.caller.id: waiter.place for waiter in page.queue}
         page.holdings.sort(key=lambda holding: holding.lease.since)
         page.queue.sort(key=lambda waiter: waiter.place)
         return page
@@ -128,6 +149,19 @@ class Ledger:
             with self.folder.explained():
                 self.folder.flush(record_name(lease))
 
+    def wake(self, page: Page, *, but: str = "") -> None:
+        """Ring for those that the leases leave room for. Each then looks for strangers itself.
+
+        The page may have been read without the lock, after the change that it is woken for. Whoever
+        has arrived since has seen that change, and whoever has left has woken the next in line.
+        """
+        self.ring(page, page.plan({}).keys() - {but})
+
+    def ring(self, page: Page, served: Iterable[str]) -> None:
+        """A stopped waiter is always rung, and hears it when it continues."""
+        for key in [*served, *page.stopped]:
+            bell.ring(self.folder, f"{key}.bell")
+
     def change_service(self, drains: list[Drain], resumed: list[str]) -> Page:
         """Take some cards out of service, across reboots too, and put others back."""
         with self.locked():
@@ -145,19 +179,19 @@ class Ledger:
 
     # The rest need the lock.
 
-    def sweep(self) -> Page:
-        page = self.read()
+    def sweep(self, *, queue: bool = True, up_to: Place | None = None) -> Page:
+        page = self.read(queue=queue, up_to=up_to)
         self.folder.remove(*page.litter)
         # A record that could not be removed will be met again, and must not be counted twice.
         gone = [(each.lease, each.kept) for each in page.ended if not self.has(each.lease)]
         history.record(self.folder, gone)
         return page
 
-    def add(self, record: Lease | Waiter) -> int:
-        """Write a record with its bell, and return the owner's end of that."""
+    def add(self, record: Lease | Waiter, hung: int | None = None) -> int:
+        """Write a record with its bell, unless that is `hung`, and return the owner's end of it."""
         try:
             self.rewrite(record)
-            return bell.hang(self.folder, bell_name(record))
+            return bell.hang(self.folder, bell_name(record)) if hung is None else hung
         except OSError:
             self.remove(record)
             raise
@@ -167,15 +201,6 @@ class Ledger:
 
     def remove(self, record: Lease | Waiter) -> None:
         self.folder.remove(record_name(record), bell_name(record))
-
-    def wake(self, page: Page, *, but: str = "") -> None:
-        """Ring for those that the leases leave room for. Each then looks for strangers itself."""
-        self.ring(page, page.plan({}).keys() - {but})
-
-    def ring(self, page: Page, served: Iterable[str]) -> None:
-        """A stopped waiter is always rung, and hears it when it continues."""
-        for key in [*served, *page.stopped]:
-            bell.ring(self.folder, f"{key}.bell")
 
     def _read_lease(self, key: str, page: Page) -> None:
         name, keeper = f"{key}.lease", f"{key}.keeper"

@@ -1,7 +1,7 @@
 """What stands between one waiter and its cards."""
 
 import time
-from typing import NamedTuple
+from functools import cached_property
 
 from gpuwrap.console import duration, gpus
 from gpuwrap.ledger import strangers
@@ -13,16 +13,17 @@ from gpuwrap.placement.queue import QUOTA, next_turn, plan
 from gpuwrap.system.processes import user_name
 
 
-class Outlook(NamedTuple):
-    page: Page
-    me: Waiter
-    occupants: list[Occupant]
+class Outlook:
+    def __init__(self, page: Page, me: Waiter, occupants: list[Occupant]) -> None:
+        self.page = page
+        self.me = me
+        self.occupants = occupants
 
-    @property
+    @cached_property
     def loads(self) -> dict[str, float]:
         return strangers.loads(strangers.among(self.occupants, self.page.leases))
 
-    @property
+    @cached_property
     def holdings(self) -> list[Holding]:
         """The leases on our cards, other than those that we run inside."""
         need = self.me.need
@@ -50,7 +51,7 @@ class Outlook(NamedTuple):
             if waiter.need.within == need.within and need.competes_for(waiter.need.uuids)
         ]
 
-    @property
+    @cached_property
     def ahead(self) -> list[Waiter]:
         """Those who hold cards back from us. If we hold none back ourselves, all before us."""
         parked = self.page.parked

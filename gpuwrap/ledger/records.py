@@ -16,6 +16,9 @@ FORMAT = 1
 _SHARES = range(1, WHOLE + 1)
 _T = TypeVar("_T")
 
+Place = tuple[int, int, str]
+"""Orders the queue."""
+
 
 class Caller(NamedTuple):
     """The gpuwrap call behind a record. Its process becomes the runtime's."""
@@ -41,7 +44,7 @@ class Waiter(NamedTuple):
     """Nanoseconds since the epoch."""
 
     @property
-    def place(self) -> tuple[int, int, str]:
+    def place(self) -> Place:
         return self.turn, self.since, self.caller.id
 
 

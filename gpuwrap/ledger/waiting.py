@@ -3,20 +3,23 @@
 import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple, Protocol
 
 from gpuwrap.console import Console
 from gpuwrap.containers.model import Container
-from gpuwrap.errors import OutOfTime
-from gpuwrap.ledger import bell, recovery
-from gpuwrap.ledger.book import Ledger, Page, bell_name
+from gpuwrap.errors import OutOfTime, Refusal
+from gpuwrap.ledger import bell, recovery, vigil
+from gpuwrap.ledger.book import Ledger, Page
+from gpuwrap.ledger.folder import LONGEST_QUEUE
 from gpuwrap.ledger.outlook import Outlook
 from gpuwrap.ledger.recall import Recall
 from gpuwrap.ledger.records import Caller, Lease, Waiter
 from gpuwrap.ledger.strangers import Occupant
+from gpuwrap.ledger.vigil import Waking
 from gpuwrap.ledger.waitline import WaitLine
 from gpuwrap.placement.need import Need
-from gpuwrap.system.watch import wait_for_events
+from gpuwrap.system import children
 
 # Bells do the waking. Looking again unprompted covers only what rings none, such as a stranger's
 # exit or a keeper's death, so those further back do it less often.
@@ -37,6 +40,8 @@ class Sight(Protocol):
     taken: float
 
     def refresh(self) -> None: ...
+
+    def get_ready(self) -> None: ...
 
 
 class Hold(NamedTuple):
@@ -67,34 +72,64 @@ class Ticket:
         self._line = WaitLine(console, environment)
         self._waiter = Waiter(caller, sight.need, turn=0, since=0)
         self._bell: int | None = None
+        self._keeper_bell: int | None = None
         self._fresh = True
         """No card is taken on a sight from before a sleep."""
         self._draining_since: float | None = None
 
-    def wait(self, deadline: float) -> Hold:
-        """Return a lease, or raise if there is none by `deadline` on the monotonic clock."""
+    def wait(self, deadline: float, stand_by: Callable[[int], None] | None = None) -> Hold:
+        """Return a lease, or raise if there is none by `deadline` on the monotonic clock.
+
+        Once we are next, `stand_by` is given the bell of the lease to come, for its keeper.
+        """
         try:
-            return self._wait(deadline) or self._last_try(deadline)
+            return self._wait(deadline, stand_by) or self._last_try(deadline)
         finally:
             self._leave()
             self._line.clear()
+            if self._keeper_bell is not None:
+                self._ledger.folder.remove(self._keeper_bell_name)
 
-    def _wait(self, deadline: float) -> Hold | None:
-        woken = True
+    def _wait(self, deadline: float, stand_by: Callable[[int], None] | None) -> Hold | None:
+        waking, ready = Waking.MOVEMENT, False
         while time.monotonic() < deadline:
             outlook = self._attempt(deadline, stay=True)
             if isinstance(outlook, Hold):
                 return outlook
             # A living keeper is quicker than we are, unless its silence is what woke us.
+            woken = waking is not Waking.CLOCK
             doubts = [each for each in outlook.holdings if not (each.kept and woken)]
             if len(recovery.investigate(self._ledger, doubts, self._environment)) < len(doubts):
                 continue
             overdue = time.monotonic() - self._sight.taken > _HEALTH_SECONDS and not outlook.ahead
             if not self._fresh and (outlook.has_room or overdue):
                 self._look()
+                ready = False
                 continue
-            woken = self._sleep(outlook, min(self._line.show(outlook), deadline - time.monotonic()))
+            longest = min(self._line.show(outlook), deadline - time.monotonic())
+            if not ready and not outlook.ahead:
+                self._get_ready(stand_by)
+                ready = True
+            waking = self._sleep(outlook, longest)
+            if waking is Waking.ROOM:
+                self._look()
+                ready = False
         return None
+
+    def _get_ready(self, stand_by: Callable[[int], None] | None) -> None:
+        """Fork now what would stand between a job's end and our start. It can be done later too."""
+        if children.can_detach():
+            with suppress(OSError):
+                if stand_by and self._keeper_bell is None:
+                    self._keeper_bell = bell.hang(self._ledger.folder, self._keeper_bell_name)
+                    stand_by(self._keeper_bell)
+                self._sight.get_ready()
+            # A fork leaves our memory to be copied on its next use. Let that be now.
+            self._ledger.read(up_to=self._waiter.place).plan({})
+
+    @property
+    def _keeper_bell_name(self) -> str:
+        return f"{self._waiter.caller.id}.keeper"
 
     def _last_try(self, deadline: float) -> Hold:
         """Before giving up, make sure that nothing in the way has only just ended."""
@@ -129,7 +164,7 @@ class Ticket:
         container = self._container()  # Afresh: a daemon can stop during a long wait.
         with ledger.locked(deadline, self._console.note):
             self._recall.check()
-            page = ledger.sweep()
+            page = ledger.sweep(up_to=self._waiter.place if self._bell is not None else None)
             if page.damage and self._bell is None:
                 raise page.damage[0]
             listed = self._waiter in page.queue
@@ -141,19 +176,25 @@ class Ticket:
             if self._fresh and (cards := plan.pop(caller.id, None)):
                 now = time.time_ns()
                 lease = Lease(caller, cards, need.within, turn, now, container, max(now - since, 0))
-                hold = Hold(lease, ledger.add(lease))
+                hold = Hold(lease, ledger.add(lease, self._keeper_bell))
+                self._keeper_bell = None
                 self._leave()
                 ledger.ring(page, plan)
                 return hold
+            if stay and self._bell is None and len(page.queue) > LONGEST_QUEUE:
+                raise Refusal(
+                    f"the queue is full: {LONGEST_QUEUE:,} launches wait already",
+                    "Start fewer at once. `gpuwrap status` shows whose they are.",
+                )
             if stay and not listed:
                 self._leave()
                 self._bell = ledger.add(self._waiter)
             elif not stay:
                 page.queue.remove(self._waiter)
-            # Only with news: waiters who see different strangers would ring each other for ever.
-            if page.litter:
-                ledger.wake(page, but=caller.id)
-            return outlook
+        # Only with news: waiters who see different strangers would ring each other for ever.
+        if page.litter:
+            ledger.wake(ledger.read(), but=caller.id)
+        return outlook
 
     def _take_place(self, page: Page) -> None:
         me = self._waiter
@@ -178,23 +219,11 @@ class Ticket:
         self._draining_since = self._draining_since or time.monotonic()
         return time.monotonic() - self._draining_since < _DRAIN_SECONDS
 
-    def _sleep(self, outlook: Outlook, longest: float) -> bool:
-        """Sleep until rung, or until the one just ahead for any of our cards leaves the queue."""
+    def _sleep(self, outlook: Outlook, longest: float) -> Waking:
         assert self._bell is not None
-        ahead = outlook.ahead
-        nearest = {card: bell_name(waiter) for waiter in ahead for card in waiter.need.uuids}
-        watched = {nearest[card] for card in self._waiter.need.uuids if card in nearest}
-        with self._ledger.folder.explained():
-            reached = [bell.reach(self._ledger.folder, name) for name in watched]
-        ends = [end for end in reached if end is not None]
-
-        seconds: float = min(_RECHECK_SECONDS * (1 + len(ahead)), _LONGEST_SLEEP)
-        if not ahead and self._is_draining(outlook):
+        seconds: float = min(_RECHECK_SECONDS * (1 + len(outlook.ahead)), _LONGEST_SLEEP)
+        if not outlook.ahead and self._is_draining(outlook):
             seconds = _DRAIN_PAUSE
-        events = [self._bell, *ends, *self._recall.descriptors]
-        woken = None in reached or wait_for_events(events, min(seconds, longest))
-        bell.silence(self._bell)
-        for end in ends:
-            os.close(end)
         self._fresh = False
-        return woken
+        news = self._recall.descriptors
+        return vigil.sleep(self._ledger.folder, outlook, self._bell, news, min(seconds, longest))

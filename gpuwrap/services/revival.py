@@ -11,11 +11,11 @@ from collections import Counter
 from contextlib import suppress
 from typing import NamedTuple
 
-from gpuwrap import keeper
 from gpuwrap.claim import Claim, Settings, new_caller
 from gpuwrap.console import Console, quoted
 from gpuwrap.containers.model import Phase
 from gpuwrap.errors import Refusal
+from gpuwrap.keeper import Keeper
 from gpuwrap.ledger import folder
 from gpuwrap.ledger.book import Ledger, Page, peek
 from gpuwrap.ledger.recall import Recall
@@ -112,7 +112,7 @@ class _Revival:
 
         for target, hold in holds:
             ledger.flush(hold.lease)
-            keeper.start(ledger, hold, target.store)
+            Keeper(ledger, hold.lease.caller, target.store).start(hold)
             name = quoted(target.container.name)
             self._console.detail(f"lease {hold.lease.caller.id} holds the GPUs of {name}")
 

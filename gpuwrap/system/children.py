@@ -38,6 +38,47 @@ def detach(work: Callable[[], None], keep: Collection[int]) -> None:
     reap(fork(orphan, keep))
 
 
+class Standby:
+    """An orphan that is forked ahead of its work, since a fork costs milliseconds.
+
+    It runs `work` on the order that it is sent, and leaves if this process ends without one.
+    """
+
+    def __init__(self, work: Callable[[bytes], None], keep: Collection[int]) -> None:
+        orders, self._pipe = os.pipe()
+
+        def await_order() -> None:
+            os.chdir("/")
+            rename("gpuwrap-standby")
+            with open(orders, "rb", buffering=0) as pipe:
+                order = pipe.readall()
+            if order:
+                work(order)
+
+        try:
+            detach(await_order, [orders, *keep])
+        finally:
+            os.close(orders)
+
+    def send(self, order: bytes) -> bool:
+        """Returns whether it still lived."""
+        with suppress(BrokenPipeError), open(self._pipe, "wb") as pipe:
+            pipe.write(order)
+            pipe.flush()
+            return True
+        return False
+
+
+def can_detach() -> bool:
+    """PID 1 adopts every orphan, so its job would inherit ours, and take them down as it ends."""
+    return os.getpid() != 1
+
+
+def rename(name: str) -> None:
+    with suppress(OSError), open("/proc/self/comm", "w") as file:
+        file.write(name)
+
+
 def import_path() -> list[str]:
     """What another Python needs to import this gpuwrap and its libraries."""
     home = os.path.join(os.path.dirname(__file__), "..", "..")

@@ -64,7 +64,12 @@ def wait_for_any(watches: list[Watch], seconds: float) -> None:
 
 def wait_for_events(descriptors: list[int], seconds: float) -> bool:
     """Whether one of `descriptors` became readable, or lost its other end, in time."""
+    return bool(ready(descriptors, seconds))
+
+
+def ready(descriptors: list[int], seconds: float) -> set[int]:
+    """Those that are readable or have lost their other end, once any is, or after `seconds`."""
     poll = select.poll()
     for descriptor in descriptors:
         poll.register(descriptor, select.POLLIN)
-    return bool(poll.poll(max(seconds, 0) * 1000))
+    return {descriptor for descriptor, _ in poll.poll(max(seconds, 0) * 1000)}

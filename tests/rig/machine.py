@@ -11,7 +11,7 @@ from rig import driver
 from rig.processes import PATIENCE, Running, eventually, kill, state
 
 GPUWRAP = str(Path(sys.executable).with_name("gpuwrap"))
-KEEPER = "gpuwrap-keeper"
+KEEPER, STANDBY = "gpuwrap-keeper", "gpuwrap-standby"
 HOLD = ["sh", "-c", 'echo "$GPUWRAP_GRANTED"; read line; exit 0']
 """A job that names its cards, then runs until its input ends."""
 SHOW = ["sh", "-c", 'echo "$GPUWRAP_GRANTED"']
@@ -109,13 +109,13 @@ class Machine:
         names = os.listdir(self.state) if self.state.exists() else []
         return all(name == "lock" or name.startswith("history") for name in names)
 
-    def keepers(self):
-        """The keepers that this test's calls have left."""
+    def keepers(self, name=KEEPER):
+        """The keepers, or the helpers of another name, that this test's calls have left."""
         mark = f"GPUWRAP_STATE_DIR={self.state}\0".encode()
         found = []
         for process in Path("/proc").glob("[0-9]*"):
             with suppress(OSError):
-                named = (process / "comm").read_text() == f"{KEEPER}\n"
+                named = (process / "comm").read_text() == f"{name}\n"
                 if named and mark in (process / "environ").read_bytes():
                     found.append(int(process.name))
         return [pid for pid in found if state(pid) != "Z"]
@@ -123,10 +123,14 @@ class Machine:
     def keeper(self):
         return eventually(lambda: len(found := self.keepers()) == 1 and found[0])
 
+    def standbys(self):
+        """The keeper and the probe that the first waiter forks ahead of its turn."""
+        return eventually(lambda: len(found := self.keepers(STANDBY)) == 2 and found)
+
     def close(self):
         for process in self._started:
             process.end()
-        for keeper in self.keepers():
+        for keeper in [*self.keepers(), *self.keepers(STANDBY)]:
             with suppress(ProcessLookupError):
                 kill(keeper)
 
