@@ -147,7 +147,7 @@ def test_docker(machine, docker):
     assert found["ok"] == (machine.run("--cdi", *docker.launch("--rm"), "true").returncode == 0)
 
 
-@pytest.mark.parametrize(("host", "words"), [("unix://{}/no", "not answer"), ("ssh://x", "remote")])
+@pytest.mark.parametrize(("host", "words"), [("unix://{}/no", "no Docker"), ("ssh://x", "remote")])
 def test_one_working_runtime_is_enough_unless_another_is_named(node, host, words):
     script(node.folder / "bin/docker", "exit 1")
     node.environment["DOCKER_HOST"] = host.format(node.folder)
