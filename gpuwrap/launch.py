@@ -57,7 +57,7 @@ class Launch:
         if job.joins:
             from gpuwrap.services import joining
 
-            if grant := joining.grant(job, self._settings.environment):
+            if grant := joining.grant(job, self._request, self._settings):
                 return grant
         return self._foresee() if dry_run else self._take()
 

@@ -39,7 +39,10 @@ def test_docker_attaches_only_the_grant(leaky, docker, options):
     assert (seen["GPUWRAP_GRANTED"], seen["GPUWRAP_COUNT"]) == (uuid(3), "1")
     found = docker.inspect("job")
     assert [each["DeviceIDs"] for each in found["HostConfig"]["DeviceRequests"]] == [[uuid(3)]]
-    assert found["Config"]["Labels"] == {"gpuwrap.lease": seen["GPUWRAP_LEASE"]}
+    assert found["Config"]["Labels"] == {
+        "gpuwrap.lease": seen["GPUWRAP_LEASE"],
+        "gpuwrap.gpus": uuid(3),
+    }
 
 
 @pytest.mark.parametrize("options", [*LEAKS, ["--env-host"], ["-e", "CUDA*"]], ids=" ".join)

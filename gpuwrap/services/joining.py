@@ -6,6 +6,8 @@ Its variables come from the caller and not from the instance, so it has to be to
 import os
 from contextlib import suppress
 
+from gpuwrap.claim import Settings
+from gpuwrap.console import Console, gpus
 from gpuwrap.containers import instances
 from gpuwrap.containers.model import INSTANCE, Unreachable
 from gpuwrap.devices import probe
@@ -14,15 +16,16 @@ from gpuwrap.errors import Refusal
 from gpuwrap.ledger import folder
 from gpuwrap.ledger.book import peek
 from gpuwrap.ledger.records import Lease
+from gpuwrap.request import Request
 from gpuwrap.runtimes.grant import Grant
 from gpuwrap.runtimes.job import Job
 from gpuwrap.system.handover import locate
 from gpuwrap.system.processes import Process
 
 
-def grant(job: Job, environment: dict[str, str]) -> Grant | None:
+def grant(job: Job, asked: Request, settings: Settings) -> Grant | None:
     """None if the instance holds no cards. The command is then a launch like any other."""
-    if not (lease := lease_of(job, environment)):
+    if not (lease := lease_of(job, settings.environment)):
         return None
     node = probe.discover()
     seen = {device.uuid: device for device in node.devices}
@@ -34,6 +37,11 @@ def grant(job: Job, environment: dict[str, str]) -> Grant | None:
     cards = tuple(seen.get(uuid, Device(uuid)) for uuid in lease.cards)
     if _may_be_renumbered(lease, job.command.environment):
         cards = tuple(card._replace(number_is_certain=False) for card in cards)
+    if asked.named or (asked.size or 0) > len(cards):
+        Console(settings.verbosity).note(
+            f"the instance {job.joins} has {gpus(len(cards))}, and what enters it gets the same,"
+            f" whatever {asked.origin} asks for"
+        )
     return Grant(cards, min(lease.cards.values()), node.vendors, lease.caller.id)
 
 
