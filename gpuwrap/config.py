@@ -11,6 +11,7 @@ from gpuwrap.errors import Refusal
 SYSTEM = "/etc/gpuwrap.toml"
 SYSTEM_ONLY = "state_dir", "policy.max_gpus_per_user", "policy.max_reservation", "policy.drainers"
 _LARGEST = 1 << 16
+_MOST_DOTS = 200  # A dotted key costs tomllib the square of its length in memory.
 
 
 class Policy(NamedTuple):
@@ -39,8 +40,11 @@ def read(path: str) -> dict[str, str]:
         if not os.path.isfile(path) or os.path.getsize(path) > _LARGEST:
             raise ValueError(f"it is not a file of at most {_LARGEST >> 10} KiB")
         with open(path, encoding="utf-8-sig") as file:
-            # As a float, CUDA 12.10 would be 12.1.
-            table = tomllib.loads(file.read(), parse_float=str)
+            text = file.read()
+        if any(line.count(".") > _MOST_DOTS for line in text.split("\n")):
+            raise ValueError(f"a line has more than {_MOST_DOTS} dots")
+        # As a float, CUDA 12.10 would be 12.1.
+        table = tomllib.loads(text, parse_float=str)
         entries = list(_flatten(table, ""))
     except OSError as error:
         raise Refusal(f"cannot read {path}: {error.strerror}") from None

@@ -14,7 +14,7 @@ Share = int
 # Fine enough that rounding a share by memory down gives away less than a byte.
 WHOLE: Share = 10**15
 _SMALLEST = WHOLE // 1000
-_MOST_VALUES = 64
+_LONGEST = 500
 
 _COUNT_HINT = (
     "Give a count (2), a range (1-4), a share (0.25 or 250m), a model and count (p100:1),"
@@ -70,7 +70,7 @@ DEFAULT = Request("the default request", share=None)
 def parse_count(text: str, origin: str) -> Request:
     """Read `-n`: an amount, with or without Slurm's GRES spelling around it."""
     word = re.sub(r"\s*([-:,=])\s*", r"\1", text.strip().lower())
-    model, amount = _from_gres(word) if len(word) < 1000 else ("", "")
+    model, amount = _from_gres(word) if len(word) <= _LONGEST else ("", "")
     request = _amount(amount, f"{origin} {word}")
     if request is None or (model and not words_of(model)):
         several = re.fullmatch("[0-9]+(,[0-9]+)+", word)
@@ -80,8 +80,8 @@ def parse_count(text: str, origin: str) -> Request:
 
 
 def parse_models(text: str, origin: str) -> tuple[str, ...]:
-    models = tuple(model.strip() for model in text.strip(", \r\n").split(","))
-    if len(models) > _MOST_VALUES or not all(map(words_of, models)):
+    models = tuple(_listed(text, origin))
+    if not all(map(words_of, models)):
         raise Refusal(
             f"{origin}: {quoted(text)} is not a list of models",
             "Give words of a GPU's name, with commas between alternatives: a100,h100.",
@@ -92,11 +92,11 @@ def parse_models(text: str, origin: str) -> tuple[str, ...]:
 def parse_capability(text: str, origin: str) -> Capability:
     """As in CWL, one value is a minimum and a list is the exact set. `8.0,` is a list."""
     exact = "," in text
-    entries = text.strip(", \r\n").split(",")
+    entries = _listed(text, origin)
     # In a list each needs its point, or 8,6 could be a decimal comma. And 80 is someone's sm_80.
     parsed = [units.parse_version(entry) for entry in entries if "." in entry or not exact]
     versions = tuple(each for each in parsed if each and 0 < each[0] < 20 and each[1] < 10)
-    if len(versions) != len(entries) or len(entries) > _MOST_VALUES:
+    if len(versions) != len(entries):
         raise Refusal(
             f"{origin}: {quoted(text)} is not a compute capability",
             "Give a minimum such as 8.0, or the exact set, such as 7.0,8.6.",
@@ -118,6 +118,12 @@ def words_of(name: str) -> list[str]:
 def show_share(share: Share) -> str:
     """Rounded down to six places, so that a job that keeps to it stays within its share."""
     return f"{share // (WHOLE // 10**6) / 10**6:.6f}".rstrip("0").rstrip(".")
+
+
+def _listed(text: str, origin: str) -> list[str]:
+    if len(text := text.strip(", \r\n")) > _LONGEST:
+        raise Refusal(f"{origin} is longer than {_LONGEST} characters", "Name fewer.")
+    return [entry.strip() for entry in text.split(",")]
 
 
 def _from_gres(word: str) -> tuple[str, str]:

@@ -128,7 +128,7 @@ def test_commas_separate_models():
             units.parse_size: ["", "20", "20B", "G", "-1G", "0G", "1k", "1,5G", "20 gigs", "50%"],
             request.parse_capability: ["", "80", "sm_80", "8,6", "8.60", ">=8.0", "8.0+", "7 8"],
             request.parse_cuda_version: ["", "12,2", "cu121", "12020", "12.x", ">=12", "535.161"],
-            request.parse_models: ["", ",", "a100,,h100", "*", "a," * 65],
+            request.parse_models: ["", ",", "a100,,h100", "*"],
         }
     ),
 )

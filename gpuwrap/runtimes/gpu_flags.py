@@ -2,6 +2,7 @@
 
 import csv
 import re
+from itertools import islice
 from typing import NamedTuple
 
 from gpuwrap.console import quoted
@@ -100,8 +101,10 @@ def combine(wishes: list[Wish]) -> tuple[Request | None, str]:
             f"{counted[0].flag} gives a count, but {named[0].flag} names GPUs", "Keep one of them."
         )
     if named:
-        names = tuple(name for wish in named for name in wish.names)
-        return Request(" ".join(wish.flag for wish in named), share=None, named=names), ""
+        listed = (name for wish in named for entry in wish.names for name in _spelled_out(entry))
+        names = tuple(islice(listed, visibility.MOST_ENTRIES + 1))  # Enough to be refused.
+        origin = " ".join(wish.flag for wish in named[:4]) + " ..." * (len(named) > 4)
+        return Request(origin, share=None, named=names), ""
     if counted:
         return Request(counted[-1].flag, counted[-1].size), ""
     return None, wishes[0].flag if wishes else ""
@@ -117,13 +120,14 @@ def csv_field(text: str) -> str:
 
 def _for_amd(wish: Wish) -> Wish:
     """AMD's toolkit numbers cards in an order of its own, which discovery knows by CDI name."""
-    names = (f"{_AMD_KIND}={name}" for entry in wish.names for name in _spelled_out(entry))
-    return wish._replace(names=tuple(names), vendor=AMD)
+    return wish._replace(names=tuple(f"{_AMD_KIND}={name}" for name in wish.names), vendor=AMD)
 
 
 def _spelled_out(entry: str) -> list[str]:
-    found = re.fullmatch("([0-9]{1,3})-([0-9]{1,3})", entry)
-    return (found and list(map(str, range(int(found[1]), int(found[2]) + 1)))) or [entry]
+    """That toolkit also takes ranges."""
+    found = re.fullmatch(f"{_AMD_KIND}=([0-9]{{1,3}})-([0-9]{{1,3}})", entry)
+    indices = range(int(found[1]), int(found[2]) + 1) if found else ()
+    return [f"{_AMD_KIND}={index}" for index in indices] or [entry]
 
 
 def _is_count(text: str) -> bool:

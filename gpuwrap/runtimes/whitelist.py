@@ -63,8 +63,8 @@ def passed(
         return by_default or _matches(name, patterns)
 
     names = set(filter(wanted, environment)).difference(own)
-    for path in files if names else ():
-        if (in_file := _names_in(path)) is not None:
+    for path in set(files) if names else ():
+        if (in_file := _set_by(path, names)) is not None:
             names -= in_file
         else:  # It may set any of them, and only the user's own patterns justify overriding it.
             names = {name for name in names if _matches(name, patterns)}
@@ -80,12 +80,13 @@ def _matches(name: str, patterns: tuple[str, ...]) -> bool:
     )
 
 
-def _names_in(path: str) -> set[str] | None:
-    """The variables that an env file sets. A pipe is not read, since it can be read only once."""
+def _set_by(path: str, names: set[str]) -> set[str] | None:
+    """Those that an env file sets. A pipe is not read, since it can be read only once."""
     try:
         if not os.path.isfile(path) or os.path.getsize(path) > _LARGEST_ENV_FILE:
             return None
         with open(path, encoding="utf-8-sig", errors="replace") as file:
-            return {line.partition("=")[0].strip().removeprefix("export ").strip() for line in file}
+            keys = (line.partition("=")[0].strip().removeprefix("export ").strip() for line in file)
+            return names.intersection(keys)
     except OSError:
         return None

@@ -30,7 +30,7 @@ class Running(subprocess.Popen):
         return self
 
     def has_printed(self):
-        return bool(select.select([self.stdout], [], [], 0)[0])
+        return _is_readable(self.stdout.fileno(), 0)
 
     def finish(self):
         """Close its input, which ends a holder, and return its status."""
@@ -50,11 +50,17 @@ class Running(subprocess.Popen):
 def read_until(descriptor, wanted):
     seen = b""
     while wanted not in seen:
-        assert select.select([descriptor], [], [], PATIENCE)[0], f"no {wanted} after {seen}"
+        assert _is_readable(descriptor, PATIENCE), f"no {wanted} after {seen}"
         byte = os.read(descriptor, 1)
         assert byte, f"the stream ended with no {wanted}, after {seen}"
         seen += byte
     return seen.decode()
+
+
+def _is_readable(descriptor, seconds):
+    poll = select.poll()
+    poll.register(descriptor, select.POLLIN)
+    return bool(poll.poll(seconds * 1000))
 
 
 def eventually(condition):
