@@ -1,6 +1,7 @@
 """The keeper: a detached process that releases a lease as soon as its work ends.
 
 It makes release prompt, and is never the only proof. If it dies, the next caller judges the lease.
+Meanwhile it puts the record back, if that is deleted or damaged.
 """
 
 import time
@@ -8,8 +9,8 @@ from contextlib import suppress
 
 from gpuwrap.containers.model import Store
 from gpuwrap.errors import Refusal
-from gpuwrap.ledger import liveness, records
-from gpuwrap.ledger.book import Ledger
+from gpuwrap.ledger import bell, liveness, records
+from gpuwrap.ledger.book import Ledger, bell_name
 from gpuwrap.ledger.liveness import State
 from gpuwrap.ledger.records import Caller, Lease
 from gpuwrap.ledger.waiting import Hold
@@ -19,6 +20,7 @@ from gpuwrap.system.watch import Watch, wait_for_any
 _FIRST_PAUSE = 0.02
 _LONGEST_PAUSE = 2.0
 _IDLE_SECONDS = 60.0
+_MEND_SECONDS = 2.0
 # The first waiter sees a process end for itself, and should not find its keeper at the lock.
 _COURTESY_SECONDS = 0.02
 
@@ -32,23 +34,24 @@ class Keeper:
         self._store = store
         self._standby: children.Standby | None = None
 
-    def stand_by(self, bell: int) -> None:
+    def stand_by(self, its_bell: int) -> None:
         """Fork it, which a waiter can do before it has the lease."""
         client = Watch.on_self()
 
         def keep(record: bytes) -> None:
             children.rename("gpuwrap-keeper")
             lease = records.decode_lease(record, self._caller.id, self._caller.uid)
-            _keep(self._ledger, lease, self._store, client)
+            _keep(self._ledger, lease, self._store_of(lease), client)
 
+        folder = self._ledger.folder
         self._standby = children.Standby(
-            keep, [self._ledger.folder.descriptor, bell, *client.descriptors]
+            keep, [folder.descriptor, folder.roll.descriptor, its_bell, *client.descriptors]
         )
 
     def start(self, hold: Hold) -> None:
         try:
-            if self._store:
-                self._store.check()  # A daemon can stop during a long wait.
+            if store := self._store_of(hold.lease):
+                store.check()  # A daemon can stop during a long wait.
         except Refusal:
             release(self._ledger, hold.lease)
             raise
@@ -58,12 +61,19 @@ class Keeper:
             assert self._standby
             self._standby.send(record)
 
+    def _store_of(self, lease: Lease) -> Store | None:
+        return self._store.of(lease.container) if self._store and lease.container else None
+
 
 def release(ledger: Ledger, lease: Lease) -> None:
+    with suppress(OSError):
+        ledger.folder.refresh(create=False)
     if ledger.has(lease):
         with ledger.locked():
             ledger.mark_ended(lease)
             ledger.sweep(queue=False)
+    ledger.folder.roll.leave(lease.caller.id)
+    ledger.folder.remove(f"{lease.caller.id}.ended")
     # Also if a waiter has swept it, since that one may not have read the whole queue.
     page = ledger.read()
     ledger.wake(page)
@@ -72,11 +82,28 @@ def release(ledger: Ledger, lease: Lease) -> None:
             ledger.wake(ledger.sweep())
 
 
+def mend(ledger: Ledger, lease: Lease) -> None:
+    """Put back the record and the bell of a lease whose work goes on, if they need it."""
+    folder, key, its_bell = ledger.folder, lease.caller.id, bell_name(lease)
+    with suppress(Refusal, OSError):  # On a full disk it is tried again.
+        folder.refresh()
+        if ledger.is_struck(lease) or (ledger.find(key) and bell.is_attended(folder, its_bell)):
+            return
+        with ledger.locked():
+            if ledger.is_struck(lease):
+                return
+            ledger.rewrite(ledger.find(key) or lease)
+            if not bell.is_attended(folder, its_bell):
+                bell.hang(folder, its_bell)
+            ledger.wake(ledger.sweep())
+        ledger.flush(lease)
+
+
 def _keep(ledger: Ledger, lease: Lease, store: Store | None, client: Watch) -> None:
     if store:
         _follow_container(ledger, lease, store, client)
     while not client.ended():
-        wait_for_any([client], _IDLE_SECONDS)
+        _wait(ledger, lease, [client], _IDLE_SECONDS)
     if not store:
         time.sleep(_COURTESY_SECONDS)
     release(ledger, lease)
@@ -92,7 +119,7 @@ def _follow_container(ledger: Ledger, lease: Lease, store: Store, client: Watch)
     while True:
         client_ended = client.ended()
         verdict = liveness.from_runtime(lease, store, client_ended=client_ended)
-        if verdict.state is State.ENDED or not ledger.has(lease):  # A `restart` takes it over.
+        if verdict.state is State.ENDED or ledger.is_struck(lease):  # A `restart` takes it over.
             return
         if verdict.container and verdict.container != lease.container:
             lease = lease._replace(container=verdict.container)
@@ -101,11 +128,21 @@ def _follow_container(ledger: Ledger, lease: Lease, store: Store, client: Watch)
         process = lease.container and lease.container.process
         running = Watch.on(process) if process else None
         watches = [watch for watch in (None if client_ended else client, running) if watch]
-        wait_for_any(watches, _IDLE_SECONDS if running else pause)
+        _wait(ledger, lease, watches, _IDLE_SECONDS if running else pause)
         changed = running or client.ended() != client_ended
         pause = _FIRST_PAUSE if changed else min(pause * 1.5, _LONGEST_PAUSE)
         if running:
             running.close()
+
+
+def _wait(ledger: Ledger, lease: Lease, watches: list[Watch], seconds: float) -> None:
+    """Sleep until one of the processes ends, or for `seconds`, with an eye on the record."""
+    deadline = time.monotonic() + seconds
+    while (left := deadline - time.monotonic()) > 0:
+        wait_for_any(watches, min(left, _MEND_SECONDS))
+        if any(watch.ended() for watch in watches):
+            return
+        mend(ledger, lease)
 
 
 def _amend(ledger: Ledger, lease: Lease) -> None:

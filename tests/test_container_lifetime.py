@@ -259,7 +259,7 @@ def test_a_podman_container_left_down_by_a_reboot_is_unsure(one_card, podman):
     (one_card.folder / "data").rmdir()
     kill(one_card.keeper(), first)
     one_card.edit_lease(reboot)
-    eventually(lambda: "podman rm job" in one_card.output("status"))
+    eventually(lambda: "podman rm job" in " ".join(one_card.output("status").split()))
     assert not one_card.is_free()
     podman("rm", "job")
     assert one_card.is_free()

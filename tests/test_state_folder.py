@@ -3,14 +3,15 @@
 import fcntl
 import json
 import os
+import shutil
 import signal
 import sys
 from pathlib import Path
 
 import pytest
 from rig.driver import uuid
-from rig.machine import GPUWRAP
-from rig.processes import eventually, kill, state
+from rig.machine import GPUWRAP, SHOW
+from rig.processes import eventually, kill, state, stop
 
 NAME = "0123456789abcdef"
 
@@ -70,25 +71,60 @@ def test_a_full_disk_starts_nothing_and_loses_nothing(machine, unshare):
     ],
     ids=["empty", "cut", "deep", "huge", "pid", "cards", "container"],
 )
-def test_a_damaged_lease_stops_launches_until_its_job_ends(machine, damage):
+def test_a_damaged_lease_with_no_keeper_stops_launches_until_it_is_released(machine, damage):
     holder = machine.hold()
+    kill(machine.keeper())
     (record,) = machine.leases()
     record.write_text(damage(record.read_text()))
     assert f"the lease {record} is damaged" in machine.refusal("exec", "echo", "ran")
-    assert record.exists()
     holder.finish()
-    eventually(machine.is_clean)
+    machine.output("release", record.stem)
     assert machine.is_free("-n", "all")
 
 
-def test_those_already_waiting_sit_out_a_damaged_lease(one_card):
+LOSSES = {
+    "damaged": lambda record: record.write_text("{"),
+    "deleted": Path.unlink,
+    "folder deleted": lambda record: shutil.rmtree(record.parent),
+    "folder moved": lambda record: record.parent.rename(record.parent.with_name("old")),
+}
+
+
+@pytest.mark.parametrize("lose", LOSSES.values(), ids=LOSSES)
+def test_nothing_is_granted_until_the_keeper_has_mended_its_lease(machine, lose):
+    machine.hold()
+    stop(keeper := machine.keeper())
+    ((record, written),) = machine.leases().items()
+    lose(record)
+    assert "Its keeper" in machine.refusal("--no-wait", "exec", "echo", "ran")
+    waiter = machine.start("exec", *SHOW)
+    waiter.says("Its keeper")
+    os.kill(keeper, signal.SIGCONT)
+    assert waiter.line() == uuid(1)
+    assert machine.leases()[record] == written
+
+
+@pytest.mark.parametrize("lose", LOSSES.values(), ids=LOSSES)
+def test_a_job_that_ends_before_its_lease_is_mended_leaks_nothing(one_card, lose):
     holder = one_card.hold()
     waiter = one_card.queue()
-    (record,) = one_card.leases()
-    record.write_text("{")
-    waiter.says("is damaged")
+    lose(*one_card.leases())
     holder.finish()
     assert waiter.line() == uuid(0)
+
+
+def test_a_lease_that_gpuwrap_has_removed_is_not_taken_for_deleted(one_card):
+    holder = one_card.hold()
+    stop(keeper := one_card.keeper())
+    holder.finish()
+    assert one_card.is_free() and one_card.is_free()
+    os.kill(keeper, signal.SIGCONT)
+    eventually(one_card.is_clean)
+
+
+def test_state_folders_side_by_side_have_their_own_rolls(one_card):
+    one_card.hold()
+    assert one_card.is_free(env={"GPUWRAP_STATE_DIR": f"{one_card.state}2"})
 
 
 def test_a_lease_in_a_newer_format_asks_for_an_upgrade(machine):

@@ -47,6 +47,9 @@ def main() -> None:
         while True:
             dismissal.check()
             wait_for_events(dismissal.descriptors, _LOOK_SECONDS)
+            # The program amends the record, when it starts a container.
+            hold = hold._replace(lease=claim.ledger.find(caller.id) or hold.lease)
+            keeper.mend(claim.ledger, hold.lease)
     except Cancelled:
         _pass_on(claim, hold)
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from gpuwrap.console import quoted
 from gpuwrap.containers.engine import Engine, Inspection, at_rest, labels
-from gpuwrap.containers.model import Phase, Unreachable
+from gpuwrap.containers.model import Container, Phase, Unreachable
 from gpuwrap.errors import Refusal
 from gpuwrap.flags import Option, last
 from gpuwrap.system import processes
@@ -24,6 +24,9 @@ _ANSWER_SECONDS = 10
 class Daemon(Engine):
     def __init__(self, socket: str) -> None:
         self.socket = socket
+
+    def of(self, container: Container) -> "Daemon":
+        return self if container.place == self.socket else Daemon(container.place)
 
     def check(self) -> None:
         # Left to fail, the client might reach a daemon that we know nothing of, as a script can.

@@ -71,6 +71,10 @@ class Store(ABC):
     def remove(self, container_id: str) -> None:
         """Remove a container without force, so that one that has started stays."""
 
+    def of(self, container: Container) -> "Store":
+        """The store that a lease names. A launch can be redirected while it waits."""
+        return self
+
     def check(self) -> None:  # noqa: B027 (only a daemon can be absent)
         """Refuse a launch whose container this store could not be asked about."""
 

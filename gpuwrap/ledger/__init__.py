@@ -7,6 +7,7 @@ It is a folder that every user can write to:
     ID.bell       a FIFO that the waiter sleeps on
     ID.lease      cards that are granted
     ID.keeper     a FIFO that is open while the lease's keeper lives
+    ID.ended      a lease that is over, until its keeper has left the roll (see `roll`)
     ID.name-HASH  a FIFO through which `docker stop NAME` cancels a waiter
     HASH.drain    a card that is out of service
 """

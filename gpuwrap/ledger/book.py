@@ -10,15 +10,19 @@ from typing import NamedTuple
 
 from gpuwrap.errors import Refusal
 from gpuwrap.ledger import bell, history, liveness, lock, records
-from gpuwrap.ledger.folder import Folder
+from gpuwrap.ledger.folder import Folder, Vanished
 from gpuwrap.ledger.liveness import State, Verdict
 from gpuwrap.ledger.records import Drain, Lease, Place, Waiter
 from gpuwrap.placement import queue
 from gpuwrap.request import Share
 from gpuwrap.system.processes import Life
 
-_ENTRY = re.compile(r"([0-9a-f]{16})\.(lease|keeper|wait|bell|drain|draft|name-[0-9a-f]{16})")
-_HOLDING = ".lease", ".drain"
+_ENTRY = re.compile(r"([0-9a-f]{16})\.(lease|ended|keeper|wait|bell|drain|draft|name-[0-9a-f]{16})")
+_HOLDING = ".lease", ".ended", ".drain"
+
+
+class Mending(Refusal):
+    """Damage to a lease whose keeper lives, and will write the record again."""
 
 
 class Holding(NamedTuple):
@@ -47,10 +51,12 @@ class Page(NamedTuple):
     """By card."""
     ended: list[Holding]
     """The leases among the litter, for the history."""
+    recorded: set[str]
+    """The ids of all the leases that have a file, ended and damaged ones included."""
 
     @classmethod
     def blank(cls) -> "Page":
-        return cls([], [], set(), [], [], {}, [])
+        return cls([], [], set(), [], [], {}, [], set())
 
     @property
     def leases(self) -> list[Lease]:
@@ -109,6 +115,9 @@ class Ledger:
                 key, kind = found.groups()
                 if kind == "lease":
                     self._read_lease(key, page)
+                elif kind == "ended":
+                    page.recorded.add(key)
+                    page.litter.extend([] if self.folder.roll.has(key) else [found.string])
                 elif kind == "drain":
                     self._read_drain(found.string, page)
                 elif kind == "wait":
@@ -136,17 +145,21 @@ class Ledger:
     def find(self, key: str) -> Lease | None:
         """The record of a lease, ended or not, if it can be read."""
         with suppress(OSError, ValueError):
-            data, status = self.folder.read(f"{key}.lease")
+            data, status = self.folder.read(f"{key}.lease", listed=False)
             return records.decode_lease(data, key, status.st_uid)
         return None
 
     def has(self, record: Lease | Waiter) -> bool:
         return self.folder.status(record_name(record)) is not None
 
+    def is_struck(self, lease: Lease) -> bool:
+        """Whether gpuwrap itself has removed a lease that is still on the roll."""
+        return self.folder.status(f"{lease.caller.id}.ended") is not None
+
     def flush(self, lease: Lease) -> None:
         """Put on disk a lease that outlasts a reboot. This is slow."""
         if lease.until or (lease.container and lease.container.restarts):
-            with self.folder.explained():
+            with self.folder.explained(), suppress(FileNotFoundError):  # Its keeper mends it.
                 self.folder.flush(record_name(lease))
 
     def wake(self, page: Page, *, but: str = "") -> None:
@@ -181,7 +194,10 @@ class Ledger:
 
     def sweep(self, *, queue: bool = True, up_to: Place | None = None) -> Page:
         page = self.read(queue=queue, up_to=up_to)
-        self.folder.remove(*page.litter)
+        if self.folder.roll.has_others_than(page.recorded):
+            deleted = f"the lease of a running job has been deleted from {self.folder.path}"
+            page.damage.append(Mending(deleted, "Its keeper puts it back within seconds."))
+        self._discard(*page.litter)
         # A record that could not be removed will be met again, and must not be counted twice.
         gone = [(each.lease, each.kept) for each in page.ended if not self.has(each.lease)]
         history.record(self.folder, gone)
@@ -190,7 +206,11 @@ class Ledger:
     def add(self, record: Lease | Waiter, hung: int | None = None) -> int:
         """Write a record with its bell, unless that is `hung`, and return the owner's end of it."""
         try:
+            if isinstance(record, Lease):
+                self.folder.roll.join(record.caller.id)
             self.rewrite(record)
+            # Whoever makes a new lock after this check will find the record, or the roll.
+            self.folder.check_lock()
             return bell.hang(self.folder, bell_name(record)) if hung is None else hung
         except OSError:
             self.remove(record)
@@ -200,10 +220,22 @@ class Ledger:
         self.folder.write(record_name(record), records.encode(record))
 
     def remove(self, record: Lease | Waiter) -> None:
-        self.folder.remove(record_name(record), bell_name(record))
+        if isinstance(record, Lease):
+            self.folder.roll.leave(record.caller.id)
+        self._discard(record_name(record), bell_name(record))
+
+    def _discard(self, *names: str) -> None:
+        for name in names:
+            if name.endswith(".lease") and self.folder.roll.has(name):
+                here = self.folder.descriptor
+                with suppress(OSError):
+                    os.rename(name, f"{name[:16]}.ended", src_dir_fd=here, dst_dir_fd=here)
+            self.folder.remove(name)
 
     def _read_lease(self, key: str, page: Page) -> None:
         name, keeper = f"{key}.lease", f"{key}.keeper"
+        kept = bell.is_attended(self.folder, keeper)
+        page.recorded.add(key)
         try:
             data, status = self.folder.read(name)
             if _lost_in_a_crash(data, status):
@@ -211,14 +243,14 @@ class Ledger:
                 return
             lease = records.decode_lease(data, key, status.st_uid)
         except FileNotFoundError:
+            page.recorded.discard(key)
             return
         except (OSError, ValueError) as error:
             if key in self._known_ended:
                 page.litter.extend([name, keeper])
             else:
-                page.damage.append(_damage(os.path.join(self.folder.path, name), error))
+                page.damage.append(_damage(os.path.join(self.folder.path, name), error, kept))
             return
-        kept = bell.is_attended(self.folder, keeper)
         if key in self._known_ended:
             verdict = Verdict(State.ENDED)
         elif lease.until is not None:
@@ -266,10 +298,9 @@ class Ledger:
 
 def peek(path: str, *, queue: bool = True) -> Page:
     """Read the ledger at `path`, if there is one, and change nothing."""
-    if not os.path.lexists(path):
-        return Page.blank()
-    with Folder(path, create=False) as folder:
+    with suppress(Vanished), Folder(path, create=False) as folder:
         return Ledger(folder).read(queue=queue)
+    return Page.blank()
 
 
 def entry(waiter: Waiter) -> queue.Entry:
@@ -296,11 +327,14 @@ def _lost_in_a_crash(data: bytes, status: os.stat_result) -> bool:
     return not data.strip(b"\0") and status.st_mtime < booted
 
 
-def _damage(path: str, error: OSError | ValueError) -> Refusal:
+def _damage(path: str, error: OSError | ValueError, kept: bool) -> Refusal:
     if isinstance(error, records.NewerFormat):
         return Refusal(f"cannot read the lease {path}: {error}", "Upgrade this gpuwrap.")
+    fault = f"the lease {path} is damaged: {getattr(error, 'strerror', error)}"
+    if kept:
+        return Mending(fault, "Its keeper writes it again within seconds.")
     return Refusal(
-        f"the lease {path} is damaged: {error.strerror if isinstance(error, OSError) else error}",
-        "It may hold any GPU. It goes when its job ends. If that job is over, its owner or root"
+        fault,
+        "It may hold any GPU. If its job is over, its owner or root"
         f" can run: gpuwrap release {os.path.basename(path).removesuffix('.lease')}",
     )

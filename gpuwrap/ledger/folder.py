@@ -11,6 +11,7 @@ from itertools import islice
 from gpuwrap import config
 from gpuwrap.console import quoted
 from gpuwrap.errors import Refusal
+from gpuwrap.ledger.roll import Roll
 
 DEFAULT_PATH = "/var/tmp/gpuwrap"
 LOCK = "lock"
@@ -26,6 +27,10 @@ class Overfull(Refusal):
             f"the state folder {path} holds more than {excess}",
             "Delete what gpuwrap did not put there. `ls -l` shows whose it is.",
         )
+
+
+class Vanished(Refusal):
+    """Something was deleted while it was in use. Another try makes it anew."""
 
 
 def locate(environment: dict[str, str]) -> str:
@@ -52,14 +57,17 @@ class Folder:
     def __init__(self, path: str, *, create: bool) -> None:
         self.path = path
         self._read_since_listing = 0
+        self._lock: os.stat_result | None = None
         with self.explained():
             self.descriptor = self._open(create)
+        self.roll = Roll(path)
 
     def __enter__(self) -> "Folder":
         return self
 
     def __exit__(self, *_: object) -> None:
         os.close(self.descriptor)
+        self.roll.close()
 
     @contextmanager
     def explained(self) -> Iterator[None]:
@@ -68,17 +76,17 @@ class Folder:
             yield
         except OSError as error:
             culprit = f"its {LOCK}: " if error.filename == LOCK else ""
-            raise Refusal(
+            raise (Vanished if isinstance(error, FileNotFoundError) else Refusal)(
                 f"cannot use the state folder {self.path}: {culprit}{error.strerror}",
                 "It must be a real folder, with free space, that every GPU user can write to.",
             ) from None
 
-    def refresh(self) -> None:
+    def refresh(self, *, create: bool = True) -> None:
         """Follow the path again if the folder was deleted or moved away."""
         with suppress(FileNotFoundError):
             if os.path.samestat(os.stat(self.path), os.fstat(self.descriptor)):
                 return
-        stale, self.descriptor = self.descriptor, self._open(create=True)
+        stale, self.descriptor = self.descriptor, self._open(create)
         os.close(stale)
 
     def names(self) -> list[str]:
@@ -100,8 +108,8 @@ class Folder:
         flags |= os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
         return os.open(name, flags, 0o600, dir_fd=self.descriptor)
 
-    def read(self, name: str) -> tuple[bytes, os.stat_result]:
-        """A record that only its owner can have written."""
+    def read(self, name: str, *, listed: bool = True) -> tuple[bytes, os.stat_result]:
+        """A record that only its owner can have written. One `listed` counts towards the limit."""
         descriptor = self.open(name, os.O_RDONLY)
         try:
             status = os.fstat(descriptor)
@@ -110,7 +118,7 @@ class Folder:
             # Anyone can fill the lock or the history, and rename it to pass for its owner's record.
             if status.st_mode & stat.S_IWOTH:
                 raise ValueError("anyone can write to it")
-            self._read_since_listing += status.st_size
+            self._read_since_listing += status.st_size if listed else 0
             if self._read_since_listing > LARGEST_LEDGER:
                 raise Overfull(self.path, f"{LARGEST_LEDGER >> 20} MiB of records")
             return os.read(descriptor, status.st_size), status
@@ -126,13 +134,20 @@ class Folder:
         if (found := self.status(LOCK)) and not stat.S_ISREG(found.st_mode):
             raise OSError(errno.EINVAL, "it is not a regular file", LOCK)
         try:
-            return self.open(LOCK, os.O_RDWR)
+            descriptor = self.open(LOCK, os.O_RDWR)
         except FileNotFoundError:
             # Linked into place, so that nobody finds it before it has its mode. If that fails,
             # another caller has made the lock, and may have tidied our draft away.
             with self._draft(b"", 0o666) as draft, suppress(FileExistsError, FileNotFoundError):
                 os.link(draft, LOCK, src_dir_fd=self.descriptor, dst_dir_fd=self.descriptor)
-            return self.open(LOCK, os.O_RDWR)
+            descriptor = self.open(LOCK, os.O_RDWR)
+        self._lock = os.fstat(descriptor)
+        return descriptor
+
+    def check_lock(self) -> None:
+        """Raise if the lock that is held has been deleted, and so excludes nobody."""
+        if not (self._lock and os.path.samestat(os.lstat(f"{self.path}/{LOCK}"), self._lock)):
+            raise FileNotFoundError(errno.ENOENT, "it was replaced", LOCK)
 
     def flush(self, name: str) -> None:
         """Make a file outlast a power cut."""
@@ -165,11 +180,15 @@ class Folder:
             self.remove(name)
 
     def _open(self, create: bool) -> int:
-        if create and not os.path.lexists(self.path):
-            _create(self.path)
         # Anyone could plant a link in /var/tmp. A path that someone chose may well be one.
         no_link = os.O_NOFOLLOW if self.path == DEFAULT_PATH else 0
-        descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY | no_link)
+        try:
+            descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY | no_link)
+        except FileNotFoundError:
+            if not create or os.path.islink(self.path):
+                raise
+            _create(self.path)
+            return self._open(create)
         with suppress(OSError):  # systemd-tmpfiles does not age a folder that is locked.
             fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
         return descriptor

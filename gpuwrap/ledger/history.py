@@ -42,7 +42,7 @@ def fields(lease: Lease, *, kept: bool) -> dict[str, object]:
     occasional = {
         "task": caller.task[:_LONGEST_TEXT],
         "folder": caller.folder[:_LONGEST_TEXT],
-        "container": lease.container and getattr(lease.container, "name", "")[:_LONGEST_TEXT],
+        "container": lease.container and lease.container.name[:_LONGEST_TEXT],
         "within": lease.within,
         "reservation": lease.until is not None,
         "estimated": not exact,

@@ -10,8 +10,8 @@ from gpuwrap.console import Console
 from gpuwrap.containers.model import Container
 from gpuwrap.errors import OutOfTime, Refusal
 from gpuwrap.ledger import bell, recovery, vigil
-from gpuwrap.ledger.book import Ledger, Page
-from gpuwrap.ledger.folder import LONGEST_QUEUE
+from gpuwrap.ledger.book import Ledger, Mending, Page
+from gpuwrap.ledger.folder import LONGEST_QUEUE, Vanished
 from gpuwrap.ledger.outlook import Outlook
 from gpuwrap.ledger.recall import Recall
 from gpuwrap.ledger.records import Caller, Lease, Waiter
@@ -30,6 +30,7 @@ _HEALTH_SECONDS = 30
 # The driver takes a moment to clear up after a job. Its memory is watched closely for this long.
 _DRAIN_SECONDS = 3
 _DRAIN_PAUSE = 0.05
+_MOST_RETRIES = 10
 
 
 class Sight(Protocol):
@@ -102,7 +103,10 @@ class Ticket:
             if len(recovery.investigate(self._ledger, doubts, self._environment)) < len(doubts):
                 continue
             overdue = time.monotonic() - self._sight.taken > _HEALTH_SECONDS and not outlook.ahead
-            if not self._fresh and (outlook.has_room or overdue):
+            # The lease that we run inside may have been unreadable when we last looked for it.
+            enclosing = self._environment.get("GPUWRAP_LEASE")
+            astray = any(each.lease.mark == enclosing for each in outlook.holdings)
+            if not self._fresh and (outlook.has_room or overdue or astray):
                 self._look()
                 ready = False
                 continue
@@ -160,13 +164,20 @@ class Ticket:
 
     def _attempt(self, deadline: float, *, stay: bool) -> Hold | Outlook:
         """Take a lease if it is our turn. Otherwise stay in the queue, or out of it."""
+        for _ in range(_MOST_RETRIES):
+            with suppress(Vanished):
+                return self._attempt_once(deadline, stay=stay)
+        return self._attempt_once(deadline, stay=stay)
+
+    def _attempt_once(self, deadline: float, *, stay: bool) -> Hold | Outlook:
         ledger = self._ledger
         container = self._container()  # Afresh: a daemon can stop during a long wait.
         with ledger.locked(deadline, self._console.note):
             self._recall.check()
             page = ledger.sweep(up_to=self._waiter.place if self._bell is not None else None)
-            if page.damage and self._bell is None:
-                raise page.damage[0]
+            lasting = [each for each in page.damage if not isinstance(each, Mending)]
+            if lasting and self._bell is None:
+                raise lasting[0]
             listed = self._waiter in page.queue
             if not listed:
                 self._take_place(page)

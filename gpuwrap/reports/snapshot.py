@@ -118,11 +118,8 @@ def opened(state: str) -> Iterator[Ledger | None]:
     if not os.path.lexists(state):
         yield None
         return
-    folder = Folder(state, create=False)
-    try:
+    with Folder(state, create=False) as folder:
         yield Ledger(folder)
-    finally:
-        os.close(folder.descriptor)
 
 
 def tidy(ledger: Ledger) -> None:
