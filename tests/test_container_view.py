@@ -1,6 +1,7 @@
 """What a real container sees, however its command names or leaks GPUs."""
 
 import os
+import shlex
 import shutil
 
 import pytest
@@ -115,6 +116,28 @@ def test_two_cards_are_numbered_from_zero(machine, docker, podman):
     assert seen["CUDA_VISIBLE_DEVICES"] == "0,1"
     nodes = machine.output("--pool=0,1", *podman.launch("--rm", "--gpus", "2"), *NODES)
     assert nodes == "/dev/nvidia2 /dev/nvidia3"
+
+
+@pytest.mark.parametrize("origin", ["option", "variable", "config"])
+def test_cdi_has_docker_name_the_granted_cards(leaky, docker, podman, origin):
+    """The daemon may be too old for CDI, so Podman resolves the names that Docker would get."""
+    if origin == "config":
+        (leaky.folder / ".config/gpuwrap").mkdir(parents=True)
+        (leaky.folder / ".config/gpuwrap/config.toml").write_text("cdi = true\n")
+    leaky.environment |= {"GPUWRAP_CDI": "1"} if origin == "variable" else {}
+    options = ["--cdi"] * (origin == "option")
+    launch = [*docker.launch("--rm", "--gpus=all"), *NODES]
+    leaky.environment["XDG_CONFIG_HOME"] = leaky.folder / ".config"
+    words = shlex.split(leaky.output("--dry-run", *options, *launch))
+    assert f"nvidia.com/gpu={uuid(3)}" in words and "--gpus" not in " ".join(words)
+    assert "NVIDIA_VISIBLE_DEVICES=void" in words
+    assert podman(*words[1:]) == f"/dev/nvidia{card(3)['minor']}"
+
+
+def test_cdi_on_a_daemon_without_it_runs_nothing_and_holds_nothing(one_card, docker):
+    result = one_card.run("--cdi", *docker.launch("--rm"), "echo", "ran")
+    assert result.returncode not in (0, 75) and result.stdout == ""
+    assert one_card.is_free()
 
 
 def test_docker_keeps_the_capabilities(machine, docker):

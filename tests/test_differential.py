@@ -84,7 +84,8 @@ def outcome(docker, result):
     finally:
         docker.clear()
     config, host = found["Config"], found["HostConfig"]
-    variables = [each.partition("=") for each in config.pop("Env")]
+    # Docker's client shuffles the names. Only the order of one name's values has a meaning.
+    variables = sorted((each.partition("=") for each in config.pop("Env")), key=lambda v: v[0])
     gpus = {name: value for name, _, value in variables if name in GPU_VARIABLES}
     gpus |= {label: config["Labels"].pop(label, None) for label in (LABEL, CARDS_LABEL)}
     gpus["requests"] = host.pop("DeviceRequests")

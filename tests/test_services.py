@@ -343,7 +343,7 @@ def test_podman_waits_only_for_what_it_will_start(one_card, podman):
     podman("create", "--name=other", podman.image, "true")
     podman("create", "--name=needy", "--requires=job", podman.image, "true")
     one_card.hold()
-    for line in "start --filter name=other", "restart --running":
+    for line in "start --filter name=other", "restart --all --running":
         one_card.output("--no-wait", "podman", *line.split())
     one_card.refusal("--no-wait", "podman", "start", "needy", status=75)
 

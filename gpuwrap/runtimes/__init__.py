@@ -47,10 +47,14 @@ class Command:
         return self.words[: len(self.words) - len(self.rest)]
 
     @property
+    def verb(self) -> str:
+        """The subcommand, in its shortest spelling: `run`, `pod start`."""
+        return self.name.partition(" ")[2].removeprefix("container ")
+
+    @property
     def stops(self) -> bool:
         """Whether it ends containers by name, and so also launches that wait under those names."""
-        subcommand = self.name.partition(" ")[2].removeprefix("container ")
-        return self.module in ("docker", "podman") and subcommand in ("kill", "rm", "stop")
+        return self.module in ("docker", "podman") and self.verb in ("kill", "rm", "stop")
 
     def become(self, words: list[str], variables: dict[str, str]) -> "NoReturn":
         """Replace this process with the program, given these words and further variables."""

@@ -34,7 +34,7 @@ class ApptainerJob(Job):
             raise tables.misplaced("-n", command.name)
         self._instance = ""
         """The name of the one that it starts."""
-        if " instance " in command.name and not self.only_help:
+        if command.verb.startswith("instance ") and not self.only_help:
             self._instance = "".join(self.payload[1:2])
             if not self._instance:
                 raise Refusal(f"`{command.name}` needs a name after the image")

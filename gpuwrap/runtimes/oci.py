@@ -32,7 +32,7 @@ class OciJob(Job):
         super().__init__(command)
         self.options, self._payload = self._scan(self.grammar)
         self.name = flags.last(self.options, "name")
-        self.only_creates = command.name.endswith(" create")
+        self.only_creates = command.verb == "create"
         self.runtime = flags.last(self.options, "runtime")
         self.wishes: list[Wish] = []
         self._replaced: list[Option] = []

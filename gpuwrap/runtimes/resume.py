@@ -40,7 +40,7 @@ class Resumption:
 
     def __init__(self, command: Command) -> None:
         self.command = command
-        self._verb = command.name.partition(" ")[2].removeprefix("container ")
+        self._verb = command.verb
         self._options, self._names = _split(command, _GRAMMARS[self._verb])
         self._client = client_for(command, self._options)
         self._image_labels = cache(self._client.image_labels)

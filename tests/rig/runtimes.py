@@ -72,7 +72,7 @@ class Engine:
 
     def clear(self):
         if containers := self.containers():
-            at_once = ["--time=0"] if self.name == "podman" else []
+            at_once = ["--time=0", "--depend"] if self.name == "podman" else []
             self("rm", "--force", *at_once, *containers, check=False)
 
     def _import(self, root, folder):
