@@ -8,6 +8,7 @@ from rig import amd, driver, runtimes
 from rig.amd import KFD_GROUP, RENDER_GROUP, card, render_node, uuid
 from rig.driver import GIB, MIB
 from rig.machine import GPUWRAP, SHOW
+from rig.slurm import SLURM_GPU_JOB
 
 ROCR, HIP, CUDA = (f"{name}_VISIBLE_DEVICES" for name in ("ROCR", "HIP", "CUDA"))
 VIEW = "echo $(ls -d /dev/kfd /dev/dri/* 2>/dev/null); id -G; env"
@@ -69,7 +70,7 @@ def as_hip_sees(cards, variables):
         ({HIP: "", CUDA: "1"}, [1]),
         ({ROCR: "1,2,3", HIP: "2,0"}, [3, 1]),
         ({ROCR: "2,3", CUDA: "1"}, [3]),
-        ({ROCR: "2,3", CUDA: "2,3", "GPU_DEVICE_ORDINAL": "2,3", "SLURM_JOB_ID": "7"}, [2, 3]),
+        ({ROCR: "2,3", CUDA: "2,3", "GPU_DEVICE_ORDINAL": "2,3", **SLURM_GPU_JOB}, [2, 3]),
         ({ROCR: "0", "GPUWRAP_POOL": f"amd:3,2,{render_node(1)}"}, [3, 2, 1]),
     ],
     ids=str,

@@ -6,6 +6,7 @@ import pytest
 from rig import driver
 from rig.driver import card, uuid
 from rig.machine import GPUWRAP, SHOW
+from rig.slurm import SLURM_GPU_JOB
 
 CUDA, NVIDIA = "CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES"
 CONDOR = "_CONDOR_JOB_AD"
@@ -27,7 +28,9 @@ def whole_pool(machine, *options, **environment):
         ({CUDA: " 1 , 03,\r\n"}, [1, 3]),
         ({CUDA: f"1,1,{uuid(1)}"}, [1]),
         ({CUDA: f"{uuid(2)[:12]},{uuid(0).upper()},{uuid(3).lower()}"}, [2, 0, 3]),
-        ({CUDA: "1", NVIDIA: "2", "ROCR_VISIBLE_DEVICES": "1", "SLURM_JOB_ID": "7"}, [1]),
+        ({CUDA: "1", NVIDIA: "2", "ROCR_VISIBLE_DEVICES": "1", **SLURM_GPU_JOB}, [1]),
+        ({"SLURM_JOB_ID": "7", "SLURM_SHARDS_ON_NODE": "1", CUDA: "2"}, [2]),
+        ({"SLURM_JOB_ID": "7", CUDA: uuid(2)}, [2]),
         ({NVIDIA: f"2,{uuid(3)}"}, [2, 3]),
         ({NVIDIA: "all"}, [0, 1, 2, 3]),
         ({NVIDIA: "void"}, [0, 1, 2, 3]),
@@ -68,7 +71,11 @@ def test_the_first_invalid_entry_ends_the_list_and_is_reported(machine, invalid)
         ({CONDOR: "ad", CUDA: "10000", NVIDIA: "none"}, "Ask HTCondor for GPUs"),
         ({CONDOR: "ad", NVIDIA: "none"}, "Ask HTCondor for GPUs"),
         ({"SLURM_JOB_ID": "7", CUDA: "NoDevFiles"}, "Ask Slurm for GPUs"),
-        ({"SLURM_JOB_ID": "7", CUDA: "4"}, "out of range"),
+        ({**SLURM_GPU_JOB, CUDA: "4"}, "out of range"),
+        ({"SLURM_JOB_ID": "7", CUDA: "1"}, f"no GPU here, and {CUDA}='1' is not Slurm's"),
+        ({"SLURM_JOB_ID": "7", CUDA: uuid(9)}, "is not Slurm's"),
+        ({"SLURM_JOB_ID": "7", CUDA: "1", "GPUWRAP_GRANTED": uuid(9)}, "is not Slurm's"),
+        ({**SLURM_GPU_JOB, NVIDIA: uuid(1)}, "is not Slurm's"),
     ],
     ids=str,
 )

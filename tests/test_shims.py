@@ -10,6 +10,7 @@ from rig.driver import card, uuid
 from rig.machine import GPUWRAP, HOLD, SHOW
 from rig.processes import eventually
 from rig.runtimes import script
+from rig.slurm import SLURM_GPU_JOB
 
 import gpuwrap
 
@@ -126,10 +127,10 @@ def test_a_tasks_type_can_be_ignored(machine, apptainer):
 
 
 def test_in_another_scheduler_job_the_pool_is_the_tasks_own(machine, apptainer):
-    shims(machine, env={"SLURM_JOB_ID": "1", "CUDA_VISIBLE_DEVICES": "0"})
+    shims(machine, env={**SLURM_GPU_JOB, "SLURM_JOB_ID": "1", "CUDA_VISIBLE_DEVICES": "0"})
     words = stripped(*apptainer.launch("--nv"))
     for job, expected in ("1", 0), ("2", 3):
-        environment = {"SLURM_JOB_ID": job, "CUDA_VISIBLE_DEVICES": "3"}
+        environment = {**SLURM_GPU_JOB, "SLURM_JOB_ID": job, "CUDA_VISIBLE_DEVICES": "3"}
         assert granted(machine, words, env=environment) == uuid(expected)
     refused = machine.command([*words, "true"], env={"SLURM_JOB_ID": "2"})
     assert refused.returncode == 125 and "allocated no GPU" in refused.stderr
@@ -156,7 +157,8 @@ def test_a_shim_written_with_no_pool_goes_by_its_callers(machine, apptainer):
 
 def test_an_empty_pool_stays_empty(machine, apptainer):
     shims(machine, env={"CUDA_VISIBLE_DEVICES": ""})
-    assert "no usable GPU" in machine.command([*apptainer.launch("--nv"), "true"]).stderr
+    said = machine.command([*apptainer.launch("--nv"), "true"]).stderr
+    assert "The pool is CUDA_VISIBLE_DEVICES='', as it was when `gpuwrap shim` ran" in said
 
 
 def test_shims_never_find_each_other(one_card, docker):

@@ -20,7 +20,7 @@ _SIGNS = (
     *("_VISIBLE_DEVICES", "GPUWRAP_", "instance://"),
 )
 _SWITCHES = [f"{a}_{b}" for a in ("APPTAINER", "SINGULARITY") for b in ("NV", "NVCCLI", "ROCM")]
-_TASK = "GPUWRAP_TASK"
+_TASK, _MODEL = "GPUWRAP_TASK", "GPUWRAP_MODEL"
 
 
 def main() -> int:
@@ -87,6 +87,8 @@ def _wrap(command: Command, task: Task, cargo: dict[str, str]) -> None:
     try:
         job = wrap.read(command)
         carried = dict(job.variables) if job else {}
+        if _TASK in carried and _MODEL in carried:  # An engine has put its request there.
+            task.settings[_MODEL] = carried.pop(_MODEL)
         task.name = carried.pop(_TASK, task.name)
         asks = task.settings or any(name.startswith("GPUWRAP_") for name in carried)
         unasked = job and command.module != "host" and not (asks or job.has_gpu_flag)
@@ -94,9 +96,9 @@ def _wrap(command: Command, task: Task, cargo: dict[str, str]) -> None:
             command.become(command.words, {})
         shim = caller.options(cargo, variables)
         chosen = settings.gather([], variables, carried, shim=shim, task=task.settings)
-        wrap.carry_out(command, job, chosen, task)
+        wrap.carry_out(command, job, caller.explain_pool(chosen, cargo), task)
     except Refusal as refusal:
-        if "the task's GPUWRAP_MODEL" in refusal.lines[0]:
+        if _MODEL in task.settings and "model" in refusal.lines[0].lower():
             refusal.lines += ("To run it on whatever model there is, add --ignore-type.",)
         task.relay(*refusal.lines)
         raise

@@ -8,7 +8,7 @@ from gpuwrap.devices.model import AMD, NVIDIA, Device, Node
 from gpuwrap.errors import Refusal
 
 # Schedulers set no visibility variable for a job without GPUs, which CUDA reads as "all of them".
-_JOB_VARIABLES = {
+JOB_VARIABLES = {
     "SLURM_JOB_ID": "Slurm",
     "PBS_JOBID": "PBS",
     "LSB_JOBID": "LSF",
@@ -18,6 +18,11 @@ _JOB_VARIABLES = {
 # What they write where they do set one: PBS nothing, HTCondor 10000 and none, old Slurm NoDevFiles.
 _NO_GPU = "", "10000", "none", "nodevfiles"
 _LISTS = "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
+# Slurm sets one of these where it has allocated a GPU, a shard or an MPS share.
+_SLURM_ALLOCATIONS = (
+    *("SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE"),
+    *("SLURM_SHARDS_ON_NODE", "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"),
+)
 
 
 class PoolChoice(NamedTuple):
@@ -25,6 +30,8 @@ class PoolChoice(NamedTuple):
 
     text: str
     origin: str
+    story: tuple[str, ...] = ()
+    """Where it is a copy of a pool, as in a shim: that pool's source and remedy."""
 
 
 class Pool(NamedTuple):
@@ -68,7 +75,7 @@ class Pool(NamedTuple):
 def scheduler_job(environment: dict[str, str]) -> str:
     """Text that is unique to the scheduler's job that this is part of, if there is one."""
     return ",".join(
-        f"{name}={environment[name]}" for name in _JOB_VARIABLES if environment.get(name)
+        f"{name}={environment[name]}" for name in JOB_VARIABLES if environment.get(name)
     )
 
 
@@ -82,15 +89,37 @@ def resolve(node: Node, environment: dict[str, str], choice: PoolChoice | None) 
     if choice:
         return _chosen(node, choice)
     listed = _listed(node, environment)
-    scheduler = next((each for name, each in _JOB_VARIABLES.items() if environment.get(name)), "")
-    if not scheduler or (listed and (listed.devices or listed.cut)):
+    scheduler = next((each for name, each in JOB_VARIABLES.items() if environment.get(name)), "")
+    if not scheduler:
         return listed or _whole(node)
-    cause = f"has {listed.source}" if listed else "was allocated no GPU"
+    if not listed:
+        cause = "was allocated no GPU"
+    elif not listed.devices and not listed.cut:
+        cause = f"has {listed.source}"
+    elif scheduler == "Slurm" and _is_submitters(listed, environment):
+        cause = f"was allocated no GPU here, and {listed.source} is not Slurm's"
+    else:
+        return listed
     return Pool(
         (),
         f"empty, because this {scheduler} job {cause}",
         f"Ask {scheduler} for GPUs, or name the ones that you may use with --pool.",
     )
+
+
+def _is_submitters(listed: Pool, environment: dict[str, str]) -> bool:
+    """Whether a Slurm job's list may have come with it from the machine that submitted it.
+
+    Slurm clears only CUDA's and ROCr's, only where it manages GPUs, and not for salloc's shell.
+    """
+    lists = [environment.get(name) for name in ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")]
+    if not any(lists):
+        return True
+    if any(map(environment.get, _SLURM_ALLOCATIONS)):
+        return False
+    # An outer gpuwrap with --pool names its cards by UUID, which no other machine has.
+    named = ",".join(filter(None, [*lists, environment.get("GPUWRAP_GRANTED")]))
+    return not listed.devices or any(card.uuid not in named for card in listed.devices)
 
 
 def _listed(node: Node, environment: dict[str, str]) -> Pool | None:
@@ -167,9 +196,8 @@ def _chosen(node: Node, choice: PoolChoice) -> Pool:
             f"{choice.origin}: {cut}",
             "Give all, or indices or UUIDs from `nvidia-smi -L` with commas between them: 0,2,3.",
         )
-    return Pool(
-        devices, f"{choice.origin} {quoted(choice.text)}", "Widen it, or ask for what it has."
-    )
+    own = f"{choice.origin} {quoted(choice.text)}", "Widen it, or ask for what it has."
+    return Pool(devices, *(choice.story or own))
 
 
 def _inherited(node: Node, variable: str, text: str) -> Pool:

@@ -2,6 +2,8 @@
 
 import os
 
+from gpuwrap.claim import Settings
+from gpuwrap.devices import pool
 from gpuwrap.engines import run, shim
 from gpuwrap.system import handover, processes
 from gpuwrap.task import Task
@@ -12,6 +14,8 @@ def context(cargo: dict[str, str], environment: dict[str, str]) -> dict[str, str
     found = dict(environment)
     if "HOME" not in environment:  # `env -` has been here. The shell that called it knows more.
         found = _of_shell() | found
+    if "notices" in cargo:
+        found = _of_engine(cargo) | found
     if "GPUWRAP_STATE_DIR" in cargo:
         found["GPUWRAP_STATE_DIR"] = cargo["GPUWRAP_STATE_DIR"]
     return found
@@ -23,6 +27,15 @@ def options(cargo: dict[str, str], variables: dict[str, str]) -> dict[str, str]:
     if "pool" in cargo and cargo["place"] == shim.place(variables):
         carried["GPUWRAP_POOL"] = cargo["pool"] or ","  # An empty value would count as unset.
     return carried
+
+
+def explain_pool(chosen: Settings, cargo: dict[str, str]) -> Settings:
+    """Have messages tell where the shim's pool came from, since nobody typed its UUIDs."""
+    choice = chosen.pool
+    if not choice or choice.origin != "the shim's GPUWRAP_POOL" or "source" not in cargo:
+        return chosen
+    lasting = "" if "notices" in cargo else ", as it was when `gpuwrap shim` ran"
+    return chosen._replace(pool=choice._replace(story=(cargo["source"] + lasting, cargo["remedy"])))
 
 
 def join_pipeline(task: Task, cargo: dict[str, str], variables: dict[str, str]) -> None:
@@ -44,6 +57,15 @@ def _of_shell() -> dict[str, str]:
         if "HOME" in found or any(name.endswith(("_VISIBLE_DEVICES", "_JOB_ID")) for name in found):
             return found
     return {}
+
+
+def _of_engine(cargo: dict[str, str]) -> dict[str, str]:
+    """The engine's job and lease, which hold for its children whatever it lets them inherit."""
+    engine, _ = run.engine_of(cargo["notices"])
+    if cargo["place"].split()[0] != os.uname().nodename or engine not in _ancestors():
+        return {}
+    found = handover.parse_environment(processes.read(engine, "environ"))
+    return {name: found[name] for name in (*pool.JOB_VARIABLES, "GPUWRAP_LEASE") if name in found}
 
 
 def _ancestors() -> list[int]:

@@ -51,6 +51,7 @@ def load(
     cargo["place"] = place(environment)
     if allowed:
         cargo["pool"] = ",".join(card.uuid for card in allowed.devices if card.uuid)
+        cargo |= {"source": allowed.source, "remedy": allowed.remedy}
     # Otherwise each node's own configuration names it, as it does for everyone else there.
     if folder.chosen(environment)[1] == "GPUWRAP_STATE_DIR":
         cargo["GPUWRAP_STATE_DIR"] = folder.locate(environment)

@@ -2,9 +2,13 @@
 
 import os
 import shutil
+import time
 from pathlib import Path
 
+from gpuwrap.console import say
 from gpuwrap.engines.run import Run
+
+_START_SECONDS = 60
 
 
 def prepare(run: Run) -> None:
@@ -17,3 +21,17 @@ def prepare(run: Run) -> None:
     run.environment["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
     # For rules with no container, which would otherwise see the whole pool.
     run.environment["CUDA_VISIBLE_DEVICES"] = ""
+
+    loaded, deadline = plugin / "loaded", time.monotonic() + _START_SECONDS
+    run.checks.append(lambda: _insist(loaded) if time.monotonic() > deadline else None)
+    run.at_end.append(lambda: _insist(loaded))
+
+
+def _insist(loaded: Path) -> None:
+    """The executor leaves this file when it is imported."""
+    if not loaded.exists():
+        loaded.touch()
+        say(
+            "WARNING: Snakemake has not loaded gpuwrap's executor, so no rule's `gpu` is honoured",
+            "That needs Snakemake 9, started by nothing that clears PYTHONPATH.",
+        )

@@ -8,6 +8,7 @@ This is an executor plugin. It runs in Snakemake's interpreter, which has no gpu
 import inspect
 import re
 import shlex
+from pathlib import Path
 from typing import Any
 
 from snakemake.executors import local
@@ -15,6 +16,7 @@ from snakemake.executors import local
 HOST_SHIM = "gpuwrap-exec"
 
 common_settings = local.common_settings
+Path(__file__).with_name("loaded").touch()
 
 
 class Executor(local.Executor):

@@ -2,12 +2,14 @@
 
 import re
 import shutil
+import subprocess
 from pathlib import Path
 
 from rig import require
 from rig.driver import uuid
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+POOL = uuid(1), uuid(3)
 
 
 def installed(name):
@@ -16,7 +18,13 @@ def installed(name):
     return path
 
 
-def check_example(said, pool=(uuid(1), uuid(3))):
+def build_image(root, path, *options):
+    """Engines want an image that has Apptainer's metadata, which a plain folder lacks."""
+    subprocess.run([installed("apptainer"), "--silent", "build", *options, path, root], check=True)
+    return path
+
+
+def check_example(said, pool=POOL):
     """Every engine's example has the same tasks, and each says which cards it had."""
     tasks = dict(re.findall(r"(\w+ \w): GPUs \[([\w,-]*)\]", said))
     cards = {task: re.findall("[^,]+", listed) for task, listed in tasks.items()}

@@ -78,7 +78,7 @@ class Wrapper {
         def folder = escape(task.workDir)
         return """\
 #!/bin/bash
-${task.executor == 'grid' ? "NXF_CHDIR=$folder" : ''}
+${task.executor in ['grid', 'slurm'] ? "NXF_CHDIR=$folder" : ''}
 set -eu
 NXF_ENTRY=\${1:-nxf_main}
 
@@ -195,6 +195,9 @@ class Session {
             def copy = new File(folder.parentFile, "job-of-$folder.name")
             copy.bytes = new File(folder, '.command.run').bytes
             builder.command('/bin/bash', copy.path).directory(new File('/'))
+        }
+        if (task.executor == 'slurm') {
+            builder.command(['sbatch', '--wait', *task.clusterOptions.tokenize(), '.command.run']*.toString())
         }
         if (task.clusterOptions == '--export=NONE') builder.environment().keySet().removeAll { it == 'BASH_ENV' }
         if (mine) builder.environment().CUDA_VISIBLE_DEVICES = mine.join(',')

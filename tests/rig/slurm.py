@@ -1,4 +1,4 @@
-"""A real Slurm on loopback: a login node and two compute nodes.
+"""A real Slurm on loopback: a login node, two GPU nodes, and one whose cards it does not know.
 
 A node is a host name and a mount namespace, in which the folder `local` is that node's own disk.
 It holds the node's stand-in driver and its state folder.
@@ -21,8 +21,11 @@ NODES = {
     "login": {8: "a100", 9: "a100"},
     "node1": {0: "a100", 1: "a100", 2: "p100", 3: "p100"},
     "node2": {4: "a100", 5: "a100"},
+    "plain": {6: "a100", 7: "a100"},
 }
-COMPUTE = "node1", "node2"
+COMPUTE = "node1", "node2", "plain"
+SLURM_GPU_JOB = {"SLURM_JOB_ID": "7", "SLURM_GPUS_ON_NODE": "1"}
+"""For tests that need no cluster: what marks a job that was allocated a GPU."""
 
 
 def cards(node):
@@ -114,9 +117,9 @@ class Cluster:
         controller, *ports = _free_ports(1 + len(COMPUTE))
         nodes, gres = [], []
         for node, port in zip(COMPUTE, ports, strict=True):
-            kinds = list(NODES[node].values())
+            kinds = [] if node == "plain" else list(NODES[node].values())
             counts = ",".join(f"gpu:{kind}:{kinds.count(kind)}" for kind in dict.fromkeys(kinds))
-            nodes.append(f"NodeName={node} Port={port} CPUs=8 Gres={counts}")
+            nodes.append(f"NodeName={node} Port={port} CPUs=8" + f" Gres={counts}" * bool(kinds))
             for index, kind in enumerate(kinds):
                 file = folder / node / f"nvidia{index}"
                 os.mknod(file, stat.S_IFCHR | 0o666, os.makedev(1, 3))

@@ -1,0 +1,255 @@
+"""Real cwltool on real runtimes."""
+
+import json
+import os
+import shutil
+import signal
+from functools import partial
+
+import pytest
+from rig import driver
+from rig.driver import uuid
+from rig.engines import EXAMPLES, build_image, check_example, installed
+from rig.machine import GPUWRAP
+from rig.processes import eventually
+from rig.runtimes import script
+from rig.slurm import SLURM_GPU_JOB
+
+FLOW = EXAMPLES / "cwl/flow.cwl"
+REPORT = 'printf %s "$GPUWRAP_GRANTED"'
+
+
+@pytest.fixture(autouse=True)
+def cwltool(bare_machine):
+    bare_machine.environment["TMPDIR"] = str(bare_machine.folder)
+    return installed("cwltool")
+
+
+@pytest.fixture
+def on(request, machine, new_folder):
+    """cwltool's options for a runtime, by its name."""
+
+    def options(name):
+        if name == "host":
+            return []
+        runtime = request.getfixturevalue(name)
+        if name == "docker":
+            return ["--disable-pull", f"--default-container={runtime.image}"]
+        if name == "podman":
+            machine.environment |= cdi_without_nodes(new_folder())
+            return ["--podman", "--disable-pull", f"--default-container={runtime.image}"]
+        # cwltool knows both by one name.
+        (machine.folder / "bin").mkdir()
+        (machine.folder / "bin/singularity").symlink_to(shutil.which(name))
+        machine.environment["PATH"] = f"{machine.folder}/bin:{machine.environment['PATH']}"
+        machine.environment[f"{name.upper()}_USERNS"] = "1"
+        sandbox = request.getfixturevalue("sandbox")
+        return ["--singularity", "--disable-pull", f"--default-container={sandbox}"]
+
+    return options
+
+
+@pytest.fixture(scope="session")
+def sandbox(new_folder, root_folder):
+    image = build_image(root_folder, new_folder() / "image", "--sandbox")
+    script(image / ".singularity.d/runscript", 'exec "$@"')
+    return image
+
+
+def cdi_without_nodes(folder):
+    """In the user namespace that cwltool asks for, runc would look for them in the host's /dev."""
+    devices = [{"name": uuid(n), "containerEdits": {"env": [f"CARD{n}=1"]}} for n in range(4)]
+    spec = {"cdiVersion": "0.6.0", "kind": "nvidia.com/gpu", "devices": devices}
+    (folder / "nvidia.json").write_text(json.dumps(spec))
+    (folder / "more.conf").write_text(f'[engine]\ncdi_spec_dirs = ["{folder}"]')
+    return {"CONTAINERS_CONF_OVERRIDE": str(folder / "more.conf")}
+
+
+def cuda(version="11.0", capability="3.0", **more):
+    fields = {"cudaVersionMin": version, "cudaComputeCapability": capability, **more}
+    return {"cwltool:CUDARequirement": {name: x for name, x in fields.items() if x is not None}}
+
+
+def step(requirements=None, command=REPORT, *arguments):
+    printed = {"glob": "said", "loadContents": True, "outputEval": "$(self[0].contents)"}
+    tool = {
+        "class": "CommandLineTool",
+        "requirements": requirements or {},
+        "inputs": {"three": {"type": "int", "default": 3}},
+        "baseCommand": ["sh", "-c", command],
+        "arguments": arguments,
+        "stdout": "said",
+        "outputs": {"said": {"type": "string", "outputBinding": printed}},
+    }
+    return {"run": tool, "in": {}, "out": ["said"]}
+
+
+def flow(machine, **steps):
+    """Write a workflow whose outputs are what its steps print, and return the words that run it."""
+    workflow = {
+        "cwlVersion": "v1.2",
+        "class": "Workflow",
+        "$namespaces": {"cwltool": "http://commonwl.org/cwltool#"},
+        "inputs": {},
+        "steps": steps,
+        "outputs": {f"{x}_": {"type": "string", "outputSource": f"{x}/said"} for x in steps},
+    }
+    (machine.folder / "flow.cwl").write_text(json.dumps(workflow))
+    return ["--enable-ext", "flow.cwl"]
+
+
+def said(output):
+    return {name[:-1]: text for name, text in json.loads(output).items()}
+
+
+def cards(*indices):
+    return ",".join(map(uuid, indices))
+
+
+@pytest.mark.parametrize("name", ["docker", "podman", "singularity", "apptainer", "host"])
+def test_the_example(machine, on, name):
+    words = ["cwltool", "--parallel", *on(name), FLOW]
+    check_example(machine.output("--pool=1,3", "pipeline", *words))
+    assert machine.is_free("-n", "all") and not list(machine.folder.glob(".gpuwrap-*"))
+
+
+def test_the_example_needs_no_gpu(driverless):
+    check_example(driverless.output("--pool=a,b", "pipeline", "cwltool", "--parallel", FLOW), "ab")
+
+
+@pytest.mark.parametrize("name", ["docker", "podman", "singularity"])
+def test_every_field_is_honoured(machine, on, name):
+    machine.cards([driver.k80(0), driver.p100(1), driver.card(2), driver.card(3)], cuda=12100)
+    script_count = {"InlineJavascriptRequirement": {}}
+    script_count |= cuda(cudaDeviceCountMin="${ return inputs.three + 1; }")
+    older = cuda(capability=None, cudaComputeCapabilityMin="6.0", deviceCountMax=8)
+    older["cwltool:CUDARequirement"]["deviceCountMin"] = 1
+    words = flow(
+        machine,
+        minimum=step(cuda(capability="7.0", cudaDeviceCountMin=2)),
+        exact=step(cuda(capability=["6.0"], cudaDeviceCountMin=1, cudaDeviceCountMax=4)),
+        version=step(cuda(version="12.9", capability=["3.7", "9.0"])),
+        reference=step(cuda(capability="6.0", cudaDeviceCountMax="$(inputs.three)")),
+        script=step(script_count),
+        older=step(older),
+        zero=step(cuda(cudaDeviceCountMin=0)),
+        cpu=step(),
+    )
+    seen = said(machine.output("pipeline", "cwltool", *on(name), *words))
+    assert {name: sorted(text.split(",")) for name, text in seen.items()} == {
+        name: sorted(cards(*indices).split(","))
+        for name, indices in {
+            "minimum": (2, 3),
+            "exact": (1,),
+            "version": (0,),
+            "reference": (1, 2, 3),
+            "script": (0, 1, 2, 3),
+            "older": (1, 2, 3),
+            "zero": (),
+            "cpu": (),
+        }.items()
+    }
+
+
+def test_a_range_takes_what_is_free_unless_the_command_must_know(machine):
+    some = cuda(cudaDeviceCountMin=1, cudaDeviceCountMax=8)
+    holder = machine.hold("--pool=0")
+    words = flow(machine, free=step(some))
+    assert said(machine.output("--pool=0,1", "pipeline", "cwltool", *words)) == {"free": uuid(1)}
+
+    words = flow(
+        machine, told=step(some, 'printf "$0 of $GPUWRAP_COUNT"', "$(runtime.cudaDeviceCount)")
+    )
+    run = machine.start("--pool=0,1", "pipeline", "cwltool", *words).queued()
+    holder.finish()
+    assert said(run.stdout.read()) == {"told": "2 of 2"}
+
+
+def test_steps_that_can_never_run_say_why(machine):
+    words = flow(
+        machine,
+        version=step(cuda(version="12.10")),
+        capability=step(cuda(capability="9.0")),
+        count=step(cuda(cudaDeviceCountMin=3)),
+    )
+    result = machine.run("--pool=1,3", "pipeline", "cwltool", "--on-error=continue", *words)
+    assert result.returncode == 1 and "Traceback" not in result.stderr
+    for cause in "12.10", "compute capability 8.0", "asks for 3 GPUs":
+        assert cause in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("counts", "cause"),
+    [
+        ({"cudaDeviceCountMin": 3, "cudaDeviceCountMax": 2}, "above cudaDeviceCountMax"),
+        ({"cudaDeviceCountMin": "x$(inputs.three)"}, "'x3'; give a whole number"),
+    ],
+    ids=["backwards", "no number"],
+)
+def test_a_bad_count_is_named(machine, counts, cause):
+    result = machine.run("pipeline", "cwltool", *flow(machine, bad=step(cuda(**counts))))
+    assert result.returncode == 1 and cause in result.stderr and "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize("name", ["docker", "host"])
+def test_parallel_steps_never_share_a_card_and_hold_up_no_other(machine, on, name):
+    hold = f"{REPORT}; touch started; until [ -e release ]; do sleep 0.1; done"
+    steps = {f"gpu{n}": step(cuda(cudaDeviceCountMin=1), hold) for n in range(4)}
+    cpu = step(None, f'{hold}; printf "[$CUDA_VISIBLE_DEVICES]"')
+    words = ["--parallel", "--parallel-max=5", *on(name), *flow(machine, **steps, cpu=cpu)]
+    run = machine.start("--pool=1,3", "pipeline", "cwltool", "--quiet", *words)
+
+    def running(count):
+        folders = {path.parent for path in machine.folder.glob("*/started")} - done
+        return len(folders) >= count and {each: (each / "said").read_text() for each in folders}
+
+    done = set()
+    for expected in ["", uuid(1), uuid(3)], [uuid(1), uuid(3)]:
+        wave = eventually(partial(running, len(expected)))
+        assert sorted(wave.values()) == sorted(expected)
+        assert {lease["caller"]["task"] for lease in machine.leases().values()} < set(steps)
+        done |= set(wave)
+        for folder in wave:
+            (folder / "release").touch()
+    assert run.finish() == 0
+    assert said(run.stdout.read())["cpu"] == ("[]" if name == "host" else "[7]")
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=lambda n: n.name)
+def test_a_step_that_waits_when_cwltool_is_ended_never_runs(one_card, on, docker, number):
+    holder = one_card.hold()
+    words = ["--parallel", *on("docker"), *flow(one_card, late=step(cuda(), "touch ran"))]
+    run = one_card.start("pipeline", "cwltool", *words).queued()
+    run.send_signal(number)
+    run.says("will not run" if number == signal.SIGKILL else "terminated by signal")
+    holder.finish()
+    assert one_card.is_free() and not list(one_card.folder.glob("*/ran"))
+
+
+def test_a_step_on_the_host_stays_inside_the_job_and_the_lease(machine):
+    """cwltool gives such a step none of the variables that tell of either."""
+    words = ["--no-wait", "pipeline", "cwltool", *flow(machine, only=step(cuda()))]
+    job = {**SLURM_GPU_JOB, "CUDA_VISIBLE_DEVICES": "3"}
+    assert said(machine.output(*words, env=job)) == {"only": uuid(3)}
+    assert said(machine.output("--pool=2", "exec", GPUWRAP, *words)) == {"only": uuid(2)}
+
+
+def test_behind_a_sites_wrapper_the_shims_serve_and_the_loss_is_told(machine, on, cwltool):
+    site = machine.folder / "site"
+    script(site / "cwltool", f'exec {cwltool} "$@"')
+    report = "<log><cuda_version>12.2</cuda_version><attached_gpus>4</attached_gpus></log>"
+    script(site / "nvidia-smi", f"echo '{report}'")
+    path = {"PATH": f"{site}:{os.environ['PATH']}"}
+    result = machine.run("--pool=1,3", "pipeline", "cwltool", *on("docker"), FLOW, env=path)
+    check_example(result.stdout)
+    assert "cudaComputeCapability is ignored" in result.stderr
+
+
+def test_a_cwltool_without_the_hooks_is_run_as_it_is(machine, cwltool):
+    old = machine.folder / "old/cwltool"
+    old.mkdir(parents=True)
+    (old / "__init__.py").touch()
+    (old / "main.py").write_text("def run(): print('old cwltool')")
+    result = machine.run("pipeline", "cwltool", env={"PYTHONPATH": old.parent})
+    assert (result.returncode, result.stdout) == (0, "old cwltool\n")
+    assert f"cannot use the hooks of {cwltool}" in result.stderr
