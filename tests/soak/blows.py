@@ -21,7 +21,7 @@ def deal(job):
             if stepper.wait():
                 _signal(job)
     elif _await_moment(job):
-        _damage(job) if blow.action == "damage" else _signal(job)
+        {"damage": _damage, "delete": _delete}.get(blow.action, _signal)(job)
     if job.was_killed and job.plan.runtime == "exec" and blow.target == "all":
         _reuse_pid(job)
 
@@ -66,15 +66,18 @@ def _signal(job):
 def _damage(job):
     record = job.soak.node.state / f"{job.account.lease}.lease"
     how = ["emptied", "truncated", "corrupted"][job.plan.number % 3]
-    with job.soak.upsets.during("damaged lease"), suppress(FileNotFoundError):
-        with open(record, "r+b") as file:
-            if how == "corrupted":
-                file.write(b"\xff\0" * 20)
-            else:
-                file.truncate(60 if how == "truncated" else 0)
+    with suppress(FileNotFoundError), open(record, "r+b") as file:
+        if how == "corrupted":
+            file.write(b"\xff\0" * 20)
+        else:
+            file.truncate(60 if how == "truncated" else 0)
         job.soak.tally.count("records", f"leases {how}")
-        while record.exists():
-            time.sleep(0.01)
+
+
+def _delete(job):
+    with suppress(FileNotFoundError):
+        (job.soak.node.state / f"{job.account.lease}.lease").unlink()
+        job.soak.tally.count("records", "leases deleted")
 
 
 def _reuse_pid(job):

@@ -10,8 +10,6 @@ from soak.plan import CARDS
 
 PATIENCE = 150
 """Seconds. A job that a queue of twenty has not served by then never will be."""
-# The refusals that a fault may cause while it lasts. Nothing has run, so the job is not lost.
-REFUSALS = {"full disk": "No space left", "damaged lease": "is damaged"}
 
 
 class Job:
@@ -106,8 +104,7 @@ class Job:
             # Its last words may still be on their way, or its container still at work.
             while account.ends < runs and not self.is_excused():
                 time.sleep(0.01)
-        upsets = self.soak.upsets.since(self._began)
-        causes = [name for name, text in REFUSALS.items() if name in upsets and text in errors]
+        no_space = "full disk" in self.soak.upsets.since(self._began) and "No space left" in errors
         _, least, most, _ = plan.request
         allowed = {UUIDS[index] for index in plan.pool}
         as_asked = least <= len(account.cards) <= most and allowed.issuperset(account.cards)
@@ -120,8 +117,8 @@ class Job:
             outcome = "finished"
         elif self.is_excused():
             outcome = "failed with the Docker daemon"
-        elif status == 125 and causes and not account.starts:
-            outcome = f"refused for a {causes[0]}"
+        elif status == 125 and no_space and not account.starts:
+            outcome = "refused for a full disk"
         else:
             outcome = None
         if outcome:

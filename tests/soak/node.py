@@ -2,7 +2,9 @@
 
 import ctypes
 import os
+import shutil
 import subprocess
+import uuid as uuids
 from contextlib import contextmanager
 
 from rig import driver, public, runtimes
@@ -12,6 +14,7 @@ from soak import programs
 from soak.plan import CARDS, IN_DOCKER_GROUP
 
 UUIDS = [driver.uuid(index) for index in range(CARDS)]
+BOOT_ID = "/proc/sys/kernel/random/boot_id"
 
 
 class Node:
@@ -23,6 +26,10 @@ class Node:
         self.driver_is_stuck = folder / "stuck"
         subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16m", "none", self.disk], check=True)
         self._guest = _start_guest()
+        self._boot_id = folder / "boot_id"
+        shutil.copy(BOOT_ID, self._boot_id)
+        for inside in [], ["nsenter", f"--target={self._guest}", "--mount", "--pid"]:
+            subprocess.run([*inside, "mount", "--bind", self._boot_id, BOOT_ID], check=True)
 
         self.stepper = programs.build("stepper", folder)
         programs.build("witness", self.shared)
@@ -72,6 +79,11 @@ class Node:
     def ask(self, *words):
         """Run `gpuwrap WORDS` as root, and return all that it says."""
         return self.start(words, stderr=subprocess.STDOUT).communicate()[0].decode()
+
+    def change_boot_id(self):
+        self._boot_id.write_text(f"{uuids.uuid4()}\n")
+        for volatile in "podman/tmp", "podman/run":  # Podman insists that a reboot empties these.
+            shutil.rmtree(self.folder / volatile, ignore_errors=True)
 
     def close(self):
         for engine in self.engines.values():

@@ -72,6 +72,8 @@ class Mix(NamedTuple):
     actions: dict = ACTIONS
     moments: dict = MOMENTS
     blows: float = 0.35
+    erases: bool = False
+    """Leases are deleted, which only their keepers can undo. So no keeper is killed."""
 
     def draw(self, seed, number, parent=None, cards=()):
         """A job's plan. A nested one has its parent's user and a pool of its parent's `cards`."""
@@ -106,6 +108,8 @@ class Mix(NamedTuple):
         target = dice.choice(["client", "client", "keeper", "all", "all"])
         if moment == "keeper step":
             target = "keeper"
+        if self.erases and action != "stop" and target != "client":
+            action, target, moment = "delete", "client", "running"
         step = dice.randint(1, STEPS.get(moment, 1))
         return Blow(action, target, moment, step, dice.random(), dice.uniform(0.05, 0.5))
 

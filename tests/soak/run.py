@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import signal
 import threading
 import time
 import traceback
@@ -15,7 +16,8 @@ from soak.testimony import Testimony
 from soak.upsets import Upsets
 
 SUBMITTERS = 16
-ROUND = 1000
+LONGEST_ROUND = 1000
+ERASING_ROUNDS = False, True, False, False
 MOST_PROCESSES, MOST_MEMORY = 600, 6 << 30
 _QUIET_SECONDS = 8
 
@@ -59,13 +61,19 @@ class Soak:
         return thread
 
     def _rounds(self):
-        while self._goes_on():
-            end = self.tally.total("leases") + ROUND
+        for erases in itertools.cycle(ERASING_ROUNDS):
+            if not self._goes_on():
+                return
+            self._mix = self._mix._replace(erases=erases and bool(self._upset_every))
+            end = self.tally.total("leases") + min(self._goals["leases"] // 3, LONGEST_ROUND)
             threads = [self.thread(self._submit_until, end) for _ in range(SUBMITTERS)]
             threads += [self.thread(self._upset_until, end)] if self._upset_every else []
             for thread in threads:
                 thread.join()
             if not self.tally.failures:
+                self._search_for_leaks()
+            if not self.tally.failures and self._upset_every:
+                self._reboot()
                 self._search_for_leaks()
 
     def _goes_on(self, end=float("inf")):
@@ -81,8 +89,20 @@ class Soak:
         while self._goes_on(end):
             if self.tally.total("leases") >= due:
                 due += self._upset_every
-                self.upsets.strike()
+                self.upsets.strike(self._mix.erases)
             time.sleep(0.05)
+
+    def _reboot(self):
+        """Only the boot id tells. The holder lives on, as a stranger with its PID might."""
+        number = next(self._numbers)
+        words = ["-n", "all", "exec", "sh", "-c", "echo; exec sleep infinity"]
+        holder = self.node.start(words, variables={family.MARK: str(number)})
+        holder.line()
+        for keeper in family.helpers(number, holder):
+            keeper.send(signal.SIGKILL)
+        self.bystanders.append(holder)
+        self.node.change_boot_id()
+        self.tally.count("faults", "boot id changed")
 
     def _search_for_leaks(self):
         """One job must get every card, and then no keeper or record may be left."""

@@ -3,6 +3,7 @@
 import errno
 import math
 import random
+import shutil
 import signal
 import time
 from contextlib import contextmanager, suppress
@@ -15,8 +16,10 @@ class Upsets:
         self._spans = []
         self._deck = []
 
-    def strike(self):
+    def strike(self, erases):
         """Deal the next from a shuffled deck, so that even a short run meets them all."""
+        if erases:
+            self._delete_folder()
         if not self._deck:
             self._deck = [self._fill_disk, self._hang_driver, self._spoil_queue, self._delete_lock]
             if self._node.docker:
@@ -78,6 +81,15 @@ class Upsets:
                 else:
                     continue
                 self._tally.count("records", f"waiters' {how}")
+
+    def _delete_folder(self):
+        """Either at once or, like `rm -r`, a file at a time while others come and go."""
+        doomed = self._node.state
+        with suppress(FileNotFoundError):
+            if self._dice.random() < 0.5:
+                doomed = doomed.rename(doomed.with_name(f"old-{self._dice.random()}"))
+            shutil.rmtree(doomed, ignore_errors=True)
+            self._tally.count("records", "state folder deleted")
 
     def _delete_lock(self):
         for _ in range(20):
