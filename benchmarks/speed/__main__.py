@@ -1,0 +1,144 @@
+"""Print the figures of docs/proof.md: `PYTHONPATH=tests:benchmarks python -m speed [PART...]`.
+
+It needs the `test` extra, a C compiler, PyPI for the other tools, and root for a Docker daemon.
+"""
+
+import argparse
+import os
+import platform
+import resource
+import shutil
+import sys
+import time
+from statistics import median
+
+from rig.machine import KEEPER, STANDBY
+
+from speed import measures, tools
+from speed.measures import Queue
+from speed.node import Node, first_to_start
+
+PEERS = tools.reslock, tools.gpu_gate, tools.genv
+SPOOLER = (tools.task_spooler,) if shutil.which("tsp") else ()
+WATCH_SECONDS = 40
+
+
+def row(what, figure, unit="ms", baseline=None):
+    ratio = f"{figure / baseline:.2f}x" if baseline else ""
+    print(f"  {what:54}{figure:10.3g} {unit:8}{ratio}".rstrip(), flush=True)
+
+
+def launch():
+    """a job that ends at once, and a pass-through"""
+    real = os.path.exists("/dev/nvidiactl")
+    with Node(None if real else 8) as node:
+        # A runtime that takes no time leaves only gpuwrap's share to measure.
+        (node.folder / "docker").symlink_to(shutil.which("true"))
+        imports = "import filelock, pynvml"
+        commands = {f"python -c '{imports}'": [sys.executable, "-c", imports]}
+        for tool in tools.gpuwrap, *(() if real else (*PEERS, *SPOOLER)):
+            commands[tools.name(tool) + ", on the real driver" * real] = [*tool(node), "true"]
+        passing = {"python -c pass": [sys.executable, "-c", "pass"]}
+        passing["gpuwrap docker ps"] = [tools.GPUWRAP, "docker", "ps"]
+        for group in commands, passing:
+            times = measures.alternating(node, group.values(), runs=60)
+            for name, taken in zip(group, times, strict=True):
+                row(name, taken, baseline=times[0])
+
+
+def _hand_off(tool, cards, waiters, runs=40):
+    with Node(cards) as node:
+        queue = Queue(node, [*tool(node), node.job], waiters)
+        return median(queue.hand_off() for _ in range(runs))
+
+
+def hand_off():
+    """from one job's end to the next one's start, with 8 waiting for one card"""
+    baseline = _hand_off(tools.flock, 1, 8)
+    row("flock", baseline, baseline=baseline)
+    for tool in tools.gpuwrap, *SPOOLER, tools.reslock:
+        row(tools.name(tool), _hand_off(tool, 1, 8), baseline=baseline)
+
+
+def scale():
+    """gpuwrap's hand-off, as the queue and the node grow"""
+    baseline = None
+    for cards, waiters in (8, 8), (8, 50), (8, 500), (80, 8), (80, 50):
+        taken = _hand_off(tools.gpuwrap, cards, waiters)
+        baseline = baseline or taken
+        row(f"{cards} cards, {waiters} waiting", taken, baseline=baseline)
+
+
+def docker():
+    """from one container's end to the next one's start"""
+    with Node(1) as node:
+        words = node.start_docker()
+        queue = Queue(node, [tools.gpuwrap(node)[0], *words], 8)
+        pairs = [(measures.back_to_back(node, words), queue.hand_off(rest=1)) for _ in range(30)]
+        bare, ours = map(median, zip(*pairs, strict=True))
+        row("two bare runs, back to back", bare, baseline=bare)
+        row("gpuwrap, with 8 waiting", ours, baseline=bare)
+
+
+def burst():
+    """200 jobs of 0.1 s, started at once on 8 cards"""
+    baseline = None
+    for tool in tools.gpuwrap, *PEERS, *SPOOLER:
+        with Node(8) as node:
+            taken, failed = measures.burst(node, tool(node), 200, 100)
+            baseline = baseline or taken
+            row(f"{tools.name(tool)}: {failed} failed", taken / 1000, "s", baseline / 1000)
+
+
+def size():
+    """resident memory, and processor time while nothing happens"""
+    for tool in tools.gpuwrap, tools.reslock:
+        with Node(1) as node:
+            queue = Queue(node, [*tool(node), node.job], 8)
+            pids = {"first waiter": queue.waiting[0].process.pid}
+            pids["last waiter"] = queue.waiting[-1].process.pid
+            pids |= dict(zip(["keeper"], node.processes(KEEPER), strict=False))
+            pids |= {f"standby {n}": pid for n, pid in enumerate(node.processes(STANDBY), 1)}
+            _watch(tools.name(tool), pids)
+    if os.geteuid() == 0:
+        with Node(1) as node:
+            first_to_start([node.start([tools.gpuwrap(node)[0], *node.start_docker()])])
+            _watch("gpuwrap", {"a container's keeper": node.processes(KEEPER)[0]})
+
+
+def _watch(tool, pids):
+    time.sleep(2)
+    before = {name: measures.cpu_milliseconds(pid) for name, pid in pids.items()}
+    time.sleep(WATCH_SECONDS)
+    for name, pid in pids.items():
+        used = measures.cpu_milliseconds(pid) - before[name]
+        row(
+            f"{tool}, {name}: {used / 10 / WATCH_SECONDS:.3f}% of a core",
+            measures.megabytes(pid),
+            "MB",
+        )
+
+
+def kill():
+    """one card; the command that was typed gets SIGKILL while its container runs on"""
+    for tool in tools.gpuwrap, *PEERS, *SPOOLER, tools.flock:
+        with Node(1) as node:
+            prefix = tool(node)[:1] if tool is tools.gpuwrap else tool(node)
+            kept = measures.survives_a_kill(node, prefix, node.start_docker())
+            print(f"  {tools.name(tool):54}{'held' if kept else 'given to a second job'}")
+
+
+PARTS = {each.__name__: each for each in (launch, hand_off, scale, docker, burst, size, kill)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="speed", description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
+    chosen = parser.parse_args().parts or PARTS
+    if unknown := set(chosen) - set(PARTS):
+        parser.error(f"there is no part {unknown.pop()}")
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    print(f"Python {platform.python_version()}, {os.cpu_count()} cores. Times are medians.")
+    for name in chosen:
+        print(f"\n{name}: {PARTS[name].__doc__}")
+        PARTS[name]()

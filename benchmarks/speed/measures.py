@@ -1,0 +1,89 @@
+"""The measurements. Times are in milliseconds."""
+
+import random
+import re
+import statistics
+import time
+from pathlib import Path
+
+from speed.node import first_to_start, settle
+
+
+def alternating(node, commands, runs):
+    """The median time of each command. They take turns, so a change in load meets them all."""
+
+    def once(words):
+        time.sleep(0.05)  # Let the last run's keeper leave.
+        began = time.perf_counter()
+        node.run(words)
+        return (time.perf_counter() - began) * 1000
+
+    samples = [list(map(once, commands)) for _ in range(3 + runs)][3:]
+    return list(map(statistics.median, zip(*samples, strict=True)))
+
+
+class Queue:
+    """Every card is held, and so many jobs wait."""
+
+    def __init__(self, node, words, waiters):
+        self._node, self._words = node, words
+        self._random = random.Random(0)
+        self.running, self.waiting = [], []
+        for _ in node.cards:
+            self.running.append(first_to_start([node.start(words)]))
+        while len(self.waiting) < waiters:
+            self._join(min(8, waiters - len(self.waiting)))
+
+    def hand_off(self, rest=0.1):
+        """From the last instant of one job to the first of the next. The queue is then refilled."""
+        time.sleep(self._random.uniform(0, 0.25))  # Or we could fall in step with one who polls.
+        last = self.running.pop(0)
+        last.end()
+        time.sleep(rest)  # Stay off the cores meanwhile.
+        following = first_to_start(self.waiting)
+        last.finish()
+        self.waiting.remove(following)
+        self.running.append(following)
+        self._join(1)
+        return following.stamps[0] - last.stamps[1]
+
+    def _join(self, count):
+        newcomers = [self._node.start(self._words) for _ in range(count)]
+        self.waiting += newcomers
+        settle(newcomers)
+
+
+def back_to_back(node, words):
+    """The same gap as a hand-off's, when a shell runs one command after another."""
+    both = node.start(["sh", "-c", '"$@"; "$@"', "sh", *words])
+    first_to_start([both])
+    time.sleep(0.5)
+    both.finish()
+    return both.stamps[2] - both.stamps[1]
+
+
+def burst(node, prefix, count, milliseconds):
+    """Start them all at once. Returns how long they took, and how many failed."""
+    began = time.perf_counter()
+    jobs = [node.start([*prefix, node.job, str(milliseconds)]) for _ in range(count)]
+    failed = sum(job.finish() != 0 or len(job.stamps) != 2 for job in jobs)
+    return (time.perf_counter() - began) * 1000, failed
+
+
+def survives_a_kill(node, prefix, container):
+    """Whether a container keeps its card when the process group that started it is killed."""
+    words = [*prefix, *container, "60000"]
+    first_to_start([node.start(words)]).abandon()
+    return first_to_start([node.start(words)], seconds=15) is None
+
+
+def megabytes(pid, kind="Rss"):
+    rollup = Path(f"/proc/{pid}/smaps_rollup").read_text()
+    return int(re.search(rf"^{kind}: +(\d+)", rollup, re.MULTILINE)[1]) * 1024 / 1e6
+
+
+def cpu_milliseconds(pid):
+    """Its own, and that of the children that it has waited for."""
+    own = int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) / 1e6
+    ticks = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[13:15]
+    return own + 10 * sum(map(int, ticks))

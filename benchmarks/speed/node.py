@@ -1,0 +1,136 @@
+"""A stand-in node, and the jobs that run on it."""
+
+import os
+import re
+import select
+import shutil
+import signal
+import subprocess
+import tempfile
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from rig import driver, runtimes
+
+PATIENCE = 120
+
+
+class Node(ExitStack):
+    """With `cards` as None, it has this machine's own driver."""
+
+    def __init__(self, cards):
+        super().__init__()
+        self.folder = Path(tempfile.mkdtemp(prefix="gw-", dir="/tmp"))
+        self.callback(shutil.rmtree, self.folder, ignore_errors=True)
+        self.environment = {"PATH": f"{self.folder}:{os.environ['PATH']}", "LANG": "C.UTF-8"}
+        self.environment["HOME"] = str(self.folder)
+        self.cards = list(map(driver.card, range(cards or 0)))
+        if cards:
+            driver.install(driver.build(self.folder), self.folder, self.cards)
+            self.environment["LD_LIBRARY_PATH"] = str(self.folder)
+        self.job = self.folder / "job"
+        source = Path(__file__).with_name("job.c")
+        subprocess.run(["cc", "-O2", "-static", source, "-o", self.job], check=True)
+
+    def run(self, words):
+        quiet = dict.fromkeys(["stdin", "stdout"], subprocess.DEVNULL)
+        subprocess.run(words, env=self.environment, cwd=self.folder, check=True, **quiet)
+
+    def start(self, words):
+        job = Job(words, self)
+        self.callback(job.abandon)
+        return job
+
+    def start_docker(self):
+        """Returns the words that run the job in a container."""
+        root, home = self.folder / "root", self.folder / "daemon"
+        home.mkdir()
+        shutil.copy(self.job, runtimes.make_root(root))
+        daemon = runtimes.Docker(home, root)
+        self.callback(daemon.stop)
+        self.callback(daemon.clear)
+        self.environment |= daemon.environment
+        return [*daemon.launch("--rm", "-i", "--gpus=1"), "/job"]
+
+    def processes(self, name):
+        """Those of that name that were started on this node."""
+        found = []
+        for process in Path("/proc").glob("[0-9]*"):
+            with suppress(OSError):
+                is_named = (process / "comm").read_text() == f"{name}\n"
+                if is_named and f"HOME={self.folder}\0" in (process / "environ").read_text():
+                    found.append(int(process.name))
+        return found
+
+
+class Job:
+    def __init__(self, words, node):
+        self.process = subprocess.Popen(
+            words,
+            env=node.environment,
+            cwd=node.folder,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            bufsize=0,
+            start_new_session=True,
+        )
+        self.stamps = []
+        """Its start and its end so far, in milliseconds on the monotonic clock."""
+
+    def listen(self):
+        """Read what it has said, and return whether it may say more."""
+        said = self.process.stdout.read(1 << 16)
+        self.stamps += [int(each) / 1e6 for each in re.findall(rb"stamp (\d+)", said)]
+        return bool(said)
+
+    def end(self):
+        self.process.stdin.close()
+
+    def finish(self):
+        self.end()
+        while self.listen():
+            pass
+        self.process.stdout.close()
+        return self.process.wait()
+
+    def abandon(self):
+        if self.process.returncode is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.wait()
+        self.process.stdin.close()
+        self.process.stdout.close()
+
+
+def first_to_start(jobs, seconds=PATIENCE):
+    """One of `jobs` that starts in time, or None."""
+    deadline = time.monotonic() + seconds
+    by_descriptor = {job.process.stdout.fileno(): job for job in jobs}
+    poll = select.poll()
+    for descriptor in by_descriptor:
+        poll.register(descriptor, select.POLLIN)
+    while events := poll.poll(max(deadline - time.monotonic(), 0) * 1000):
+        for descriptor, _ in events:
+            job = by_descriptor[descriptor]
+            if not job.listen():
+                raise RuntimeError(f"{job.process.args} ended before its job started")
+            if job.stamps:
+                return job
+    return None
+
+
+def settle(jobs):
+    """Return when these have started up, and do little more than wait."""
+    pids = [job.process.pid for job in jobs]
+    while True:
+        before = sum(map(busy_milliseconds, pids))
+        time.sleep(0.25)
+        if sum(map(busy_milliseconds, pids)) - before < 5 * len(pids):
+            return
+
+
+def busy_milliseconds(pid):
+    """On a core, and waiting for one."""
+    return sum(map(int, Path(f"/proc/{pid}/schedstat").read_text().split()[:2])) / 1e6
