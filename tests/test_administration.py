@@ -43,7 +43,10 @@ def member(tmpfiles, user):
 
 
 def state_findings(machine, **more):
-    findings = json.loads(machine.run("doctor", "--json", **more).stdout)["findings"]
+    no_runtimes = {"PATH": machine.folder}
+    findings = json.loads(machine.run("doctor", "--json", env=no_runtimes, **more).stdout)[
+        "findings"
+    ]
     return [(each["level"], each["text"]) for each in findings if each["check"] == "state"]
 
 

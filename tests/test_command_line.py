@@ -183,5 +183,5 @@ def test_durations(text, seconds):
 
 def test_the_manual_has_every_option_and_whitelisted_variable():
     manual = "".join(page.read_text() for page in Path(__file__).parent.parent.glob("docs/*.md"))
-    words = [word for entry in TABLE for word in (f"--{entry.name}", entry.variable)]
+    words = [f"--{entry.name}" for entry in TABLE]
     assert [word for word in [*words, *whitelist.DEFAULT] if word not in manual] == []

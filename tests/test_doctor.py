@@ -154,6 +154,7 @@ def test_one_working_runtime_is_enough_unless_another_is_named(node, host, words
     assert words in said(examine(node), "docker", "error")
     script(node.folder / "bin/apptainer", "echo apptainer version 1.4")
     assert words in said(examine(node), "docker", "warning")
+    assert node.output("doctor").endswith("A launch with docker would fail.")
     assert not examine(node, "docker")["ok"]
     assert "not found" in said(examine(node, "podman"), "podman", "error")
 

@@ -215,8 +215,14 @@ def test_it_fits_with_56_cards_and_long_names(machine):
     assert all(uuid(index) in shown for index in range(56)) and "+=others" in shown
 
 
+def test_a_timeline_of_a_moment_has_columns_of_a_second(one_card):
+    one_card.output("exec", "true")
+    assert "A column is 1s;" in one_card.output("history")
+
+
 def test_an_empty_history(machine):
     assert machine.output("history") == "No finished leases on record."
+    assert f"of uid {FIRST} on record" in machine.output("history", f"--user={FIRST}")
     assert machine.output("history", "--csv").count("\n") == 0
     assert document(machine)["users"] == []
     assert not machine.state.exists()

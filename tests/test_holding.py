@@ -4,9 +4,9 @@ import json
 import time
 
 import pytest
-from rig.driver import card, uuid
+from rig.driver import card, sliced, uuid
 from rig.machine import SHOW
-from rig.processes import eventually, kill
+from rig.processes import PATIENCE, eventually, kill
 
 ALICE, BOB = 61001, 61002
 
@@ -75,9 +75,35 @@ def test_reserving_waits_its_turn(one_card):
 def test_a_second_call_moves_the_end(machine):
     key = reserve(machine)
     assert f"already have the reservation {key}" in machine.refusal("-n2", "reserve", "--for=1h")
+    assert key in machine.refusal("--compute-capability=8.0", "reserve", "--for=1h")
     machine.output("reserve", "--for", " 1 Day")
     (lease,) = machine.leases().values()
     assert round((lease["until"] - lease["since"]) / 3600e9) == 24
+
+
+def test_of_two_waiting_reservations_of_one_user_only_one_is_made(machine):
+    holder = machine.hold("-n4")
+    waiters = [machine.start("reserve", "--for=1h").queued() for _ in range(2)]
+    holder.finish()
+    assert sorted(waiter.wait(PATIENCE) for waiter in waiters) == [0, 125]
+    assert sum(lease["until"] is not None for lease in machine.leases().values()) == 1
+    machine.output("release")
+    assert machine.is_free("-n4")
+
+
+def test_a_released_reservation_leaves_running_work_its_card(machine):
+    reserve(machine, "-n2")
+    job = machine.hold()
+    machine.output("release")
+    assert machine.output("-n", "1-4", "exec", *SHOW) == ",".join(map(uuid, (1, 2, 3)))
+    job.finish()
+    assert machine.is_free("-n4")
+
+
+def test_a_reservation_ends_by_the_clock_alone(one_card, user):
+    one_card.output("reserve", "--for=2s", **user(ALICE))
+    (lease,) = one_card.leases().values()
+    assert int(one_card.output("exec", "date", "+%s%N", **user(BOB))) >= lease["until"]
 
 
 def test_only_its_owner_or_root_releases_a_reservation(one_card, user):
@@ -145,6 +171,41 @@ def test_a_card_that_has_left_the_machine_can_be_resumed(machine):
     assert machine.is_clean()
 
 
+@pytest.mark.parametrize("beside", [sliced(0, {0: "7g.40gb"}), card(0), card(0, error=15)])
+def test_a_number_drains_all_the_slices_of_that_gpu(machine, beside):
+    machine.cards([beside, sliced(1, {0: "3g.20gb", 1: "3g.20gb"})])
+    assert machine.output("drain", "1") == "GPU 1:0 is drained\nGPU 1:1 is drained"
+    assert machine.output("resume", "1:1") == "GPU 1:1 is back in service"
+    assert "out of range" in machine.refusal("drain", "2")
+
+
+def test_all_means_what_can_be_drained_or_resumed(machine):
+    machine.cards([card(0), card(1, error=15), card(2)])
+    assert machine.output("resume", "all") == "no GPU is drained"
+    assert machine.output("drain", " ALL") == "GPU 0 is drained\nGPU 2 is drained"
+    machine.cards(2)
+    said = machine.output("resume", "all")
+    assert said == f"GPU 0 is back in service\nGPU {uuid(2)} is back in service"
+    assert machine.is_clean()
+
+
+def test_a_drain_outranks_a_reservation(one_card):
+    reserve(one_card)
+    one_card.output("drain", "0")
+    waiter = one_card.queue()
+    one_card.output("resume", "0")
+    assert waiter.line() == uuid(0)
+
+
+def test_a_dry_run_changes_nothing(machine):
+    assert machine.output("--dry-run", "reserve", "--for=1h") == "would reserve GPU 0"
+    assert machine.output("--dry-run", "drain", "1") == "GPU 1 would be drained"
+    assert machine.is_clean()
+    machine.output("drain", "1")
+    assert machine.output("--dry-run", "resume", "1") == "GPU 1 would be back in service"
+    assert not machine.is_free("--pool=1")
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -156,6 +217,8 @@ def test_a_card_that_has_left_the_machine_can_be_resumed(machine):
         ("-n0 reserve --for 1h", "nothing to reserve"),
         ("-n9 reserve --for 1h", "asks for 9 GPUs"),
         ("release", "no reservation"),
+        ("release abcd", "no leases in"),
+        ("drain 0,9", "out of range"),
         ("drain", "needs an argument"),
         ("drain 9", "out of range"),
         ("drain ,", "names no GPU"),
@@ -189,6 +252,20 @@ def test_reservations_count_towards_the_quota_once(machine, user, system_config)
     reserve(machine, **user(ALICE))
     assert not machine.is_free("--pool=2", **user(ALICE))
     assert machine.is_free(**user(ALICE))
+
+
+def test_shares_count_towards_the_quota_by_their_size(machine, system_config):
+    system_config("[policy]\nmax_gpus_per_user = 1\n")
+    machine.hold("--pool=0", "-n0.5")
+    assert machine.is_free("--pool=1", "-n0.5")
+    assert not machine.is_free("--pool=1", "-n0.6")
+    assert "one user may hold 1 GPU" in machine.refusal("-n2", "reserve", "--for=1h")
+
+
+def test_an_empty_list_of_drainers_leaves_only_root(machine, user, system_config):
+    system_config("[policy]\ndrainers = []\n")
+    assert "only root may" in machine.refusal("drain", "0", **user(ALICE))
+    assert machine.output("drain", "0") == "GPU 0 is drained"
 
 
 def test_the_longest_reservation_counts_from_its_start(machine, system_config):

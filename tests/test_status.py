@@ -50,7 +50,7 @@ def busy(machine):
     )
     jobs = [machine.hold("--pool=0"), *(machine.hold("--pool=1", f"-n{n}") for n in (0.5, 0.25))]
     machine.output("drain", "4", "--reason", "new fan")
-    machine.output("--pool=5", "reserve", "--for=2h")
+    machine.reservation = machine.output("--pool=5", "reserve", "--for=2h").split()[-1]
     wishes = "--pool=3", "--pool=4", "--pool=0", "--pool=0,6 -n2", "--pool=6"
     waiters = [machine.queue(*wish.split()) for wish in wishes]
     stop(waiters[2].pid)
@@ -73,6 +73,7 @@ def test_the_screen(busy):
         f"4 A100-SXM4 ..... 0/40G 0% drained {ME} AGE",
         "new fan",
         f"5 A100-SXM4 ..... 0/40G 0% reserved {ME} AGE left AGE",
+        f"reservation {busy.reservation}",
         "6 A100-SXM4 ..... 0/40G 0% free",
         "7 A100-SXM4 ..... 0/40G 0% not in pool",
         "",
@@ -122,6 +123,13 @@ def test_another_users_reservation_is_named_as_the_cause(one_card, user):
     one_card.queue()
     (waiter,) = document(one_card)["queue"]
     assert (waiter["cause"], waiter["why"]) == ("reserved", "GPU 0 reserved by uid 61001")
+
+
+def test_a_reason_for_several_drains_is_given_once(machine):
+    machine.output("drain", "0,1,2", "--reason=new fans")
+    machine.output("drain", "3", "--reason=ECC")
+    remarks = [line for line in lines(machine) if "fans" in line or "ECC" in line]
+    assert remarks == ["GPU 0-2: new fans", "ECC"]
 
 
 def test_the_administrators_limit_is_named_as_the_cause(machine, system_config):

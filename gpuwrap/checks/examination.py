@@ -18,6 +18,8 @@ class Examination:
     def __init__(self) -> None:
         self.findings: dict[str, list[Finding]] = {}
         """By the name of the check."""
+        self.excused: list[str] = []
+        """The runtimes that cannot launch, where another can."""
 
     @property
     def passed(self) -> bool:
@@ -75,7 +77,8 @@ class Examination:
                 )
             ]
         elif not all(map(self.failed, installed)):
-            for name in installed:
+            self.excused = list(filter(self.failed, installed))
+            for name in self.excused:
                 self.findings[name] = list(_as_warnings(self.findings[name]))
 
 

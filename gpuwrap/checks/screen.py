@@ -38,6 +38,12 @@ def draw(examination: Examination, settings: list[tuple[str, str, str]]) -> Scre
     errors, warnings = levels.count(Level.ERROR), levels.count(Level.WARNING)
     if errors:
         screen.say(f"A launch would fail: {count(errors, 'error')}.", _STYLES[Level.ERROR])
+    elif excused := examination.excused:
+        screen.say(
+            f"No errors, and {count(warnings, 'warning')}."
+            f" A launch with {' or '.join(excused)} would fail.",
+            _STYLES[Level.WARNING],
+        )
     else:
         screen.say(f"No errors, and {count(warnings, 'warning')}.", _STYLES[Level.OK])
     return screen

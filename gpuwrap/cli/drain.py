@@ -2,6 +2,7 @@
 
 import grp
 import os
+import re
 import time
 from contextlib import suppress
 
@@ -11,7 +12,7 @@ from gpuwrap.cli.commands import Call
 from gpuwrap.config import Policy
 from gpuwrap.console import printable, quoted
 from gpuwrap.devices import probe, visibility
-from gpuwrap.devices.model import Device
+from gpuwrap.devices.model import NVIDIA, Device, Node
 from gpuwrap.errors import Refusal
 from gpuwrap.ledger import folder
 from gpuwrap.ledger.book import Ledger
@@ -19,6 +20,7 @@ from gpuwrap.ledger.records import Drain
 from gpuwrap.system.processes import user_name
 
 _LONGEST_REASON = 500
+_HINT = "Give an index or a UUID from `gpuwrap status`."
 
 
 def run(call: Call) -> None:
@@ -29,33 +31,52 @@ def run(call: Call) -> None:
         raise Refusal(f"--reason is longer than {_LONGEST_REASON} characters", "Shorten it.")
     cards = named_cards(call.operands[0])
     if chosen.dry_run:
-        console.report("\n".join(f"would drain GPU {card.label}" for card in cards))
+        report(cards, "would be drained")
         return
 
     ledger = Ledger(folder.Folder(folder.locate(call.environment), create=True))
     drains = [Drain(card.uuid, reason, time.time_ns(), os.geteuid()) for card in cards]
     page = ledger.change_service(drains, [])
+    busy = {card for lease in page.leases if lease.until is None for card in lease.cards}
+    report([card for card in cards if card.uuid not in busy], "is drained")
+    report([card for card in cards if card.uuid in busy], "is drained; the work on it runs on")
+
+
+def report(cards: list[Device], outcome: str) -> None:
     for card in cards:
-        busy = any(card.uuid in lease.cards and lease.until is None for lease in page.leases)
-        running = "; the work on it runs on" if busy else ""
-        console.report(printable(f"GPU {card.label} is drained{running}"))
+        console.report(printable(f"GPU {card.label} {outcome}"))
 
 
-def named_cards(text: str) -> tuple[Device, ...]:
+def named_cards(text: str) -> list[Device]:
     """By nvidia-smi's numbering, whatever the caller's pool."""
     node = probe.discover()
-    names = visibility.entries(text)
-    cards, cut = (
-        (node.devices, "") if text.strip().lower() == "all" else visibility.select(names, node)
-    )
-    hint = "Give an index or a UUID from `gpuwrap status`."
-    if cut or not cards:
-        raise Refusal(cut or f"{quoted(text)} names no GPU", hint)
+    if is_all(text):
+        cards = [card for card in node.devices if card.uuid]
+    else:
+        cards = [card for name in visibility.entries(text) for card in _named(name, node)]
+    if not cards:
+        raise Refusal(f"{quoted(text)} names no GPU", _HINT)
     for card in cards:
         if not card.uuid or (node.vendors and card not in node.devices):
             raise Refusal(
                 f"GPU {card.label} has failed and does not tell its UUID", "No job gets it."
             )
+    return list(dict.fromkeys(cards))
+
+
+def is_all(text: str) -> bool:
+    return text.strip().lower() == "all"
+
+
+def _named(name: str, node: Node) -> tuple[Device, ...]:
+    # Where there are only slices, CUDA counts those. Here 3 is the GPU of the slices 3:0 to 3:6.
+    if re.fullmatch(r"\+?[0-9]{1,9}", name) and any(card.parent for card in node.devices):
+        cards = tuple(card for card in node.of(NVIDIA).devices if card.number == int(name))
+        cut = "" if cards else f"{quoted(name)} is out of range"
+    else:
+        cards, cut = visibility.select([name], node)
+    if cut:
+        raise Refusal(cut, _HINT)
     return cards
 
 

@@ -21,8 +21,10 @@ def run(call: Call) -> None:
     chosen = settings.gather(call.given, call.environment)
     state = folder.locate(call.environment)
     mine = [lease.caller.id for lease in peek(state, queue=False).reservations(os.geteuid())]
-    if not (mine or call.operands) or not os.path.lexists(state):
+    if not (mine or call.operands):
         raise Refusal("you have no reservation", "`gpuwrap status` lists the leases.")
+    if not os.path.lexists(state):
+        raise Refusal(f"there are no leases in {state}", "Is that the right state folder?")
     ledger = Ledger(folder.Folder(state, create=False))
     keys = [_named(ledger, call.operands[0], call.environment)] if call.operands else mine
 

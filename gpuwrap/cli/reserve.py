@@ -15,6 +15,7 @@ from gpuwrap.ledger.book import Ledger, peek
 from gpuwrap.ledger.records import Lease
 
 _LONGEST = 366 * 86400
+_CHOOSING = "gpus", "memory", "model", "compute-capability", "cuda-version", "pool"
 _EXAMPLE = "For example: gpuwrap -n 2 reserve --for 2h"
 
 
@@ -30,11 +31,8 @@ def run(call: Call) -> None:
 
     if not (mine := peek(state, queue=False).reservations(os.geteuid())):
         _reserve(chosen, seconds)
-    elif any(option.name in ("gpus", "memory", "model", "pool") for option in call.given):
-        raise Refusal(
-            f"you already have the reservation {mine[0].caller.id}",
-            "To move its end, give only --for. For other GPUs, `gpuwrap release` it first.",
-        )
+    elif any(option.name in _CHOOSING for option in call.given):
+        raise _one_too_many(mine[0])
     else:
         _move_end(Ledger(folder.Folder(state, create=False)), mine[0], chosen, seconds)
 
@@ -71,12 +69,23 @@ def _check_length(chosen: Settings, seconds: float) -> None:
         )
 
 
+def _one_too_many(existing: Lease) -> Refusal:
+    return Refusal(
+        f"you already have the reservation {existing.caller.id}",
+        "To move its end, give only --for. For other GPUs, `gpuwrap release` it first.",
+    )
+
+
 def _set_end(ledger: Ledger, lease: Lease, seconds: float) -> str:
     until = time.time_ns() + int(seconds * 10**9)
     lease = lease._replace(until=until)
     with ledger.locked():
-        if lease.caller.id not in {each.caller.id for each in ledger.read(queue=False).leases}:
+        page = ledger.read(queue=False)
+        if lease.caller.id not in {each.caller.id for each in page.leases}:
             raise Refusal("the reservation has just ended", "Reserve again.")
+        for other in page.reservations(lease.caller.uid):
+            if other.caller.id != lease.caller.id:  # It was made while this one waited.
+                raise _one_too_many(other)
         ledger.rewrite(lease)
         ledger.wake(ledger.sweep())  # Those who need these cards now hold no others back.
     ledger.flush(lease)

@@ -1,10 +1,12 @@
 """`gpuwrap resume GPU`."""
 
+from contextlib import suppress
+
 from gpuwrap import console
 from gpuwrap.cli import drain, settings
 from gpuwrap.cli.commands import Call
-from gpuwrap.console import printable
 from gpuwrap.devices.model import Device
+from gpuwrap.errors import Refusal
 from gpuwrap.ledger import folder
 from gpuwrap.ledger.book import Ledger, peek
 
@@ -12,16 +14,26 @@ from gpuwrap.ledger.book import Ledger, peek
 def run(call: Call) -> None:
     chosen = settings.gather(call.given, call.environment)
     drain.check_permission(chosen.policy)
-    state, text = folder.locate(call.environment), call.operands[0]
+    state = folder.locate(call.environment)
     drained = peek(state, queue=False).drains
-    # A card that has been taken out of the machine is known only to the ledger.
-    recorded = tuple(Device(uuid) for uuid in drained if uuid.lower() == text.strip().lower())
-    cards = recorded or drain.named_cards(text)
+    cards = _named_cards(call.operands[0], sorted(drained))
+    if not cards:
+        console.report("no GPU is drained")
 
-    resumed = [card.uuid for card in cards if card.uuid in drained]
+    resumed = [card for card in cards if card.uuid in drained]
     if resumed and not chosen.dry_run:
-        Ledger(folder.Folder(state, create=False)).change_service([], resumed)
-    done = "would be back in service" if chosen.dry_run else "is back in service"
-    for card in cards:
-        outcome = done if card.uuid in resumed else "was not drained"
-        console.report(printable(f"GPU {card.label} {outcome}"))
+        ledger = Ledger(folder.Folder(state, create=False))
+        ledger.change_service([], [card.uuid for card in resumed])
+    drain.report(resumed, "would be back in service" if chosen.dry_run else "is back in service")
+    drain.report([card for card in cards if card not in resumed], "was not drained")
+
+
+def _named_cards(text: str, drained: list[str]) -> list[Device]:
+    """A card that has failed, or has left the machine, is known only to the ledger."""
+    if not drain.is_all(text):
+        recorded = [Device(uuid) for uuid in drained if uuid.lower() == text.strip().lower()]
+        return recorded or drain.named_cards(text)
+    present = {}
+    with suppress(Refusal):
+        present = {card.uuid: card for card in drain.named_cards(text) if card.uuid in drained}
+    return [*present.values(), *(Device(uuid) for uuid in drained if uuid not in present)]

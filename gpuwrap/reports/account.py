@@ -32,6 +32,8 @@ class Account(NamedTuple):
     since: int
     """Milliseconds since the epoch, like every time here. Zero for all that is on record."""
     until: int
+    uid: int | None
+    """The one user that it is about, if any."""
     entries: list[Entry]
     times: list[int]
     """What each entry counts for, on each of its cards."""
@@ -66,4 +68,5 @@ def draw_up(state: str, since: int, uid: int | None) -> Account:
         times = [counted for each, counted in zip(entries, times, strict=True) if each.uid == uid]
         entries = [each for each in entries if each.uid == uid]
         running = [each for each in running if each.uid == uid]
-    return Account(since, time.time_ns() // 10**6, entries, times, running, found.unreadable)
+    now = time.time_ns() // 10**6
+    return Account(since, now, uid, entries, times, running, found.unreadable)

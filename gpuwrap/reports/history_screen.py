@@ -19,6 +19,8 @@ def draw(account: Account, devices: tuple[Device, ...], last: int) -> Screen:
     """`devices` give today's labels to the UUIDs on record."""
     screen = Screen()
     period = f"since {_date(account.since)}" if account.since else "on record"
+    if account.uid is not None:
+        period = f"of {user_name(account.uid)} {period}"
     if not account.entries and not account.running:
         screen.say(f"No finished leases {period}.")
         return screen
@@ -34,7 +36,7 @@ def draw(account: Account, devices: tuple[Device, ...], last: int) -> Screen:
     everything = account.entries + account.running
     start = account.since or min(entry.started for entry in everything)
     marks = timeline.marks(dict.fromkeys([*users, *(entry.uid for entry in account.running)]))
-    timeline.draw(screen, everything, labels, marks, min(start, account.until), account.until)
+    timeline.draw(screen, everything, labels, marks, start, account.until)
 
     if account.entries:
         _totals(screen, users, cards, labels)

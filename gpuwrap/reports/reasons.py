@@ -61,7 +61,7 @@ def _blocked(now: Snapshot, waiter: Waiter, behind: int) -> Reason:
         if candidate := candidates.get(card.device.uuid):
             kind, uids = _obstacle(card, waiter, candidate, now.loads.get(candidate.uuid, 0))
             labels[kind].append(card.device.label)
-            users[kind] += ("someone" if uid is None else wording.user_name(uid) for uid in uids)
+            users[kind] += ("someone" if uid is None else wording.short_name(uid) for uid in uids)
 
     kinds = [kind for kind in _OBSTACLES if kind in labels]
     parts = [f"behind #{behind}"] if behind else []

@@ -83,7 +83,7 @@ def _lease(holding: Holding) -> _Object:
         "container": container
         and {
             "runtime": container.runtime,
-            "name": getattr(container, "name", "") or None,
+            "name": container.name or None,
             "pid": container.process and container.process.pid,
         },
         "within": lease.within,

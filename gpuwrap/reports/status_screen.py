@@ -9,7 +9,7 @@ from rich.text import Text
 from gpuwrap.console import duration
 from gpuwrap.ledger.book import Holding
 from gpuwrap.ledger.liveness import State
-from gpuwrap.ledger.records import Caller, Waiter
+from gpuwrap.ledger.records import Caller, Drain, Waiter
 from gpuwrap.ledger.strangers import Occupant
 from gpuwrap.reports import reasons, snapshot, wording
 from gpuwrap.reports.screen import Column, Screen, text
@@ -111,9 +111,9 @@ def _occupants(now: Snapshot, card: Card, *, wide: bool) -> Iterator[_Row]:
         yield [_state("failed")], card.device.fault
     if drain := card.drain:
         who = [text(user_name(drain.uid)), Text(), Text(), _age(now, drain.since)]
-        yield [_state("drained"), *who], drain.reason
+        yield [_state("drained"), *who], _drain_remark(now, card, drain)
     for holding in card.holdings:
-        cells, remark = _holder(now, card, holding)
+        cells, remark = _holder(now, card, holding, wide=wide)
         yield [*cells, text(holding.lease.caller.id if wide else "", "dim")], remark
     for stranger in card.strangers:
         yield _stranger(stranger), ""
@@ -121,22 +121,32 @@ def _occupants(now: Snapshot, card: Card, *, wide: bool) -> Iterator[_Row]:
         yield [_state(card.state if card.in_pool or now.page.damage else "not in pool")], ""
 
 
-def _holder(now: Snapshot, card: Card, holding: Holding) -> _Row:
+def _drain_remark(now: Snapshot, card: Card, drain: Drain) -> str:
+    """Cards that were drained for one reason have it once, beneath the first."""
+    alike = [each for each in now.cards if each.drain and each.drain.reason == drain.reason]
+    if len(alike) == 1 or not drain.reason:
+        return drain.reason
+    labels = wording.runs(each.device.label for each in alike)
+    return f"GPU {labels}: {drain.reason}" if card is alike[0] else ""
+
+
+def _holder(now: Snapshot, card: Card, holding: Holding, *, wide: bool) -> _Row:
     lease, caller = holding.lease, holding.lease.caller
     unsure = holding.verdict.state is State.UNSURE
     state = _state("unsure" if unsure else "held" if lease.until is None else "reserved")
     if (share := lease.cards[card.device.uuid]) < WHOLE:
         state.append(f" {wording.share(share / WHOLE)}")
     if lease.until is None:
-        name = getattr(lease.container, "name", "") if lease.container else ""
-        job = wording.job(caller.task, name, caller.program)
+        name = lease.container.name if lease.container else ""
+        job, remark = wording.job(caller.task, name, caller.program), _whereabouts(caller)
     else:
         job = f"{duration((lease.until - now.taken) / 10**9)} left"
+        remark = "" if wide else f"reservation {caller.id}"  # `release` asks for it.
     cells = [state, *_who(caller, snapshot.pid(lease), job), _age(now, lease.since)]
     is_first_row = card.device.uuid == next(
         each.device.uuid for each in now.cards if each.device.uuid in lease.cards
     )
-    return cells, _whereabouts(caller) if is_first_row else ""
+    return cells, remark if is_first_row else ""
 
 
 def _stranger(stranger: Occupant) -> list[Text]:

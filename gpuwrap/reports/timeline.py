@@ -16,6 +16,7 @@ from gpuwrap.reports.screen import Screen, text
 _COLOURS = "cyan", "yellow", "magenta", "green", "blue", "red"
 _MOST_USERS = 12
 _LONGEST_LABEL = 12
+_SHORTEST_COLUMN = 1000
 _OTHERS = "+"
 
 
@@ -46,7 +47,8 @@ def draw(
 ) -> None:
     margin = min(max(map(len, ["GPU", *labels.values()])), _LONGEST_LABEL) + 2
     columns = screen.width - margin
-    step = max(end - start, 1) / columns
+    start = min(start, end - columns * _SHORTEST_COLUMN)
+    step = (end - start) / columns
     held = _held(entries, start, step, columns)
 
     screen.say(text("GPU".ljust(margin) + _axis(start, step, columns), "bold"))
@@ -69,7 +71,7 @@ def draw(
     if any(uid not in users for by_user in held.values() for uid in by_user):
         key.append(text(f"{_OTHERS}=others"))
     screen.say(Text("  ").join(key), indent=margin)
-    length = duration(step / 1000) if step >= 1000 else f"{step:.0f} ms"
+    length = duration(step / 1000)
     screen.say(f"A column is {length}; lower case is less than half used.", "dim", margin)
 
 

@@ -11,7 +11,14 @@ from gpuwrap.system import processes
 # A directory service may take milliseconds over each answer.
 user_name = cache(processes.user_name)
 
+_LONGEST_NAME = 20
 _MAKERS = r"^((NVIDIA|AMD|Tesla|GeForce|Instinct|Radeon) )+"
+
+
+def short_name(uid: int) -> str:
+    """A user's name in a sentence, which a directory service's long ones would swamp."""
+    name = user_name(uid)
+    return name if len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - 3] + "..."
 
 
 def model(device: Device) -> str:
