@@ -168,4 +168,6 @@ def test_the_queue(many_descriptors, garden):
     status = garden.survives(*REPORTS, **CAPPED)["status", "--json"]
     assert len(json.loads(status.stdout)["queue"]) == 5000
     last.end()
-    assert "in time" in machine.refusal("-q", "--timeout=0.5", "exec", "true", status=75, **CAPPED)
+    assert "in time" in machine.refusal(
+        "-q", "--timeout=0.5", "exec", "/bin/true", status=75, **CAPPED
+    )

@@ -14,7 +14,7 @@ from statistics import median
 
 from rig.machine import KEEPER, STANDBY
 
-from speed import measures, tools
+from speed import measures, stages, tools
 from speed.measures import Queue
 from speed.node import Node, first_to_start
 
@@ -58,6 +58,17 @@ def hand_off():
     row("flock", baseline, baseline=baseline)
     for tool in tools.gpuwrap, *SPOOLER, tools.reslock:
         row(tools.name(tool), _hand_off(tool, 1, 8), baseline=baseline)
+
+
+def profile():
+    """where the time of that hand-off goes"""
+    with Node(1) as node:
+        words = [sys.executable, stages.__file__, *tools.gpuwrap(node)[1:], node.job]
+        queue = Queue(node, words, 8)
+        samples = zip(*(queue.stages() for _ in range(40)), strict=True)
+        names = [*stages.STAGES.values(), stages.REWRITE, stages.EXEC]
+        for name, times in zip(names, samples, strict=True):
+            row(name, median(times))
 
 
 def scale():
@@ -128,7 +139,7 @@ def kill():
             print(f"  {tools.name(tool):54}{'held' if kept else 'given to a second job'}")
 
 
-PARTS = {each.__name__: each for each in (launch, hand_off, scale, docker, burst, size, kill)}
+PARTS = {each.__name__: each for each in (launch, hand_off, profile, scale, docker, burst, size, kill)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="speed", description=__doc__)

@@ -4,6 +4,7 @@ import random
 import re
 import statistics
 import time
+from itertools import pairwise
 from pathlib import Path
 
 from speed.node import first_to_start, settle
@@ -35,7 +36,11 @@ class Queue:
             self._join(min(8, waiters - len(self.waiting)))
 
     def hand_off(self, rest=0.1):
-        """From the last instant of one job to the first of the next. The queue is then refilled."""
+        """From the last instant of one job to the first of the next."""
+        return sum(self.stages(rest))
+
+    def stages(self, rest=0.1):
+        """The parts of a hand-off, as far as the next job tells them. The queue is then refilled."""
         time.sleep(self._random.uniform(0, 0.25))  # Or we could fall in step with one who polls.
         last = self.running.pop(0)
         last.end()
@@ -45,7 +50,8 @@ class Queue:
         self.waiting.remove(following)
         self.running.append(following)
         self._join(1)
-        return following.stamps[0] - last.stamps[1]
+        moments = [last.stamps[1], *following.stages, following.stamps[0]]
+        return [later - earlier for earlier, later in pairwise(moments)]
 
     def _join(self, count):
         newcomers = [self._node.start(self._words) for _ in range(count)]

@@ -78,11 +78,14 @@ class Job:
         )
         self.stamps = []
         """Its start and its end so far, in milliseconds on the monotonic clock."""
+        self.stages = []
+        """The same for what stages.py notes."""
 
     def listen(self):
         """Read what it has said, and return whether it may say more."""
         said = self.process.stdout.read(1 << 16)
         self.stamps += [int(each) / 1e6 for each in re.findall(rb"stamp (\d+)", said)]
+        self.stages += [int(each) / 1e6 for each in re.findall(rb"stage (\d+)", said)]
         return bool(said)
 
     def end(self):

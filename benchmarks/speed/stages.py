@@ -1,0 +1,46 @@
+"""gpuwrap, with a note of when it reaches each stage of a hand-off. It prints them before `exec`."""
+
+import os
+import sys
+import time
+
+from gpuwrap import cli, keeper, survey
+from gpuwrap.devices import probe
+from gpuwrap.ledger import book, vigil
+from gpuwrap.ledger.waiting import Ticket
+
+# What has just been done when each function returns.
+STAGES = {
+    (vigil, "ready"): "the job exits, and the kernel wakes the waiter",
+    (probe.Ready, "discover"): "ask the driver for strangers",
+    (survey.Survey, "refresh"): "match the cards again",
+    (book.Ledger, "sweep"): "lock, read, remove the lease, write the history",
+    (book.Ledger, "add"): "place, and write the lease",
+    (Ticket, "wait"): "leave the queue, and unlock",
+    (keeper.Keeper, "start"): "tell the keeper",
+}
+REWRITE, EXEC = "rewrite the command", "exec: drop Python's memory, and load the job"
+reached = {}
+
+
+def note(owner, name, stage):
+    def noted(*arguments, **options):
+        result = real(*arguments, **options)
+        reached[stage] = time.monotonic_ns()
+        return result
+
+    real = getattr(owner, name)
+    setattr(owner, name, noted)
+
+
+def execve(*arguments, real=os.execve):
+    moments = [*(reached.get(stage, 0) for stage in STAGES.values()), time.monotonic_ns()]
+    os.write(1, b"".join(b"stage %d\n" % moment for moment in moments))
+    real(*arguments)
+
+
+if __name__ == "__main__":
+    for (owner, name), stage in STAGES.items():
+        note(owner, name, stage)
+    os.execve = execve
+    sys.exit(cli.main())
