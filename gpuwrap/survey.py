@@ -48,12 +48,15 @@ class Survey:
         if self.match.node.vendors and not self._ready:
             self._ready = probe.Ready()
 
-    def refresh(self) -> None:
-        """Look again after a wait, in which cards can fail and strangers arrive."""
+    def refresh(self, meanwhile: Callable[[], None]) -> None:
+        """Look again after a wait, in which cards can fail and strangers arrive.
+
+        `meanwhile` runs while the driver is asked, if there is one.
+        """
         request, node = self.match.request, self.match.node
         if node.vendors:
             ready, self._ready = self._ready, None
-            node = (ready or probe).discover()._replace(distances=node.distances)
+            node = (ready or probe).discover(meanwhile=meanwhile)._replace(distances=node.distances)
             self._pool = self._pool.as_in(node)
         # Indices are not read again: if a card has dropped out, they would mean others now.
         request = request._replace(named=tuple(self.need.uuids) if request.named else ())

@@ -139,7 +139,9 @@ def kill():
             print(f"  {tools.name(tool):54}{'held' if kept else 'given to a second job'}")
 
 
-PARTS = {each.__name__: each for each in (launch, hand_off, profile, scale, docker, burst, size, kill)}
+PARTS = {
+    each.__name__: each for each in (launch, hand_off, profile, scale, docker, burst, size, kill)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="speed", description=__doc__)

@@ -58,10 +58,12 @@ class Ready:
         finally:
             os.close(to_parent)
 
-    def discover(self) -> Node:
+    def discover(self, *, meanwhile: Callable[[], object]) -> Node:
         with open(self._answers, "rb", buffering=0) as pipe:
+            lives = self._child.send(b"!")
+            meanwhile()
             # Someone may have killed or stopped it, which is no fault of the driver's.
-            awake = self._child.send(b"!") and wait_for_events([self._answers], _WAKE_SECONDS)
+            awake = lives and wait_for_events([self._answers], _WAKE_SECONDS)
             message = awake and _receive(pipe)
         return _decode(message) if message else discover()
 

@@ -40,7 +40,7 @@ class Sight(Protocol):
     occupants: list[Occupant]
     taken: float
 
-    def refresh(self) -> None: ...
+    def refresh(self, meanwhile: Callable[[], None]) -> None: ...
 
     def get_ready(self) -> None: ...
 
@@ -76,6 +76,7 @@ class Ticket:
         self._keeper_bell: int | None = None
         self._fresh = True
         """No card is taken on a sight from before a sleep."""
+        self._has_news = False
         self._draining_since: float | None = None
 
     def wait(self, deadline: float, stand_by: Callable[[int], None] | None = None) -> Hold:
@@ -107,7 +108,7 @@ class Ticket:
             enclosing = self._environment.get("GPUWRAP_LEASE")
             astray = any(each.lease.mark == enclosing for each in outlook.holdings)
             if not self._fresh and (outlook.has_room or overdue or astray):
-                self._look()
+                self._look(deadline)
                 ready = False
                 continue
             longest = min(self._line.show(outlook), deadline - time.monotonic())
@@ -116,7 +117,7 @@ class Ticket:
                 ready = True
             waking = self._sleep(outlook, longest)
             if waking is Waking.ROOM:
-                self._look()
+                self._look(deadline)
                 ready = False
         return None
 
@@ -140,7 +141,7 @@ class Ticket:
         investigated = False
         while True:
             if not self._fresh:
-                self._look()
+                self._look(deadline)
             outlook = self._attempt(deadline, stay=self._bell is not None)
             if isinstance(outlook, Hold):
                 return outlook
@@ -157,8 +158,12 @@ class Ticket:
                 raise OutOfTime(f"could not get {wanted} in time: {outlook.describe()}")
             self._fresh = False
 
-    def _look(self) -> None:
-        self._sight.refresh()
+    def _look(self, deadline: float) -> None:
+        def tidy() -> None:
+            with suppress(Vanished), self._ledger.locked(deadline, self._console.note):
+                self._sweep().plan({})
+
+        self._sight.refresh(tidy)
         self._waiter = self._waiter._replace(need=self._sight.need)
         self._fresh = True
 
@@ -174,7 +179,7 @@ class Ticket:
         container = self._container()  # Afresh: a daemon can stop during a long wait.
         with ledger.locked(deadline, self._console.note):
             self._recall.check()
-            page = ledger.sweep(up_to=self._waiter.place if self._bell is not None else None)
+            page = self._sweep()
             lasting = [each for each in page.damage if not isinstance(each, Mending)]
             if lasting and self._bell is None:
                 raise lasting[0]
@@ -203,9 +208,15 @@ class Ticket:
             elif not stay:
                 page.queue.remove(self._waiter)
         # Only with news: waiters who see different strangers would ring each other for ever.
-        if page.litter:
+        if self._has_news:
+            self._has_news = False
             ledger.wake(ledger.read(), but=caller.id)
         return outlook
+
+    def _sweep(self) -> Page:
+        page = self._ledger.sweep(up_to=self._waiter.place if self._bell is not None else None)
+        self._has_news |= bool(page.litter)
+        return page
 
     def _take_place(self, page: Page) -> None:
         me = self._waiter
