@@ -5,6 +5,7 @@ Meanwhile it puts the record back, if that is deleted or damaged.
 """
 
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from gpuwrap.containers.model import Store
@@ -19,6 +20,8 @@ from gpuwrap.system.watch import Watch, wait_for_any
 
 _FIRST_PAUSE = 0.02
 _LONGEST_PAUSE = 2.0
+# Nothing can be released while the client lives, and questions would slow its start and its end.
+_CLIENTS_PAUSE = 0.5
 _IDLE_SECONDS = 60.0
 _MEND_SECONDS = 2.0
 # The first waiter sees a process end for itself, and should not find its keeper at the lock.
@@ -36,17 +39,7 @@ class Keeper:
 
     def stand_by(self, its_bell: int) -> None:
         """Fork it, which a waiter can do before it has the lease."""
-        client = Watch.on_self()
-
-        def keep(record: bytes) -> None:
-            children.rename("gpuwrap-keeper")
-            lease = records.decode_lease(record, self._caller.id, self._caller.uid)
-            _keep(self._ledger, lease, self._store_of(lease), client)
-
-        folder = self._ledger.folder
-        self._standby = children.Standby(
-            keep, [folder.descriptor, folder.roll.descriptor, its_bell, *client.descriptors]
-        )
+        self._fork(its_bell, self._store.load if self._store else lambda: None)
 
     def start(self, hold: Hold) -> None:
         try:
@@ -57,9 +50,21 @@ class Keeper:
             raise
         record = records.encode(hold.lease)
         if children.can_detach() and not (self._standby and self._standby.send(record)):
-            self.stand_by(hold.bell)
+            self._fork(hold.bell)
             assert self._standby
             self._standby.send(record)
+
+    def _fork(self, its_bell: int, prepare: Callable[[], None] = lambda: None) -> None:
+        client = Watch.on_self()
+
+        def keep(record: bytes) -> None:
+            children.rename("gpuwrap-keeper")
+            lease = records.decode_lease(record, self._caller.id, self._caller.uid)
+            _keep(self._ledger, lease, self._store_of(lease), client)
+
+        folder = self._ledger.folder
+        kept = [folder.descriptor, folder.roll.descriptor, its_bell, *client.descriptors]
+        self._standby = children.Standby(keep, kept, prepare)
 
     def _store_of(self, lease: Lease) -> Store | None:
         return self._store.of(lease.container) if self._store and lease.container else None
@@ -116,7 +121,9 @@ def _follow_container(ledger: Ledger, lease: Lease, store: Store, client: Watch)
     connection open in between is what lets a keeper sleep through a restart of the daemon.
     """
     pause = _FIRST_PAUSE
+    store.load()
     while True:
+        wait_for_any([client], _CLIENTS_PAUSE)
         client_ended = client.ended()
         verdict = liveness.from_runtime(lease, store, client_ended=client_ended)
         if verdict.state is State.ENDED or ledger.is_struck(lease):  # A `restart` takes it over.

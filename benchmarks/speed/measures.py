@@ -40,7 +40,7 @@ class Queue:
         return sum(self.stages(rest))
 
     def stages(self, rest=0.1):
-        """The parts of a hand-off, as far as the next job tells them. The queue is then refilled."""
+        """The parts of a hand-off, as far as the next job tells them. It refills the queue."""
         time.sleep(self._random.uniform(0, 0.25))  # Or we could fall in step with one who polls.
         last = self.running.pop(0)
         last.end()

@@ -1,4 +1,4 @@
-"""gpuwrap, with a note of when it reaches each stage of a hand-off. It prints them before `exec`."""
+"""gpuwrap, noting when it reaches each stage of a hand-off. It prints the times before `exec`."""
 
 import os
 import sys

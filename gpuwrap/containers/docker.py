@@ -28,6 +28,10 @@ class Daemon(Engine):
     def of(self, container: Container) -> "Daemon":
         return self if container.place == self.socket else Daemon(container.place)
 
+    def load(self) -> None:
+        with suppress(Exception):  # `_client` reports it.
+            from gpuwrap.containers import docker_api  # noqa: F401
+
     def check(self) -> None:
         # Left to fail, the client might reach a daemon that we know nothing of, as a script can.
         if is_down(self.socket):

@@ -75,6 +75,9 @@ class Store(ABC):
         """The store that a lease names. A launch can be redirected while it waits."""
         return self
 
+    def load(self) -> None:  # noqa: B027 (only Docker's library is slow to import)
+        """Make the first question quick."""
+
     def check(self) -> None:  # noqa: B027 (only a daemon can be absent)
         """Refuse a launch whose container this store could not be asked about."""
 

@@ -12,6 +12,8 @@ from gpuwrap.ledger.strangers import Occupant
 from gpuwrap.placement.queue import QUOTA, next_turn, plan
 from gpuwrap.system.processes import user_name
 
+SETTLING_SECONDS = 0.5
+
 
 class Outlook:
     def __init__(self, page: Page, me: Waiter, occupants: list[Occupant]) -> None:
@@ -64,6 +66,12 @@ class Outlook:
         held = [lease.held for lease in self.page.leases]
         least = entry(self.me)._replace(need=self.me.need._replace(most=self.me.need.least))
         return bool(plan(held, [least], {}, self.page.drains))
+
+    @property
+    def is_settling(self) -> bool:
+        """Whether a container on our cards is still starting, and is best left the cores."""
+        ages = [time.time_ns() - each.lease.since for each in self.holdings if each.lease.container]
+        return any(0 <= age < SETTLING_SECONDS * 10**9 for age in ages)
 
     def next_turn(self) -> int:
         # The calls inside a lease have a queue, and so turns, of their own.

@@ -12,7 +12,7 @@ from gpuwrap.errors import OutOfTime, Refusal
 from gpuwrap.ledger import bell, recovery, vigil
 from gpuwrap.ledger.book import Ledger, Mending, Page
 from gpuwrap.ledger.folder import LONGEST_QUEUE, Vanished
-from gpuwrap.ledger.outlook import Outlook
+from gpuwrap.ledger.outlook import SETTLING_SECONDS, Outlook
 from gpuwrap.ledger.recall import Recall
 from gpuwrap.ledger.records import Caller, Lease, Waiter
 from gpuwrap.ledger.strangers import Occupant
@@ -113,8 +113,11 @@ class Ticket:
                 continue
             longest = min(self._line.show(outlook), deadline - time.monotonic())
             if not ready and not outlook.ahead:
-                self._get_ready(stand_by)
-                ready = True
+                if outlook.is_settling:
+                    longest = min(longest, SETTLING_SECONDS)
+                else:
+                    self._get_ready(stand_by)
+                    ready = True
             waking = self._sleep(outlook, longest)
             if waking is Waking.ROOM:
                 self._look(deadline)

@@ -41,15 +41,22 @@ def detach(work: Callable[[], None], keep: Collection[int]) -> None:
 class Standby:
     """An orphan that is forked ahead of its work, since a fork costs milliseconds.
 
-    It runs `work` on the order that it is sent, and leaves if this process ends without one.
+    It runs `prepare` at once, and `work` on the order that it is sent. It leaves if this process
+    ends without sending one.
     """
 
-    def __init__(self, work: Callable[[bytes], None], keep: Collection[int]) -> None:
+    def __init__(
+        self,
+        work: Callable[[bytes], None],
+        keep: Collection[int],
+        prepare: Callable[[], None] = lambda: None,
+    ) -> None:
         orders, self._pipe = os.pipe()
 
         def await_order() -> None:
             os.chdir("/")
             rename("gpuwrap-standby")
+            prepare()
             with open(orders, "rb", buffering=0) as pipe:
                 order = pipe.readall()
             if order:
