@@ -20,7 +20,7 @@ from speed.node import Node, first_to_start
 
 PEERS = tools.reslock, tools.gpu_gate, tools.genv
 SPOOLER = (tools.task_spooler,) if shutil.which("tsp") else ()
-WATCH_SECONDS = 40
+WATCH_SECONDS = 65
 
 
 def row(what, figure, unit="ms", baseline=None):
@@ -92,13 +92,18 @@ def docker():
 
 
 def burst():
-    """200 jobs of 0.1 s, started at once on 8 cards"""
-    baseline = None
-    for tool in tools.gpuwrap, *PEERS, *SPOOLER:
+    """200 jobs of 0.1 s, started at once on 8 cards, three times"""
+
+    def once(tool):
         with Node(8) as node:
-            taken, failed = measures.burst(node, tool(node), 200, 100)
-            baseline = baseline or taken
-            row(f"{tools.name(tool)}: {failed} failed", taken / 1000, "s", baseline / 1000)
+            return measures.burst(node, tool(node), 200, 100)
+
+    contenders = tools.gpuwrap, *PEERS, *SPOOLER
+    rounds = [list(map(once, contenders)) for _ in range(3)]
+    times = [median(taken / 1000 for taken, _ in runs) for runs in zip(*rounds, strict=True)]
+    for at, tool in enumerate(contenders):
+        failed = ", ".join(str(each[at][1]) for each in rounds)
+        row(f"{tools.name(tool)}: {failed} failed", times[at], "s", times[0])
 
 
 def size():
@@ -109,7 +114,12 @@ def size():
             pids = {"first waiter": queue.waiting[0].process.pid}
             pids["last waiter"] = queue.waiting[-1].process.pid
             pids |= dict(zip(["keeper"], node.processes(KEEPER), strict=False))
-            pids |= {f"standby {n}": pid for n, pid in enumerate(node.processes(STANDBY), 1)}
+            for pid in node.processes(STANDBY):
+                row(
+                    f"{tools.name(tool)}, a standby of the first waiter",
+                    measures.mebibytes(pid),
+                    "MiB",
+                )
             _watch(tools.name(tool), pids)
     if os.geteuid() == 0:
         with Node(1) as node:
@@ -122,12 +132,8 @@ def _watch(tool, pids):
     before = {name: measures.cpu_milliseconds(pid) for name, pid in pids.items()}
     time.sleep(WATCH_SECONDS)
     for name, pid in pids.items():
-        used = measures.cpu_milliseconds(pid) - before[name]
-        row(
-            f"{tool}, {name}: {used / 10 / WATCH_SECONDS:.3f}% of a core",
-            measures.megabytes(pid),
-            "MB",
-        )
+        percent = (measures.cpu_milliseconds(pid) - before[name]) / 10 / WATCH_SECONDS
+        row(f"{tool}, {name}: {percent:.3f}% of a core", measures.mebibytes(pid), "MiB")
 
 
 def kill():

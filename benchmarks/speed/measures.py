@@ -83,9 +83,9 @@ def survives_a_kill(node, prefix, container):
     return first_to_start([node.start(words)], seconds=15) is None
 
 
-def megabytes(pid, kind="Rss"):
+def mebibytes(pid):
     rollup = Path(f"/proc/{pid}/smaps_rollup").read_text()
-    return int(re.search(rf"^{kind}: +(\d+)", rollup, re.MULTILINE)[1]) * 1024 / 1e6
+    return int(re.search(r"^Rss: +(\d+)", rollup, re.MULTILINE)[1]) / 1024
 
 
 def cpu_milliseconds(pid):

@@ -13,7 +13,7 @@ from typing import Any
 
 from gpuwrap.devices.model import Device, Node
 from gpuwrap.errors import Refusal
-from gpuwrap.system import children
+from gpuwrap.system import children, processes
 from gpuwrap.system.watch import wait_for_events
 
 # Without persistence mode the driver takes seconds to wake each card.
@@ -28,6 +28,8 @@ def discover(
     meanwhile: Callable[[], object] = lambda: None,
 ) -> Node:
     """Return the node's cards. `meanwhile` runs while the child is at work."""
+    if not processes.has_spare_core():  # Then we may well wait, and need another child later.
+        _load()
     answers, to_parent = os.pipe()
     child = children.fork(lambda: _answer(to_parent, topology, activity), keep=[to_parent])
     os.close(to_parent)
@@ -49,9 +51,7 @@ class Ready:
     """One discovery whose child is forked beforehand. It opens the driver only when asked."""
 
     def __init__(self) -> None:
-        # Loaded here, every later child has them. This opens nothing.
-        from gpuwrap.devices import amd, nvidia  # noqa: F401
-
+        _load()
         self._answers, to_parent = os.pipe()
         try:
             self._child = children.Standby(lambda _: _answer(to_parent, False, False), [to_parent])
@@ -66,6 +66,11 @@ class Ready:
             awake = lives and wait_for_events([self._answers], _WAKE_SECONDS)
             message = awake and _receive(pipe)
         return _decode(message) if message else discover()
+
+
+def _load() -> None:
+    """Import what every later child would have to. This opens nothing."""
+    from gpuwrap.devices import amd, nvidia  # noqa: F401
 
 
 def _receive(pipe: FileIO) -> bytes:

@@ -23,10 +23,10 @@ from gpuwrap.system import children
 
 # Bells do the waking. Looking again unprompted covers only what rings none, such as a stranger's
 # exit or a keeper's death, so those further back do it less often.
-_RECHECK_SECONDS = 2
+_RECHECK_SECONDS = 3
 _LONGEST_SLEEP = 60
 # How often the first waiter checks that the cards it waits for have not failed.
-_HEALTH_SECONDS = 30
+_HEALTH_SECONDS = 60
 # The driver takes a moment to clear up after a job. Its memory is watched closely for this long.
 _DRAIN_SECONDS = 3
 _DRAIN_PAUSE = 0.05

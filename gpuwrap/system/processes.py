@@ -134,6 +134,12 @@ def sees_processes_of(uid: int) -> bool:
     return uid == os.getuid() or real_uid(1) not in (None, os.getuid()) or os.geteuid() == 0
 
 
+def has_spare_core() -> bool:
+    """Whether a child would run beside this process, and not in its place."""
+    runnable = read(".", "loadavg").partition(b"/")[0].rpartition(b" ")[2]
+    return int(runnable or 0) <= (os.cpu_count() or 1)
+
+
 def user_name(uid: int) -> str:
     try:
         return pwd.getpwuid(uid).pw_name
