@@ -14,8 +14,9 @@ from gpuwrap.devices.model import labels
 from gpuwrap.devices.pool import PoolChoice
 from gpuwrap.errors import OutOfTime
 from gpuwrap.ledger import folder
-from gpuwrap.ledger.book import Ledger, entry, peek
+from gpuwrap.ledger.book import Ledger, peek
 from gpuwrap.ledger.outlook import Outlook
+from gpuwrap.ledger.page import entry
 from gpuwrap.ledger.recall import Recall
 from gpuwrap.ledger.records import Caller, Waiter
 from gpuwrap.ledger.waiting import Hold, Ticket

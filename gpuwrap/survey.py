@@ -10,7 +10,8 @@ from gpuwrap.devices import pool, probe
 from gpuwrap.devices.model import Node
 from gpuwrap.devices.pool import Pool, PoolChoice
 from gpuwrap.ledger import lock, strangers
-from gpuwrap.ledger.book import Page, peek
+from gpuwrap.ledger.book import peek
+from gpuwrap.ledger.page import Page
 from gpuwrap.placement.matching import Impossible, Match
 from gpuwrap.placement.need import Held, Need
 from gpuwrap.request import WHOLE, Criteria, Request

@@ -10,7 +10,7 @@ from gpuwrap.console import QUIET, Console, gpus
 from gpuwrap.devices.amd import KFD
 from gpuwrap.devices.model import AMD, NVIDIA, Node
 from gpuwrap.devices.pool import Pool
-from gpuwrap.ledger.book import Page
+from gpuwrap.ledger.page import Page
 from gpuwrap.placement.matching import Impossible
 from gpuwrap.reports import wording
 from gpuwrap.units import show_version

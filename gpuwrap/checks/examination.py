@@ -10,7 +10,8 @@ from gpuwrap.devices import pool, probe
 from gpuwrap.devices.model import Device
 from gpuwrap.errors import Refusal
 from gpuwrap.ledger import folder
-from gpuwrap.ledger.book import Page, peek
+from gpuwrap.ledger.book import peek
+from gpuwrap.ledger.page import Page
 from gpuwrap.system import handover
 
 

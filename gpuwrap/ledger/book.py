@@ -6,80 +6,17 @@ import re
 import time
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, suppress
-from typing import NamedTuple
 
 from gpuwrap.errors import Refusal
 from gpuwrap.ledger import bell, history, liveness, lock, records
 from gpuwrap.ledger.folder import Folder, Vanished
 from gpuwrap.ledger.liveness import State, Verdict
+from gpuwrap.ledger.page import Holding, Mending, Page
 from gpuwrap.ledger.records import Drain, Lease, Place, Waiter
-from gpuwrap.placement import queue
-from gpuwrap.request import Share
 from gpuwrap.system.processes import Life
 
 _ENTRY = re.compile(r"([0-9a-f]{16})\.(lease|ended|keeper|wait|bell|drain|draft|name-[0-9a-f]{16})")
 _HOLDING = ".lease", ".ended", ".drain"
-
-
-class Mending(Refusal):
-    """Damage to a lease whose keeper lives, and will write the record again."""
-
-
-class Holding(NamedTuple):
-    lease: Lease
-    verdict: Verdict
-    kept: bool
-
-    @property
-    def ends_with_its_process(self) -> bool:
-        """Whether it is held by a process that we can see, and by nothing else."""
-        lease = self.lease
-        return self.verdict.state is State.BUSY and not lease.container and lease.until is None
-
-
-class Page(NamedTuple):
-    """The ledger at one moment, without whatever the kernel proves to have ended."""
-
-    holdings: list[Holding]
-    queue: list[Waiter]
-    """In order. A stopped waiter keeps its place, but is passed over."""
-    stopped: set[str]
-    damage: list[Refusal]
-    """A lease that cannot be read may hold any card."""
-    litter: list[str]
-    drains: dict[str, Drain]
-    """By card."""
-    ended: list[Holding]
-    """The leases among the litter, for the history."""
-    recorded: set[str]
-    """The ids of all the leases that have a file, ended and damaged ones included."""
-
-    @classmethod
-    def blank(cls) -> "Page":
-        return cls([], [], set(), [], [], {}, [], set())
-
-    @property
-    def leases(self) -> list[Lease]:
-        return [holding.lease for holding in self.holdings]
-
-    @property
-    def contenders(self) -> list[Waiter]:
-        return [waiter for waiter in self.queue if waiter.caller.id not in self.stopped]
-
-    def reservations(self, uid: int) -> list[Lease]:
-        return [each for each in self.leases if each.until is not None and each.caller.uid == uid]
-
-    def plan(self, loads: dict[str, float]) -> dict[str, dict[str, Share]]:
-        if self.damage:
-            return {}
-        waiting = [entry(waiter) for waiter in self.contenders]
-        return queue.plan([lease.held for lease in self.leases], waiting, loads, self.drains)
-
-    @property
-    def parked(self) -> dict[str, str]:
-        """The waiters that hold nothing back, with a reason from `placement.queue`."""
-        waiting = [entry(waiter) for waiter in self.contenders]
-        return queue.parked([lease.held for lease in self.leases], waiting, self.drains)
 
 
 class Ledger:
@@ -301,10 +238,6 @@ def peek(path: str, *, queue: bool = True) -> Page:
     with suppress(Vanished), Folder(path, create=False) as folder:
         return Ledger(folder).read(queue=queue)
     return Page.blank()
-
-
-def entry(waiter: Waiter) -> queue.Entry:
-    return queue.Entry(waiter.caller.id, waiter.need, waiter.caller.uid)
 
 
 def record_name(record: Lease | Waiter) -> str:

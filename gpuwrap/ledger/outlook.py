@@ -5,8 +5,8 @@ from functools import cached_property
 
 from gpuwrap.console import duration, gpus
 from gpuwrap.ledger import strangers
-from gpuwrap.ledger.book import Holding, Page, entry
 from gpuwrap.ledger.liveness import State
+from gpuwrap.ledger.page import Holding, Page, entry
 from gpuwrap.ledger.records import Lease, Waiter
 from gpuwrap.ledger.strangers import Occupant
 from gpuwrap.placement.queue import QUOTA, next_turn, plan

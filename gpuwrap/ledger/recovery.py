@@ -7,8 +7,9 @@ from gpuwrap.containers import docker, podman
 from gpuwrap.containers.client import Client
 from gpuwrap.containers.model import Store
 from gpuwrap.ledger import bell, liveness
-from gpuwrap.ledger.book import Holding, Ledger, bell_name
+from gpuwrap.ledger.book import Ledger, bell_name
 from gpuwrap.ledger.liveness import State
+from gpuwrap.ledger.page import Holding
 from gpuwrap.ledger.records import Lease
 from gpuwrap.system.handover import locate
 from gpuwrap.system.watch import wait_for_events

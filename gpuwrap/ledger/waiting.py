@@ -10,9 +10,10 @@ from gpuwrap.console import Console
 from gpuwrap.containers.model import Container
 from gpuwrap.errors import OutOfTime, Refusal
 from gpuwrap.ledger import bell, recovery, vigil
-from gpuwrap.ledger.book import Ledger, Mending, Page
+from gpuwrap.ledger.book import Ledger
 from gpuwrap.ledger.folder import LONGEST_QUEUE, Vanished
 from gpuwrap.ledger.outlook import SETTLING_SECONDS, Outlook
+from gpuwrap.ledger.page import Mending, Page
 from gpuwrap.ledger.recall import Recall
 from gpuwrap.ledger.records import Caller, Lease, Waiter
 from gpuwrap.ledger.strangers import Occupant

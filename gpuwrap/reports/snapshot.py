@@ -11,8 +11,9 @@ from gpuwrap.devices.model import NO_DRIVER, Device, Node
 from gpuwrap.devices.pool import Pool, PoolChoice
 from gpuwrap.errors import Refusal
 from gpuwrap.ledger import recovery, strangers
-from gpuwrap.ledger.book import Holding, Ledger, Page
+from gpuwrap.ledger.book import Ledger
 from gpuwrap.ledger.folder import Folder
+from gpuwrap.ledger.page import Holding, Page
 from gpuwrap.ledger.records import Drain, Lease
 from gpuwrap.ledger.strangers import Occupant
 from gpuwrap.request import Share

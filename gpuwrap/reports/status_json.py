@@ -3,8 +3,8 @@
 import json
 import math
 
-from gpuwrap.ledger.book import Holding
 from gpuwrap.ledger.liveness import State
+from gpuwrap.ledger.page import Holding
 from gpuwrap.ledger.records import Caller, Drain, Waiter
 from gpuwrap.ledger.strangers import Occupant
 from gpuwrap.reports import reasons, snapshot

@@ -7,8 +7,8 @@ from rich.segment import Segment
 from rich.text import Text
 
 from gpuwrap.console import duration
-from gpuwrap.ledger.book import Holding
 from gpuwrap.ledger.liveness import State
+from gpuwrap.ledger.page import Holding
 from gpuwrap.ledger.records import Caller, Drain, Waiter
 from gpuwrap.ledger.strangers import Occupant
 from gpuwrap.reports import reasons, snapshot, wording

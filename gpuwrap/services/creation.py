@@ -4,7 +4,8 @@ from collections import Counter
 
 from gpuwrap.claim import Claim, Settings
 from gpuwrap.ledger import folder, strangers
-from gpuwrap.ledger.book import Page, peek
+from gpuwrap.ledger.book import peek
+from gpuwrap.ledger.page import Page
 from gpuwrap.placement import queue
 from gpuwrap.placement.need import Held, Need
 from gpuwrap.request import WHOLE, Share

@@ -17,7 +17,8 @@ from gpuwrap.containers.model import Phase
 from gpuwrap.errors import Refusal
 from gpuwrap.keeper import Keeper
 from gpuwrap.ledger import folder
-from gpuwrap.ledger.book import Ledger, Page, peek
+from gpuwrap.ledger.book import Ledger, peek
+from gpuwrap.ledger.page import Page
 from gpuwrap.ledger.recall import Recall
 from gpuwrap.ledger.records import Lease
 from gpuwrap.ledger.waiting import Hold
