@@ -10,10 +10,11 @@ from contextlib import suppress
 
 from gpuwrap.containers.model import Store
 from gpuwrap.errors import Refusal
-from gpuwrap.ledger import bell, liveness, records
-from gpuwrap.ledger.book import Ledger, bell_name
+from gpuwrap.ledger import liveness, records
+from gpuwrap.ledger.book import Ledger
 from gpuwrap.ledger.liveness import State
 from gpuwrap.ledger.records import Caller, Lease
+from gpuwrap.ledger.upkeep import MEND_SECONDS, mend, release
 from gpuwrap.ledger.waiting import Hold
 from gpuwrap.system import children
 from gpuwrap.system.watch import Watch, wait_for_any
@@ -23,7 +24,6 @@ _LONGEST_PAUSE = 2.0
 # Nothing can be released while the client lives, and questions would slow its start and its end.
 _CLIENTS_PAUSE = 0.5
 _IDLE_SECONDS = 60.0
-_MEND_SECONDS = 2.0
 # The first waiter sees a process end for itself, and should not find its keeper at the lock.
 _COURTESY_SECONDS = 0.02
 
@@ -70,40 +70,6 @@ class Keeper:
         return self._store.of(lease.container) if self._store and lease.container else None
 
 
-def release(ledger: Ledger, lease: Lease) -> None:
-    with suppress(OSError):
-        ledger.folder.refresh(create=False)
-    if ledger.has(lease):
-        with ledger.locked():
-            ledger.mark_ended(lease)
-            ledger.sweep(queue=False)
-    ledger.folder.roll.leave(lease.caller.id)
-    ledger.folder.remove(f"{lease.caller.id}.ended")
-    # Also if a waiter has swept it, since that one may not have read the whole queue.
-    page = ledger.read()
-    ledger.wake(page)
-    if page.litter:
-        with ledger.locked():
-            ledger.wake(ledger.sweep())
-
-
-def mend(ledger: Ledger, lease: Lease) -> None:
-    """Put back the record and the bell of a lease whose work goes on, if they need it."""
-    folder, key, its_bell = ledger.folder, lease.caller.id, bell_name(lease)
-    with suppress(Refusal, OSError):  # On a full disk it is tried again.
-        folder.refresh()
-        if ledger.is_struck(lease) or (ledger.find(key) and bell.is_attended(folder, its_bell)):
-            return
-        with ledger.locked():
-            if ledger.is_struck(lease):
-                return
-            ledger.rewrite(ledger.find(key) or lease)
-            if not bell.is_attended(folder, its_bell):
-                bell.hang(folder, its_bell)
-            ledger.wake(ledger.sweep())
-        ledger.flush(lease)
-
-
 def _keep(ledger: Ledger, lease: Lease, store: Store | None, client: Watch) -> None:
     if store:
         _follow_container(ledger, lease, store, client)
@@ -146,7 +112,7 @@ def _wait(ledger: Ledger, lease: Lease, watches: list[Watch], seconds: float) ->
     """Sleep until one of the processes ends, or for `seconds`, with an eye on the record."""
     deadline = time.monotonic() + seconds
     while (left := deadline - time.monotonic()) > 0:
-        wait_for_any(watches, min(left, _MEND_SECONDS))
+        wait_for_any(watches, min(left, MEND_SECONDS))
         if any(watch.ended() for watch in watches):
             return
         mend(ledger, lease)
@@ -155,8 +121,5 @@ def _wait(ledger: Ledger, lease: Lease, watches: list[Watch], seconds: float) ->
 def _amend(ledger: Ledger, lease: Lease) -> None:
     """Record the container's process, so that those who cannot ask its runtime can judge it."""
     with suppress(Refusal, OSError):  # On a full disk the old record still holds the cards.
-        if ledger.has(lease):
-            with ledger.locked():
-                if ledger.has(lease):
-                    ledger.rewrite(lease)
+        if ledger.has(lease) and ledger.amend(lease.caller.id, container=lease.container):
             ledger.flush(lease)

@@ -9,6 +9,7 @@ from gpuwrap.console import gpus
 from gpuwrap.devices import pool, probe
 from gpuwrap.devices.model import Node
 from gpuwrap.devices.pool import Pool, PoolChoice
+from gpuwrap.errors import Refusal
 from gpuwrap.ledger import lock, strangers
 from gpuwrap.ledger.book import peek
 from gpuwrap.ledger.page import Page
@@ -42,7 +43,14 @@ class Survey:
         node = probe.discover(topology=True, meanwhile=load)
         self._pool = pool.resolve(node, environment, terms.choice)
         page = peek(state, queue=False)
-        self._adopt(terms.request, node, page, self._parent(page))
+        parent = self._parent(page)
+        try:
+            self._adopt(terms.request, node, page, parent)
+        except Impossible as refusal:
+            if not (parent and parent.reserved):
+                raise
+            self._adopt(terms.request, node, page, None)
+            raise Refusal(*refusal.lines) from None  # The node could meet it: no --optional.
 
     def get_ready(self) -> None:
         """Make the next refresh quick."""

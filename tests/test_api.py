@@ -55,6 +55,14 @@ def test_the_block_holds_the_cards_that_it_asks_for(machine, here):
     assert machine.is_clean()
 
 
+def test_floats_mean_what_was_typed_unless_that_is_lost(here):
+    here()
+    with gpuwrap.lease(gpus=0.1, compute_capability=7.5, timeout=1e-5) as grant:
+        assert grant.environment["GPUWRAP_SHARE"] == "0.1"
+    with pytest.raises(gpuwrap.Refusal, match="a string"), gpuwrap.lease(cuda_version=12.10):
+        pass
+
+
 def test_it_shares_the_commands_queue(one_card, here):
     holder = here().hold()
     with pytest.raises(gpuwrap.OutOfTime, match="held by"), gpuwrap.lease(timeout=0):

@@ -185,3 +185,8 @@ def test_the_manual_has_every_option_and_whitelisted_variable():
     manual = "".join(page.read_text() for page in Path(__file__).parent.parent.glob("docs/*.md"))
     words = [f"--{entry.name}" for entry in TABLE]
     assert [word for word in [*words, *whitelist.DEFAULT] if word not in manual] == []
+
+
+@pytest.mark.parametrize(("typed", "meant"), [("stauts", "status"), ("Dokcer", "docker")])
+def test_a_mistyped_command_gets_a_suggestion(machine, typed, meant):
+    assert f"Did you mean {meant}?" in machine.refusal(typed)

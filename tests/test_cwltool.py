@@ -108,7 +108,7 @@ def cards(*indices):
 
 @pytest.mark.parametrize("name", ["docker", "podman", "singularity", "apptainer", "host"])
 def test_the_example(machine, on, name):
-    words = ["cwltool", "--parallel", *on(name), FLOW]
+    words = ["cwltool", "--parallel", "--enable-ext", *on(name), FLOW]
     check_example(machine.output("--pool=1,3", "pipeline", *words))
     assert machine.is_free("-n", "all") and not list(machine.folder.glob(".gpuwrap-*"))
 

@@ -9,6 +9,7 @@ import pytest
 from rich.cells import cell_len
 from rig.driver import card, k80, p100, uuid
 from rig.machine import GPUWRAP
+from rig.processes import kill
 from rig.runtimes import script
 
 from gpuwrap.checks import cdi, state
@@ -117,6 +118,7 @@ def test_a_state_folder_that_is_closed_to_others(node, user):
 
 def test_a_damaged_lease(node):
     node.hold()
+    kill(node.keeper())
     next(iter(node.leases())).write_text("{")
     assert_fails(node, "state", "is damaged")
 

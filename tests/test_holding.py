@@ -5,7 +5,7 @@ import time
 
 import pytest
 from rig.driver import card, sliced, uuid
-from rig.machine import SHOW
+from rig.machine import GPUWRAP, SHOW
 from rig.processes import PATIENCE, eventually, kill
 
 ALICE, BOB = 61001, 61002
@@ -98,6 +98,28 @@ def test_a_released_reservation_leaves_running_work_its_card(machine):
     assert machine.output("-n", "1-4", "exec", *SHOW) == ",".join(map(uuid, (1, 2, 3)))
     job.finish()
     assert machine.is_free("-n4")
+
+
+def test_a_waiter_inside_a_reservation_goes_elsewhere_when_that_ends(machine):
+    reserve(machine)
+    machine.hold()
+    waiters = [machine.queue("--timeout=40") for _ in range(3)]
+    machine.output("release")
+    assert {waiter.line() for waiter in waiters} == set(map(uuid, (1, 2, 3)))
+    waits = [lease["waited"] / 1e9 for lease in machine.leases().values()]
+    assert max(waits) < 40, "only the last try before the timeout found the cards"
+
+
+def test_a_small_reservation_is_no_reason_to_do_without_a_gpu(machine):
+    key = reserve(machine, "-n2")
+    assert f"your reservation {key}" in machine.refusal("-n3", "--optional", "exec", "true")
+    assert machine.output("-q", "-n5", "--optional", "exec", *SHOW) == ""
+
+
+def test_a_job_cannot_wait_to_reserve_its_own_cards(machine):
+    inside = "exec", GPUWRAP, "reserve", "--for=1h"
+    assert "the job that it is made in" in machine.refusal(*inside)
+    assert "reserved GPU 1 " in machine.output(*inside, "--pool=all")
 
 
 def test_a_reservation_ends_by_the_clock_alone(one_card, user):

@@ -70,6 +70,24 @@ def test_a_waiting_task_whose_shell_is_ended_never_runs(one_card, number):
     assert one_card.is_free() and not (one_card.folder / "ran").exists()
 
 
+def test_a_task_that_starts_as_its_engine_ends_never_runs(one_card):
+    holder = one_card.hold()
+    # The copy stands for a shim that was already running when its folder went.
+    late = "(while kill -0 $$; do sleep 0.01; done; ./shim touch ran; echo status $?) 2>&- &"
+    engine = one_card.start("pipeline", "sh", "-c", f"cp $(command -v gpuwrap-exec) shim; {late}")
+    assert engine.wait() == 0 and engine.line() == "status 143"
+    holder.finish()
+    assert not (one_card.folder / "ran").exists()
+
+
+def test_git_leaves_the_shims_alone_and_their_loss_is_reported(machine):
+    engine = "git init -q && git clean -fdq && gpuwrap-exec echo ran; rm -r .gpuwrap-*; read line"
+    (machine.folder / ".gitignore").write_text("/[a-z]*\n/.gitignore\n")
+    pipeline = machine.start("pipeline", "sh", "-c", engine)
+    assert pipeline.line() == "ran"
+    pipeline.says("have been deleted")
+
+
 def test_refusals_and_long_waits_reach_the_pipelines_terminal(one_card):
     one_card.hold()
     engine = "GPUWRAP_TASK=big GPUWRAP_GPUS=9 gpuwrap-exec true 2>log; "

@@ -96,7 +96,7 @@ def test_nothing_is_granted_until_the_keeper_has_mended_its_lease(machine, lose)
     stop(keeper := machine.keeper())
     ((record, written),) = machine.leases().items()
     lose(record)
-    assert "Its keeper" in machine.refusal("--no-wait", "exec", "echo", "ran")
+    assert "Its keeper" in machine.refusal("--no-wait", "exec", "echo", "ran", status=75)
     waiter = machine.start("exec", *SHOW)
     waiter.says("Its keeper")
     os.kill(keeper, signal.SIGCONT)
@@ -111,6 +111,12 @@ def test_a_job_that_ends_before_its_lease_is_mended_leaks_nothing(one_card, lose
     lose(*one_card.leases())
     holder.finish()
     assert waiter.line() == uuid(0)
+
+
+def test_no_wait_sits_out_a_mending(machine):
+    machine.hold()
+    Path.unlink(*machine.leases())
+    assert machine.output("--no-wait", "exec", *SHOW) == uuid(1)
 
 
 def test_a_lease_that_gpuwrap_has_removed_is_not_taken_for_deleted(one_card):
@@ -129,6 +135,7 @@ def test_state_folders_side_by_side_have_their_own_rolls(one_card):
 
 def test_a_lease_in_a_newer_format_asks_for_an_upgrade(machine):
     machine.hold()
+    kill(machine.keeper())
     machine.edit_lease(lambda lease: lease.update(format=99))
     assert "Upgrade" in machine.refusal("exec", "true")
 

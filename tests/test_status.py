@@ -225,12 +225,16 @@ def test_it_fits_with_56_cards_and_long_names(machine, width):
 
 def test_a_damaged_lease_leaves_no_card_shown_as_free(machine):
     machine.hold()
+    stop(machine.keeper())
     (record,) = machine.leases()
     record.write_text("{")
     result = machine.run("status")
     assert (result.returncode, result.stdout.count("unknown")) == (125, 4)
     assert f"{record} is damaged" in result.stderr
     assert samples(machine.output("status", "--prometheus"))["gpuwrap_damaged_leases"] == 1
+    record.unlink()
+    result = machine.run("status")
+    assert result.stdout.count("unknown") == 4 and "has been deleted" in result.stderr
 
 
 def test_with_a_broken_driver_the_leases_are_still_shown(machine):

@@ -2,11 +2,12 @@
 #
 # On a machine with two GPUs or more:
 #
-#   gpuwrap pipeline cwltool --parallel --default-container ubuntu:24.04 examples/cwl/flow.cwl
+#   gpuwrap pipeline cwltool --parallel --enable-ext --default-container ubuntu:24.04 \
+#       examples/cwl/flow.cwl
 #
 # With no GPU and no container:
 #
-#   gpuwrap --pool a,b pipeline cwltool --parallel examples/cwl/flow.cwl
+#   gpuwrap --pool a,b pipeline cwltool --parallel --enable-ext examples/cwl/flow.cwl
 
 cwlVersion: v1.2
 class: Workflow

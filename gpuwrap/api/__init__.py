@@ -10,6 +10,7 @@ import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from decimal import Decimal
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -102,6 +103,8 @@ def lease(
 
     Raises `OutOfTime` after `timeout`, and `Refusal` for a request that is bad or cannot be met.
     """
+    if isinstance(cuda_version, float):
+        raise Refusal("cuda_version must be a string, since as a float 12.10 is 12.1")
     options = {
         "gpus": gpus,
         "model": model,
@@ -146,7 +149,7 @@ def lease(
 
 def _text(value: object) -> str:
     if isinstance(value, float):
-        return f"{value:.15f}"  # Python's own form may have an exponent.
+        return f"{Decimal(repr(value)):f}"  # Python's own form may have an exponent.
     if isinstance(value, Sequence) and not isinstance(value, str):
         return ",".join(map(str, value))
     return str(value)
@@ -167,8 +170,4 @@ def _amend(state: str, key: str, **changes: Any) -> bool:
     if not os.path.exists(os.path.join(state, f"{key}.lease")):
         return False
     with folder.Folder(state, create=False) as place:
-        ledger = Ledger(place)
-        with ledger.locked():
-            if found := ledger.find(key):
-                ledger.rewrite(found._replace(**changes))
-    return found is not None
+        return Ledger(place).amend(key, **changes) is not None

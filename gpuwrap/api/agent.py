@@ -9,6 +9,7 @@ from gpuwrap.cli import options, settings
 from gpuwrap.console import Console
 from gpuwrap.containers.docker import Daemon
 from gpuwrap.errors import Cancelled, Refusal
+from gpuwrap.ledger import upkeep
 from gpuwrap.ledger.recall import Recall
 from gpuwrap.ledger.records import Caller
 from gpuwrap.ledger.waiting import Hold
@@ -49,7 +50,7 @@ def main() -> None:
             wait_for_events(dismissal.descriptors, _LOOK_SECONDS)
             # The program amends the record, when it starts a container.
             hold = hold._replace(lease=claim.ledger.find(caller.id) or hold.lease)
-            keeper.mend(claim.ledger, hold.lease)
+            upkeep.mend(claim.ledger, hold.lease)
     except Cancelled:
         _pass_on(claim, hold)
 
@@ -79,4 +80,4 @@ def _pass_on(claim: Claim, hold: Hold) -> None:
         daemon = Daemon(lease.container.place)
         keeper.Keeper(claim.ledger, lease.caller, daemon).start(hold._replace(lease=lease))
     else:
-        keeper.release(claim.ledger, lease)
+        upkeep.release(claim.ledger, lease)

@@ -10,6 +10,7 @@ from gpuwrap.console import QUIET, Console, gpus
 from gpuwrap.devices.amd import KFD
 from gpuwrap.devices.model import AMD, NVIDIA, Node
 from gpuwrap.devices.pool import Pool
+from gpuwrap.errors import Refusal
 from gpuwrap.ledger.page import Page
 from gpuwrap.placement.matching import Impossible
 from gpuwrap.reports import wording
@@ -66,9 +67,10 @@ def request(settings: Settings) -> Iterator[Finding]:
         return
     try:
         need = Claim(asked, settings, new_caller("doctor"), Console(QUIET)).survey.need
-    except Impossible as refusal:
+    except Refusal as refusal:
         finding = refused(refusal, "Ask for less.")
-        yield finding._replace(level=Level.WARNING) if settings.optional else finding
+        runs_anyway = settings.optional and isinstance(refusal, Impossible)
+        yield finding._replace(level=Level.WARNING) if runs_anyway else finding
     else:
         yield ok(f"a launch asks for {need.describe()}, which the pool can give")
 

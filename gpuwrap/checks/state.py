@@ -91,7 +91,7 @@ def _in_use(ledger: Ledger, environment: dict[str, str]) -> Iterator[Finding]:
         ledger.folder.remove(trial)
     yield ok(f"{path} can be locked and written to")
 
-    page = ledger.read()
+    page = ledger.look()
     for damage in page.damage:
         yield refused(damage, "Delete the file.")
     for lease, verdict, _ in recovery.investigate(ledger, page.holdings, environment):

@@ -41,7 +41,7 @@ def _dispatch(arguments: list[str], environment: dict[str, str]) -> None:
     elif not words:
         raise Refusal("no command given", "For example: gpuwrap docker run ... See gpuwrap --help.")
     else:
-        command = runtimes.read(words, environment)
+        command = runtimes.read(words, environment, VERBS)
         # Options are checked, and a dry run is honoured, even where they have no other effect.
         idle = command.action == Action.PASS and not command.stops
         if idle and not given and not environment.get("GPUWRAP_DRY_RUN"):

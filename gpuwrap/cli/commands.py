@@ -126,7 +126,9 @@ class Call:
 
     def check_operands(self) -> None:
         name, shape = self.verb.name, self.verb.operands
-        usage = f"Write: gpuwrap {name} {shape}".rstrip()
+        usage = f"See gpuwrap {name} --help."
+        if shape:
+            usage = f"Write: gpuwrap {name} {shape}. {usage}"
         extra = [] if shape.endswith("...") else self.operands[len(shape.split()) :]
         if extra:
             amount = "one argument" if shape else "no arguments"

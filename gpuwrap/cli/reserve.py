@@ -25,23 +25,31 @@ def run(call: Call) -> None:
     seconds = units.parse_duration(flags.last(call.options, "for"), "--for")
     if not 1 <= seconds <= _LONGEST:
         raise Refusal("--for must be between a second and a year", _EXAMPLE)
-    call.environment.pop("GPUWRAP_LEASE", None)  # It is to outlast whatever job this runs in.
+    enclosing = call.environment.pop("GPUWRAP_LEASE", None)  # It is to outlast that job.
     chosen = settings.gather(call.given, call.environment)
     state = folder.locate(call.environment)
 
-    if not (mine := peek(state, queue=False).reservations(os.geteuid())):
-        _reserve(chosen, seconds)
+    page = peek(state, queue=False)
+    if not (mine := page.reservations(os.geteuid())):
+        own = {card for lease in page.leases if lease.mark == enclosing for card in lease.cards}
+        _reserve(chosen, seconds, own)
     elif any(option.name in _CHOOSING for option in call.given):
         raise _one_too_many(mine[0])
     else:
         _move_end(Ledger(folder.Folder(state, create=False)), mine[0], chosen, seconds)
 
 
-def _reserve(chosen: Settings, seconds: float) -> None:
+def _reserve(chosen: Settings, seconds: float, own: set[str]) -> None:
+    """`own` has the cards of the job that this call is part of."""
     _check_length(chosen, seconds)
     if (asked := chosen.request or chosen.fallback).size == 0:
         raise Refusal(f"{asked.origin} leaves nothing to reserve", _EXAMPLE)
     claim = Claim(asked, chosen, new_caller("reservation"), Console(chosen.verbosity))
+    if len(set(claim.survey.need.uuids) - own) < claim.survey.need.least:
+        raise Refusal(
+            "this reservation would wait for the job that it is made in",
+            "Reserve before the job starts, or name other GPUs with --pool.",
+        )
     if chosen.dry_run:
         console.report(f"would reserve GPU {labels(claim.grant(claim.foresee()).cards)}")
         return

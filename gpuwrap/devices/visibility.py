@@ -69,11 +69,13 @@ def _by_index(index: int, devices: tuple[Device, ...]) -> list[Device]:
     # Beside whole cards an integer is nvidia-smi's. Among slices alone it counts them, as in CUDA.
     sliced = any(each.parent for each in devices)
     if sliced and not all(each.parent or each.fault for each in devices):
+        indexed = list({each.number: each for each in devices}.values())
         found = [each for each in devices if each.number == index]
     else:
-        found = [each for each in devices if each.parent or not sliced][index : index + 1]
+        indexed = [each for each in devices if each.parent or not sliced]
+        found = indexed[index : index + 1]
     if not found:
-        raise NoSuchCard(f"is out of range: there {_are(len(devices))}")
+        raise NoSuchCard(f"is out of range: there {_are(len(indexed))}")
     return found
 
 

@@ -5,7 +5,9 @@ import os
 from gpuwrap.claim import Settings
 from gpuwrap.devices import pool
 from gpuwrap.engines import run, shim
+from gpuwrap.errors import Cancelled
 from gpuwrap.system import handover, processes
+from gpuwrap.system.processes import Life
 from gpuwrap.task import Task
 
 
@@ -45,10 +47,13 @@ def join_pipeline(task: Task, cargo: dict[str, str], variables: dict[str, str]) 
     engine, same_terminal = run.engine_of(cargo["notices"])
     here = cargo["place"] == shim.place(variables)
     task.notices = "" if here and same_terminal else cargo["notices"]
-    # Any process between the engine and us may be the shell that the engine would signal.
-    ancestors = _ancestors()
-    if here and engine in ancestors:
-        task.patrons += ancestors[: ancestors.index(engine) + 1]
+    if here and (not engine or engine.life() is Life.DEAD):
+        raise Cancelled("the pipeline has ended, so this task will not run")
+    if here and engine and engine.in_view:
+        # Any process between the engine and us may be the shell that the engine would signal.
+        ancestors = _ancestors()
+        between = ancestors[: ancestors.index(engine.pid)] if engine.pid in ancestors else []
+        task.patrons += [*between, engine.pid]
 
 
 def _of_shell() -> dict[str, str]:
@@ -62,9 +67,9 @@ def _of_shell() -> dict[str, str]:
 def _of_engine(cargo: dict[str, str]) -> dict[str, str]:
     """The engine's job and lease, which hold for its children whatever it lets them inherit."""
     engine, _ = run.engine_of(cargo["notices"])
-    if cargo["place"].split()[0] != os.uname().nodename or engine not in _ancestors():
+    if not (engine and engine.in_view and engine.pid in _ancestors()):
         return {}
-    found = handover.parse_environment(processes.read(engine, "environ"))
+    found = handover.parse_environment(processes.read(engine.pid, "environ"))
     return {name: found[name] for name in (*pool.JOB_VARIABLES, "GPUWRAP_LEASE") if name in found}
 
 

@@ -112,7 +112,9 @@ class HostStep(Step):
         if variables := self.take_request():
             self.command_line = [HOST_SHIM, *self.command_line]
         # cwltool drops the caller's list, and CUDA takes no list to mean every card.
-        self.environment.update(variables or {"CUDA_VISIBLE_DEVICES": ""})
+        self.environment.update(
+            variables or {"CUDA_VISIBLE_DEVICES": "", "ROCR_VISIBLE_DEVICES": ""}
+        )
         super().run(*arguments, **options)
 
 

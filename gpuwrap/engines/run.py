@@ -1,5 +1,6 @@
 """One run of a pipeline: its shims, its environment, and the attendant that tidies up after it."""
 
+import json
 import os
 import shutil
 import tempfile
@@ -14,6 +15,7 @@ from gpuwrap.engines import shim
 from gpuwrap.errors import Refusal
 from gpuwrap.runtimes.grant import CUDA_LIST, ROCR_LIST
 from gpuwrap.system import children, handover
+from gpuwrap.system.processes import Process
 from gpuwrap.system.watch import Watch, wait_for_any
 
 HOST_SHIM = "gpuwrap-exec"
@@ -38,7 +40,7 @@ class Run:
         self.environment = {k: v for k, v in environment.items() if k not in options}
         self.cards = allowed.usable if allowed else ()
         self.console = output
-        self.checks: list[Callable[[], None]] = []
+        self.checks: list[Callable[[], None]] = [self._check_shims]
         """Called every so often while the engine runs, and like the next in another process."""
         self.at_end: list[Callable[[], None]] = []
         self._cargo = shim.load(options, allowed, environment)
@@ -52,6 +54,8 @@ class Run:
         environment = self.environment
         runtimes = shim.installed(environment)
         shim.check_folder(self.folder, runtimes)
+        with open(os.path.join(self.folder, ".gitignore"), "w") as file:
+            file.write("*\n")  # Or `git clean` and `git stash -u` would take the shims away.
         for name in runtimes:
             self.write_shim(name, self.folder)
         self.write_shim(shim.HOST, self.folder, HOST_SHIM)
@@ -77,7 +81,7 @@ class Run:
         """Become the engine."""
         path = handover.require(self.words[0], self.environment)
         with open(os.path.join(self.folder, "engine"), "w") as file:
-            file.write(f"{os.getpid()} {_identity(2)}")
+            json.dump([Process.current(), _identity(2)], file)
         engine, terminal = Watch.on_self(), os.dup(2)
         with open(self.notices, "a+b") as notices:
             keep = [terminal, notices.fileno(), *engine.descriptors]
@@ -87,6 +91,14 @@ class Run:
 
     def discard(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _check_shims(self) -> None:
+        if not os.path.exists(os.path.join(self.folder, HOST_SHIM)):
+            self.checks = []
+            console.say(
+                f"WARNING: the shims in {self.folder} have been deleted",
+                "From now on this run's containers take no lease. Stop it, and start it again.",
+            )
 
     def _attend(self, engine: Watch, terminal: int, notices: BinaryIO) -> None:
         os.dup2(terminal, 2)
@@ -105,14 +117,14 @@ class Run:
             self.discard()
 
 
-def engine_of(notices: str) -> tuple[int, bool]:
-    """For a task: the PID of its pipeline, or 0, and whether the two have the same stderr."""
+def engine_of(notices: str) -> tuple[Process | None, bool]:
+    """For a task: its pipeline's engine, and whether the two have the same stderr."""
     try:
         with open(os.path.join(os.path.dirname(notices), "engine")) as file:
-            pid, terminal = file.read().split()
-        return int(pid), terminal == _identity(2)
+            engine, terminal = json.load(file)
+        return Process(*engine), terminal == _identity(2)
     except (OSError, ValueError):
-        return 0, False
+        return None, False
 
 
 def _identity(descriptor: int) -> str:

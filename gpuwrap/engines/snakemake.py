@@ -7,6 +7,7 @@ from pathlib import Path
 
 from gpuwrap.console import say
 from gpuwrap.engines.run import Run
+from gpuwrap.runtimes.grant import CUDA_LIST, ROCR_LIST
 
 _START_SECONDS = 60
 
@@ -20,7 +21,7 @@ def prepare(run: Run) -> None:
     folders = str(plugin.parent), run.environment.get("PYTHONPATH")
     run.environment["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
     # For rules with no container, which would otherwise see the whole pool.
-    run.environment["CUDA_VISIBLE_DEVICES"] = ""
+    run.environment |= {CUDA_LIST: "", ROCR_LIST: ""}
 
     loaded, deadline = plugin / "loaded", time.monotonic() + _START_SECONDS
     run.checks.append(lambda: _insist(loaded) if time.monotonic() > deadline else None)

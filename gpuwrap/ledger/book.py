@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, suppress
+from typing import Any
 
 from gpuwrap.errors import Refusal
 from gpuwrap.ledger import bell, history, liveness, lock, records
@@ -17,6 +18,7 @@ from gpuwrap.system.processes import Life
 
 _ENTRY = re.compile(r"([0-9a-f]{16})\.(lease|ended|keeper|wait|bell|drain|draft|name-[0-9a-f]{16})")
 _HOLDING = ".lease", ".ended", ".drain"
+_MENDING = "Its keeper writes it again within seconds. If not, continue a stopped gpuwrap-keeper."
 
 
 class Ledger:
@@ -75,6 +77,18 @@ class Ledger:
         page.queue.sort(key=lambda waiter: waiter.place)
         return page
 
+    def lacks_a_lease(self, page: Page) -> bool:
+        """Whether one on the roll has no record. Without the lock, it may merely be new."""
+        return self.folder.roll.has_others_than(page.recorded)
+
+    def look(self) -> Page:
+        """Read as a report does: with the lock only if that is needed, and can be had."""
+        page = self.read()
+        if self.lacks_a_lease(page):
+            with suppress(Refusal), self.locked(deadline=0):
+                self.wake(page := self.sweep())
+        return page
+
     def mark_ended(self, lease: Lease | str) -> None:
         """Have the next sweep remove a lease, or the one of an id, that was judged unlocked."""
         self._known_ended.add(lease if isinstance(lease, str) else lease.caller.id)
@@ -105,7 +119,7 @@ class Ledger:
         The page may have been read without the lock, after the change that it is woken for. Whoever
         has arrived since has seen that change, and whoever has left has woken the next in line.
         """
-        self.ring(page, page.plan({}).keys() - {but})
+        self.ring(page, (page.plan({}).keys() | page.orphans) - {but})
 
     def ring(self, page: Page, served: Iterable[str]) -> None:
         """A stopped waiter is always rung, and hears it when it continues."""
@@ -127,13 +141,20 @@ class Ledger:
                 self.folder.flush(_drain_name(drain.card))
         return page
 
-    # The rest need the lock.
+    def amend(self, key: str, **changes: Any) -> Lease | None:
+        """Change a lease's record, if it still has one."""
+        with self.locked():
+            if lease := self.find(key):
+                self.rewrite(lease := lease._replace(**changes))
+        return lease
+
+    # These need the lock, except to remove a waiter.
 
     def sweep(self, *, queue: bool = True, up_to: Place | None = None) -> Page:
         page = self.read(queue=queue, up_to=up_to)
-        if self.folder.roll.has_others_than(page.recorded):
-            deleted = f"the lease of a running job has been deleted from {self.folder.path}"
-            page.damage.append(Mending(deleted, "Its keeper puts it back within seconds."))
+        if self.lacks_a_lease(page):
+            deleted = f"a job's lease has been deleted from {self.folder.path}"
+            page.damage.append(Mending(deleted, _MENDING))
         self._discard(*page.litter)
         # A record that could not be removed will be met again, and must not be counted twice.
         gone = [(each.lease, each.kept) for each in page.ended if not self.has(each.lease)]
@@ -160,6 +181,8 @@ class Ledger:
         if isinstance(record, Lease):
             self.folder.roll.leave(record.caller.id)
         self._discard(record_name(record), bell_name(record))
+
+    # The steps of a sweep and of a reading.
 
     def _discard(self, *names: str) -> None:
         for name in names:
@@ -265,7 +288,7 @@ def _damage(path: str, error: OSError | ValueError, kept: bool) -> Refusal:
         return Refusal(f"cannot read the lease {path}: {error}", "Upgrade this gpuwrap.")
     fault = f"the lease {path} is damaged: {getattr(error, 'strerror', error)}"
     if kept:
-        return Mending(fault, "Its keeper writes it again within seconds.")
+        return Mending(fault, _MENDING)
     return Refusal(
         fault,
         "It may hold any GPU. If its job is over, its owner or root"

@@ -54,6 +54,17 @@ class Page(NamedTuple):
     def contenders(self) -> list[Waiter]:
         return [waiter for waiter in self.queue if waiter.caller.id not in self.stopped]
 
+    @property
+    def lasting_damage(self) -> Refusal | None:
+        return next((each for each in self.damage if not isinstance(each, Mending)), None)
+
+    @property
+    def orphans(self) -> set[str]:
+        """The waiters whose enclosing lease has ended. They may now have other cards to use."""
+        live = {lease.caller.id for lease in self.leases}
+        inside = [waiter for waiter in self.queue if waiter.need.within]
+        return {waiter.caller.id for waiter in inside if waiter.need.within[-1] not in live}
+
     def reservations(self, uid: int) -> list[Lease]:
         return [each for each in self.leases if each.until is not None and each.caller.uid == uid]
 

@@ -37,7 +37,8 @@ def investigate(
         if verdict.state is State.ENDED:
             ledger.mark_ended(lease)
         else:
-            remaining.append(holding._replace(verdict=verdict))
+            seen = lease._replace(container=verdict.container or lease.container)
+            remaining.append(Holding(seen, verdict, holding.kept))
     return remaining
 
 

@@ -9,11 +9,11 @@ from typing import NamedTuple, Protocol
 from gpuwrap.console import Console
 from gpuwrap.containers.model import Container
 from gpuwrap.errors import OutOfTime, Refusal
-from gpuwrap.ledger import bell, recovery, vigil
+from gpuwrap.ledger import bell, recovery, upkeep, vigil
 from gpuwrap.ledger.book import Ledger
 from gpuwrap.ledger.folder import LONGEST_QUEUE, Vanished
 from gpuwrap.ledger.outlook import SETTLING_SECONDS, Outlook
-from gpuwrap.ledger.page import Mending, Page
+from gpuwrap.ledger.page import Page
 from gpuwrap.ledger.recall import Recall
 from gpuwrap.ledger.records import Caller, Lease, Waiter
 from gpuwrap.ledger.strangers import Occupant
@@ -104,11 +104,7 @@ class Ticket:
             doubts = [each for each in outlook.holdings if not (each.kept and woken)]
             if len(recovery.investigate(self._ledger, doubts, self._environment)) < len(doubts):
                 continue
-            overdue = time.monotonic() - self._sight.taken > _HEALTH_SECONDS and not outlook.ahead
-            # The lease that we run inside may have been unreadable when we last looked for it.
-            enclosing = self._environment.get("GPUWRAP_LEASE")
-            astray = any(each.lease.mark == enclosing for each in outlook.holdings)
-            if not self._fresh and (outlook.has_room or overdue or astray):
+            if not self._fresh and self._is_worth_a_look(outlook):
                 self._look(deadline)
                 ready = False
                 continue
@@ -124,6 +120,15 @@ class Ticket:
                 self._look(deadline)
                 ready = False
         return None
+
+    def _is_worth_a_look(self, outlook: Outlook) -> bool:
+        overdue = time.monotonic() - self._sight.taken > _HEALTH_SECONDS and not outlook.ahead
+        # The lease that we run inside may have been unreadable when we last looked for it.
+        enclosing = self._environment.get("GPUWRAP_LEASE")
+        astray = any(each.lease.mark == enclosing for each in outlook.holdings)
+        return (
+            overdue or astray or self._waiter.caller.id in outlook.page.orphans or outlook.has_room
+        )
 
     def _get_ready(self, stand_by: Callable[[int], None] | None) -> None:
         """Fork now what would stand between a job's end and our start. It can be done later too."""
@@ -142,16 +147,20 @@ class Ticket:
 
     def _last_try(self, deadline: float) -> Hold:
         """Before giving up, make sure that nothing in the way has only just ended."""
-        investigated = False
+        investigated, patience = False, time.monotonic() + 2 * upkeep.MEND_SECONDS
         while True:
             if not self._fresh:
                 self._look(deadline)
             outlook = self._attempt(deadline, stay=self._bell is not None)
             if isinstance(outlook, Hold):
                 return outlook
-            if outlook.page.damage:
-                raise outlook.page.damage[0]
-            if not investigated and recovery.settle(
+            if lasting := outlook.page.lasting_damage:
+                raise lasting
+            if damage := outlook.page.damage:
+                if time.monotonic() > patience:
+                    raise OutOfTime(*damage[0].lines)
+                time.sleep(_DRAIN_PAUSE)
+            elif not investigated and recovery.settle(
                 self._ledger, outlook.holdings, self._environment
             ):
                 investigated = True
@@ -164,6 +173,7 @@ class Ticket:
 
     def _look(self, deadline: float) -> None:
         def tidy() -> None:
+            """Do beside the driver what can be, and bring the rest back into the caches."""
             with suppress(Vanished), self._ledger.locked(deadline, self._console.note):
                 self._sweep().plan({})
 
@@ -184,9 +194,8 @@ class Ticket:
         with ledger.locked(deadline, self._console.note):
             self._recall.check()
             page = self._sweep()
-            lasting = [each for each in page.damage if not isinstance(each, Mending)]
-            if lasting and self._bell is None:
-                raise lasting[0]
+            if self._bell is None and (lasting := page.lasting_damage):
+                raise lasting
             listed = self._waiter in page.queue
             if not listed:
                 self._take_place(page)

@@ -140,7 +140,7 @@ def pid(lease: Lease) -> int | None:
 
 
 def _read(ledger: Ledger, environment: dict[str, str]) -> Page:
-    page = ledger.read()
+    page = ledger.look()
     remaining = recovery.investigate(ledger, page.holdings, environment)
     if len(remaining) < len(page.holdings):
         tidy(ledger)  # Perhaps nobody else can ask that runtime.

@@ -14,6 +14,7 @@ from gpuwrap.system import handover
 
 TYPE_CHECKING = False  # `typing` is too slow to load.
 if TYPE_CHECKING:
+    from collections.abc import Iterable
     from typing import NoReturn
 
 # A program's name, then its module in this package and its subcommands.
@@ -68,11 +69,11 @@ class Command:
         handover.become(path, words, environment)
 
 
-def read(words: list[str], environment: dict[str, str]) -> Command:
-    """Read the command line of a runtime."""
+def read(words: list[str], environment: dict[str, str], others: "Iterable[str]" = ()) -> Command:
+    """Read the command line of a runtime. `others` are what else its first word could have been."""
     program = os.path.basename(words[0])
     if program not in RUNTIMES:
-        raise _unknown(program)
+        raise _unknown(program, [*RUNTIMES, *others])
 
     command = Command(words, environment)
     if program == "docker" and _is_podman(command.path):
@@ -111,14 +112,18 @@ def _is_podman(path: str) -> bool:
     )
 
 
-def _unknown(program: str) -> Refusal:
+def _unknown(program: str, known: list[str]) -> Refusal:
     if program in ("sudo", "doas"):
         return Refusal(
             f"`{program}` would start the container out of gpuwrap's sight",
             f"Put it first. It drops your variables, so name the pool: "
             f"{program} gpuwrap --pool 0,1 docker ...",
         )
+    from difflib import get_close_matches
+
+    close = get_close_matches(program[:40].lower(), known, n=1, cutoff=0.75)
     return Refusal(
         f"{quoted(program)} is neither a container runtime nor a gpuwrap command",
+        *(f"Did you mean {name}?" for name in close),
         "For another program, write gpuwrap exec COMMAND. See gpuwrap --help.",
     )
