@@ -81,7 +81,7 @@ def test_a_waiter_is_woken_by_a_bell_and_not_by_its_clock(one_card):
     """With the unprompted look put off for an hour, only events can move this queue."""
     patient = (
         "import sys, gpuwrap.cli, gpuwrap.ledger.waiting as w;"
-        "w._RECHECK_SECONDS = w._LONGEST_SLEEP = 3600; sys.exit(gpuwrap.cli.main())"
+        "w._RECHECK_SECONDS = 3600; sys.exit(gpuwrap.cli.main())"
     )
     one_card.program = [sys.executable, "-c", patient]
     holder = one_card.hold()
@@ -91,6 +91,21 @@ def test_a_waiter_is_woken_by_a_bell_and_not_by_its_clock(one_card):
     assert beside.line() == uuid(1)
     holder.finish()
     assert behind.line() == uuid(0)
+
+
+def test_one_far_back_notices_that_the_waiter_it_relies_on_has_stopped(one_card):
+    """It reads the queue too seldom to matter, and only glances at the one ahead."""
+    holder = one_card.hold()
+    first = one_card.queue()
+    far_back = (
+        "import sys, gpuwrap.cli; from gpuwrap.ledger import vigil, waiting;"
+        "waiting._RECHECK_SECONDS = 3600; vigil._GLANCE_SECONDS = 0.1; sys.exit(gpuwrap.cli.main())"
+    )
+    one_card.program = [sys.executable, "-c", far_back]
+    second = one_card.queue()
+    stop(first.pid)
+    kill(one_card.keeper(), holder.pid)
+    assert second.line() == uuid(0)
 
 
 def test_the_first_waiter_notices_an_end_that_no_keeper_reports(one_card):

@@ -74,7 +74,7 @@ def profile():
 def scale():
     """gpuwrap's hand-off, as the queue and the node grow"""
     baseline = None
-    for cards, waiters in (8, 8), (8, 50), (8, 500), (80, 8), (80, 50):
+    for cards, waiters in (8, 8), (8, 50), (8, 500), (80, 8):
         taken = _hand_off(tools.gpuwrap, cards, waiters)
         baseline = baseline or taken
         row(f"{cards} cards, {waiters} waiting", taken, baseline=baseline)

@@ -45,7 +45,8 @@ class Queue:
         last = self.running.pop(0)
         last.end()
         time.sleep(rest)  # Stay off the cores meanwhile.
-        following = first_to_start(self.waiting)
+        if not (following := first_to_start(self.waiting)):
+            raise RuntimeError("a card was free, and no waiter took it")
         last.finish()
         self.waiting.remove(following)
         self.running.append(following)

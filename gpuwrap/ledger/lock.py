@@ -69,6 +69,8 @@ class _Wait:
             return
         self._next_look = now + 0.5
         if (holder := _holder(lock)) != self._holder:
+            if self._holder:  # It changes hands. With a long queue, /proc/locks is slow to read.
+                self._next_look += _STUCK_SECONDS
             self._holder, self._since = holder, now
         if now - self._since < _STUCK_SECONDS:
             return

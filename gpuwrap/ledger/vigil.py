@@ -1,18 +1,21 @@
 """A waiter's sleep, and what ends it."""
 
 import os
+import time
 from contextlib import ExitStack
 from enum import Enum, auto
 
 from gpuwrap.ledger import bell
-from gpuwrap.ledger.book import bell_name
+from gpuwrap.ledger.book import bell_name, record_name
 from gpuwrap.ledger.folder import Folder
 from gpuwrap.ledger.outlook import Outlook
-from gpuwrap.system.processes import Process
+from gpuwrap.ledger.records import Waiter
+from gpuwrap.system.processes import Life, Process
 from gpuwrap.system.watch import Watch, ready
 
 # Each takes two descriptors. The ends of any others reach us through their keepers.
 _MOST_WATCHES = 128
+_GLANCE_SECONDS = 30
 
 
 class Waking(Enum):
@@ -27,10 +30,11 @@ def sleep(
     folder: Folder, outlook: Outlook, own_bell: int, news: list[int], seconds: float
 ) -> Waking:
     """Each waiter watches the one just ahead, and only the first the jobs that hold its cards."""
+    nearest, deadline = _nearest_ahead(outlook), time.monotonic() + seconds
     with folder.explained(), ExitStack() as undo:
         ahead = []
-        for name in _bells_ahead(outlook):
-            if (end := bell.reach(folder, name)) is None:
+        for waiter in nearest:
+            if (end := bell.reach(folder, bell_name(waiter))) is None:
                 return Waking.MOVEMENT
             undo.callback(os.close, end)
             ahead.append(end)
@@ -41,7 +45,11 @@ def sleep(
                 jobs += [] if watch.pidfd is None else [watch.pidfd]
             elif not process.life().alive:
                 return Waking.ROOM
-        woken = ready([own_bell, *jobs, *ahead, *news], seconds)
+        while True:
+            left = deadline - time.monotonic()
+            woken = ready([own_bell, *jobs, *ahead, *news], min(left, _GLANCE_SECONDS))
+            if woken or left <= _GLANCE_SECONDS or _is_amiss(folder, outlook.me, nearest):
+                break
     if own_bell in woken:
         bell.silence(own_bell)
     if not woken.isdisjoint([own_bell, *jobs]):
@@ -49,10 +57,17 @@ def sleep(
     return Waking.MOVEMENT if woken else Waking.CLOCK
 
 
-def _bells_ahead(outlook: Outlook) -> set[str]:
-    """Of the nearest waiter ahead for each of our cards."""
-    nearest = {card: bell_name(waiter) for waiter in outlook.ahead for card in waiter.need.uuids}
-    return {nearest[card] for card in outlook.me.need.uuids if card in nearest}
+def _nearest_ahead(outlook: Outlook) -> list[Waiter]:
+    """For each of our cards."""
+    by_card = {card: waiter for waiter in outlook.ahead for card in waiter.need.uuids}
+    nearest = [by_card[card] for card in outlook.me.need.uuids if card in by_card]
+    return list({waiter.caller.id: waiter for waiter in nearest}.values())
+
+
+def _is_amiss(folder: Folder, me: Waiter, nearest: list[Waiter]) -> bool:
+    """What rings no bell, and can be seen without reading the queue."""
+    is_listed = folder.status(bell_name(me)) and folder.status(record_name(me))
+    return not is_listed or any(each.caller.process.life() is Life.STOPPED for each in nearest)
 
 
 def _jobs(outlook: Outlook) -> list[Process]:

@@ -23,9 +23,9 @@ from gpuwrap.placement.need import Need
 from gpuwrap.system import children
 
 # Bells do the waking. Looking again unprompted covers only what rings none, such as a stranger's
-# exit or a keeper's death, so those further back do it less often.
+# exit or a keeper's death, so those further back do it less often. It costs as much as the queue
+# ahead is long: with a ceiling on the pause, a long queue would keep the lock busy by itself.
 _RECHECK_SECONDS = 3
-_LONGEST_SLEEP = 60
 # How often the first waiter checks that the cards it waits for have not failed.
 _HEALTH_SECONDS = 60
 # The driver takes a moment to clear up after a job. Its memory is watched closely for this long.
@@ -256,7 +256,7 @@ class Ticket:
 
     def _sleep(self, outlook: Outlook, longest: float) -> Waking:
         assert self._bell is not None
-        seconds: float = min(_RECHECK_SECONDS * (1 + len(outlook.ahead)), _LONGEST_SLEEP)
+        seconds: float = _RECHECK_SECONDS * (1 + len(outlook.ahead))
         if not outlook.ahead and self._is_draining(outlook):
             seconds = _DRAIN_PAUSE
         self._fresh = False

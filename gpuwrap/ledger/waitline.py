@@ -33,7 +33,7 @@ class WaitLine:
             line = f"gpuwrap: waiting for {wanted} ({progress}): {outlook.describe(queue=False)}"
             console.draw(_ERASE + console.fit(line, columns - 1))
             self._drawn = True
-            return 1 - waited % 1
+            return 1 - waited % 1 + len(outlook.ahead) // 4  # Each redraw reads those ahead.
         else:
             self._once("wait", f"waiting for {wanted}: {outlook.describe()}")
 
