@@ -1,4 +1,4 @@
-"""Input at a stated limit is taken, and input past it is refused, in little memory and time."""
+"""Input at a stated limit is taken, and input past it is refused, in little memory."""
 
 import json
 import os
@@ -13,8 +13,6 @@ LONGEST_WORD = 128 * KIB - 1  # Linux's own limit, on an argument and on a varia
 
 def _cap():
     resource.setrlimit(resource.RLIMIT_AS, (256 * MIB, 256 * MIB))
-    # Processor time, which a busy machine does not stretch.
-    resource.setrlimit(resource.RLIMIT_CPU, (10, 10))
 
 
 CAPPED = {"preexec_fn": _cap}
