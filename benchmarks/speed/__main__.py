@@ -12,7 +12,7 @@ import sys
 import time
 from statistics import median
 
-from rig.machine import KEEPER, STANDBY
+from rig.machine import GPUWRAP, KEEPER, STANDBY
 
 from speed import measures, stages, tools
 from speed.measures import Queue
@@ -39,7 +39,7 @@ def launch():
         for tool in tools.gpuwrap, *(() if real else (*PEERS, *SPOOLER)):
             commands[tools.name(tool) + ", on the real driver" * real] = [*tool(node), "true"]
         passing = {"python -c pass": [sys.executable, "-c", "pass"]}
-        passing["gpuwrap docker ps"] = [tools.GPUWRAP, "docker", "ps"]
+        passing["gpuwrap docker ps"] = [GPUWRAP, "docker", "ps"]
         for group in commands, passing:
             times = measures.alternating(node, group.values(), runs=60)
             for name, taken in zip(group, times, strict=True):

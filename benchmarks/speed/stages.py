@@ -12,9 +12,9 @@ from gpuwrap.ledger.waiting import Ticket
 # What has just been done when each function returns.
 STAGES = {
     (vigil, "ready"): "the job exits, and the kernel wakes the waiter",
-    (probe.Ready, "discover"): "ask the driver for strangers",
+    (probe.Ready, "discover"): "ask the driver for strangers, and sweep meanwhile",
     (survey.Survey, "refresh"): "match the cards again",
-    (book.Ledger, "sweep"): "lock, read, remove the lease, write the history",
+    (book.Ledger, "sweep"): "lock, and read the ledger",
     (book.Ledger, "add"): "place, and write the lease",
     (Ticket, "wait"): "leave the queue, and unlock",
     (keeper.Keeper, "start"): "tell the keeper",

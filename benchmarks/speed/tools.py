@@ -4,11 +4,10 @@ import functools
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
 
+from rig.machine import GPUWRAP
 from rig.runtimes import script
 
-GPUWRAP = str(Path(sys.executable).with_name("gpuwrap"))
 PEERS = "reslock==0.12.3", "gpu-gate==0.2.0", "genv==1.4.3", "nvidia-ml-py"
 # genv has no command that runs a job on a card, so this is the least that its SDK needs.
 GENV_RUN = """

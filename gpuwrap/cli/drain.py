@@ -2,7 +2,6 @@
 
 import grp
 import os
-import re
 import time
 from contextlib import suppress
 
@@ -70,7 +69,7 @@ def is_all(text: str) -> bool:
 
 def _named(name: str, node: Node) -> tuple[Device, ...]:
     # Where there are only slices, CUDA counts those. Here 3 is the GPU of the slices 3:0 to 3:6.
-    if re.fullmatch(r"\+?[0-9]{1,9}", name) and any(card.parent for card in node.devices):
+    if visibility.INDEX.fullmatch(name) and any(card.parent for card in node.devices):
         cards = tuple(card for card in node.of(NVIDIA).devices if card.number == int(name))
         cut = "" if cards else f"{quoted(name)} is out of range"
     else:

@@ -8,7 +8,7 @@ from gpuwrap.devices.model import NVIDIA, Device, Node
 
 MOST_ENTRIES = 1024
 
-_INDEX = re.compile(r"\+?[0-9]{1,9}")
+INDEX = re.compile(r"\+?[0-9]{1,9}")
 _PLAIN_NAME = re.compile(r"(?![0-9]+-[0-9]+$)[A-Za-z0-9][A-Za-z0-9_./:-]{0,127}")
 _KEYWORDS = "all", "none", "void", "nodevfiles"
 
@@ -43,7 +43,7 @@ def select(names: list[str], node: Node) -> Selection:
 
 
 def _stand_in(name: str) -> Device:
-    if _INDEX.fullmatch(name):
+    if INDEX.fullmatch(name):
         return Device(str(int(name)))
     if _PLAIN_NAME.fullmatch(name) and name.lower() not in _KEYWORDS:
         return Device(name)
@@ -53,7 +53,7 @@ def _stand_in(name: str) -> Device:
 def _find(name: str, node: Node) -> list[Device]:
     """One card, or all the slices of one."""
     word = name.lower()
-    if _INDEX.fullmatch(index := word.removeprefix("cuda")):  # HTCondor's name for one is CUDA0.
+    if INDEX.fullmatch(index := word.removeprefix("cuda")):  # HTCondor's name for one is CUDA0.
         return _by_index(int(index), node.of(NVIDIA).devices or node.devices)
     for device in node.devices:
         if word and word in map(str.lower, (device.uuid, device.label, *device.aliases)):

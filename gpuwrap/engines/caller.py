@@ -1,6 +1,7 @@
 """Behind a shim: whose task this is, and which pool and state folder are its own."""
 
 import os
+from functools import cache
 
 from gpuwrap.claim import Settings
 from gpuwrap.devices import pool
@@ -73,6 +74,7 @@ def _of_engine(cargo: dict[str, str]) -> dict[str, str]:
     return {name: found[name] for name in (*pool.JOB_VARIABLES, "GPUWRAP_LEASE") if name in found}
 
 
+@cache
 def _ancestors() -> list[int]:
     pids = [os.getppid()]
     while (found := processes.stat(pids[-1])) and found.parent:

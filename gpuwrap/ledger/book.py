@@ -84,10 +84,15 @@ class Ledger:
     def look(self) -> Page:
         """Read as a report does: with the lock only if that is needed, and can be had."""
         page = self.read()
-        if self.lacks_a_lease(page):
-            with suppress(Refusal), self.locked(deadline=0):
-                self.wake(page := self.sweep())
-        return page
+        return (self.lacks_a_lease(page) and self.tidy()) or page
+
+    def tidy(self) -> Page | None:
+        """Sweep if that is possible now. A report needs neither the lock nor the right to write."""
+        with suppress(Refusal), self.locked(deadline=0):
+            if (page := self.sweep()).litter:
+                self.wake(page)
+            return page
+        return None
 
     def mark_ended(self, lease: Lease | str) -> None:
         """Have the next sweep remove a lease, or the one of an id, that was judged unlocked."""

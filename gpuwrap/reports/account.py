@@ -59,7 +59,7 @@ def draw_up(state: str, since: int, uid: int | None) -> Account:
     found, running = Past([], 0), []
     with snapshot.opened(state) as ledger:
         if ledger:
-            snapshot.tidy(ledger)  # So that a job that has just returned is on record.
+            ledger.tidy()  # So that a job that has just returned is on record.
             running = past.so_far(ledger.read().leases)
             with ledger.folder.explained():
                 found = past.read(ledger.folder, since)

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from gpuwrap.devices import pool, probe
@@ -123,13 +123,6 @@ def opened(state: str) -> Iterator[Ledger | None]:
         yield Ledger(folder)
 
 
-def tidy(ledger: Ledger) -> None:
-    """Sweep if that is possible now. A report needs neither the lock nor the right to write."""
-    with suppress(Refusal), ledger.locked(deadline=0):
-        if (page := ledger.sweep()).litter:
-            ledger.wake(page)
-
-
 def pid(lease: Lease) -> int | None:
     """The process to look for: a detached container's, once its client has gone."""
     if lease.until is not None:
@@ -143,7 +136,7 @@ def _read(ledger: Ledger, environment: dict[str, str]) -> Page:
     page = ledger.look()
     remaining = recovery.investigate(ledger, page.holdings, environment)
     if len(remaining) < len(page.holdings):
-        tidy(ledger)  # Perhaps nobody else can ask that runtime.
+        ledger.tidy()  # Perhaps nobody else can ask that runtime.
     return page._replace(holdings=remaining)
 
 
