@@ -42,6 +42,7 @@ def no_daemon(bare_machine):
         (lambda n: dry(*["--device=nvidia.com/gpu=0"] * n), 1024, "more than 1024"),
         (lambda n: ("--model", "a100,".ljust(n, "x"), *dry()), 500, "longer than 500"),
         (lambda n: ("--compute-capability", "8.0,".ljust(n - 3) + "9.0", *dry()), 500, "than 500"),
+        (lambda n: ("drain", "0," * n), 1024, "more than 1024 entries"),
         (lambda n: ("drain", "0", "--reason", "x" * n), 500, "longer than 500"),
         (lambda n: ("reserve", f"--for={n}d"), 366, "a year"),
     ],

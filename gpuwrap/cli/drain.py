@@ -51,8 +51,10 @@ def named_cards(text: str) -> list[Device]:
     node = probe.discover()
     if is_all(text):
         cards = [card for card in node.devices if card.uuid]
+    elif len(names := visibility.entries(text)) > visibility.MOST_ENTRIES:
+        raise Refusal(f"the list has more than {visibility.MOST_ENTRIES} entries", _HINT)
     else:
-        cards = [card for name in visibility.entries(text) for card in _named(name, node)]
+        cards = [card for name in names for card in _named(name, node)]
     if not cards:
         raise Refusal(f"{quoted(text)} names no GPU", _HINT)
     for card in cards:
