@@ -50,8 +50,8 @@ function _shtab_gpuwrap_using
   test "$_shtab_gpuwrap_cmdpath" = "$argv"
 end
 
-set -g _shtab_gpuwrap_commands exec pipeline shim status history doctor reserve release drain resume docker podman apptainer singularity
-set -g _shtab_gpuwrap_opts_with_value --busy-above --compute-capability --cuda-version --for --gpus --idle-after --interval --last --memory --model --pass-env --pool --reason --since --timeout --timeout-status --user -n
+set -g _shtab_gpuwrap_commands exec pipeline shim cancel status history doctor reserve release drain resume docker podman apptainer singularity
+set -g _shtab_gpuwrap_opts_with_value --busy-above --compute-capability --cuda-version --for --gpus --idle-after --interval --last --memory --model --pass-env --pool --priority --reason --since --time --timeout --timeout-status --user -n
 
 complete -c gpuwrap -e
 complete -c gpuwrap -f
@@ -67,6 +67,8 @@ complete -c gpuwrap -n _shtab_gpuwrap_using -l busy-above -x -d 'a GPU is busy w
 complete -c gpuwrap -n _shtab_gpuwrap_using -l timeout -x -d 'give up with status 75 after this long: 90, 10m, 1h30m (default: wait for ever)'
 complete -c gpuwrap -n _shtab_gpuwrap_using -l no-wait -d 'give up at once if the GPUs are not free'
 complete -c gpuwrap -n _shtab_gpuwrap_using -l timeout-status -x -d 'the exit status for giving up, in place of 75; nf-core retries 175'
+complete -c gpuwrap -n _shtab_gpuwrap_using -l time -x -d 'how long the job expects to run, so that it can fill a gap in the queue; it is never killed for running over'
+complete -c gpuwrap -n _shtab_gpuwrap_using -l priority -x -d 'low, normal or high: its order among your own jobs'
 complete -c gpuwrap -n _shtab_gpuwrap_using -l ignore-type -d 'ignore the GPU type that a pipeline'"'"'s task names'
 complete -c gpuwrap -n _shtab_gpuwrap_using -l cdi -d 'have Docker attach GPUs by their CDI names'
 complete -c gpuwrap -n _shtab_gpuwrap_using -l pass-env -x -d 'also pass matching variables to the container; repeatable'
@@ -79,6 +81,8 @@ complete -c gpuwrap -n '_shtab_gpuwrap_using; and test $_shtab_gpuwrap_npos -eq 
 complete -c gpuwrap -n '_shtab_gpuwrap_using; and test $_shtab_gpuwrap_npos -eq 0' -a pipeline -d 'run a workflow engine so that its GPU tasks take turns'
 complete -c gpuwrap -n '_shtab_gpuwrap_using; and test $_shtab_gpuwrap_npos -eq 0' -a shim -d 'write scripts that put gpuwrap in front of the installed runtimes'
 complete -c gpuwrap -n '_shtab_gpuwrap_using shim; and test $_shtab_gpuwrap_npos -eq 0' -ka "(__fish_complete_directories)" -d DIR
+complete -c gpuwrap -n '_shtab_gpuwrap_using; and test $_shtab_gpuwrap_npos -eq 0' -a cancel -d 'take your waiting launches out of the queue'
+complete -c gpuwrap -n '_shtab_gpuwrap_using cancel' -l all -d 'every one of yours'
 complete -c gpuwrap -n '_shtab_gpuwrap_using; and test $_shtab_gpuwrap_npos -eq 0' -a status -d 'list the GPUs, who holds them and who waits'
 complete -c gpuwrap -n '_shtab_gpuwrap_using status' -s w -l watch -d 'keep it up to date until q or Ctrl-C'
 complete -c gpuwrap -n '_shtab_gpuwrap_using status' -l interval -x -d 'how often --watch refreshes (default: 2s)'
@@ -113,7 +117,7 @@ function __gpuwrap_wrapped
   set -l words (commandline -opc)[2..]
   set -l wraps false
   while set -q words[1]
-    if contains -- $words[1] -n --gpus --memory --model --compute-capability --cuda-version --pool --busy-above --timeout --timeout-status --pass-env
+    if contains -- $words[1] -n --gpus --memory --model --compute-capability --cuda-version --pool --busy-above --timeout --timeout-status --time --priority --pass-env
       set -q words[2]; or return 1
       set -e words[1]
     else if not $wraps; and contains -- $words[1] exec pipeline

@@ -13,6 +13,8 @@ Share = int
 
 # So large that rounding down the share for --memory loses less than one byte.
 WHOLE: Share = 10**15
+PRIORITIES = "low", "normal", "high"
+NORMAL_PRIORITY = PRIORITIES.index("normal")
 _SMALLEST = WHOLE // 1000
 _LONGEST = 500
 
@@ -114,6 +116,19 @@ def parse_cuda_version(text: str, origin: str) -> Version:
     if version := units.parse_version(text):
         return version
     raise Refusal(f"{origin}: {quoted(text)} is not a CUDA version", "Give one such as 12.2.")
+
+
+def parse_time(text: str, origin: str) -> float:
+    """The seconds that a job expects to run. As in Slurm and CWL, 0 states no time."""
+    if (seconds := units.parse_duration(text, origin)) > units.YEAR:
+        raise Refusal(f"{origin}: {quoted(text)} is more than a year", "For no end, give 0.")
+    return seconds
+
+
+def parse_priority(text: str, origin: str) -> int:
+    if (word := text.strip().lower()) not in PRIORITIES:
+        raise Refusal(f"{origin}: {quoted(text)} is not a priority", "Give low, normal or high.")
+    return PRIORITIES.index(word)
 
 
 def words_of(name: str) -> list[str]:

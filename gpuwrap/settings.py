@@ -7,7 +7,7 @@ from gpuwrap.config import Policy
 from gpuwrap.console import NORMAL
 from gpuwrap.errors import OutOfTime
 from gpuwrap.gpus.pool import PoolChoice
-from gpuwrap.request import DEFAULT, Capability, Request
+from gpuwrap.request import DEFAULT, NORMAL_PRIORITY, Capability, Request
 from gpuwrap.units import MIB, Version
 
 DEFAULT_TOLERANCE = 128 * MIB
@@ -29,6 +29,9 @@ class Settings(NamedTuple):
     tolerance: int | None = DEFAULT_TOLERANCE
     timeout: float = math.inf
     timeout_status: int = OutOfTime.status
+    time: float = 0
+    """The seconds that the job expects to run, or 0 if it does not say."""
+    priority: int = NORMAL_PRIORITY
     ignore_type: bool = False
     cdi: bool = False
     patterns: tuple[str, ...] = ()

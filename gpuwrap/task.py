@@ -31,6 +31,8 @@ class Task:
         """The request, as GPUWRAP_* variables. If it is empty, the command's own flags decide."""
         self.request: Request | None = None
         """The cards that the task's script names, if any. It would use those whatever it got."""
+        self.time = ""
+        """The run time that the engine allows it, as --time takes it. This asks for no card."""
         self.can_use_cpu = False
         """Whether the task may run without a card if the pool is empty."""
         self.refusal: Refusal | None = None

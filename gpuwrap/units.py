@@ -7,6 +7,7 @@ from gpuwrap.errors import Refusal
 
 MIB, GIB = 1 << 20, 1 << 30
 
+YEAR = 366 * 86400
 Version = tuple[int, int]
 
 NUMBER = r"[0-9]{1,9}(?:\.[0-9]{0,18})?|\.[0-9]{1,18}"
@@ -31,16 +32,18 @@ def scale(number: str, unit: int) -> int:
 
 
 def parse_duration(text: str, origin: str) -> float:
-    """Seconds, from `90`, `1.5h` or `1h 30m`."""
+    """Seconds, from `90`, `1.5h`, `1h 30m`, or Slurm's `1:30:00` and `2-12:00:00`."""
     word = text.strip().lower()
     if re.fullmatch(NUMBER, word):
         return float(word)
+    if clock := re.fullmatch("(?:([0-9]{1,4})-)?([0-9]{1,4}):([0-5][0-9]):([0-5][0-9])", word):
+        word = "{}d{}h{}m{}s".format(*clock.groups("0"))
     part = rf"({NUMBER})\s*([a-z]+)\s*"
     parts = re.findall(part, word) if re.fullmatch(f"(?:{part})+", word) else []
     if not parts or any(unit not in _SECONDS for _, unit in parts):
         raise Refusal(
             f"{origin}: {quoted(text)} is not a duration",
-            "Give seconds, or a number with a unit: 90, 30s, 10m, 1h30m, 2d.",
+            "Give seconds, or a number with a unit: 90, 30s, 10m, 1h30m, 2d, 1:30:00.",
         )
     return sum(float(number) * _SECONDS[unit] for number, unit in parts)
 

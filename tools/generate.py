@@ -65,9 +65,7 @@ def completion(shell):
     script = script[: script.rindex(registration)] if registration else script
     lists = {
         "VALUED": [word for entry in TABLE if entry.value for word in spellings(entry)],
-        "WRAPPERS": [
-            command.name for command in SUBCOMMANDS.values() if command.operands.endswith("...")
-        ],
+        "WRAPPERS": [command.name for command in SUBCOMMANDS.values() if command.takes_command],
         "RUNTIMES": [*main_names(), *OTHER_NAMES],
     }
     handover = (TEMPLATES / f"handover.{shell}").read_text()

@@ -12,7 +12,7 @@ from gpuwrap.console import Console
 from gpuwrap.errors import OutOfTime
 from gpuwrap.gpus.device import labels
 from gpuwrap.gpus.grant import GrantedCards
-from gpuwrap.placement import planner
+from gpuwrap.placement.planner import Plan
 from gpuwrap.queue.blockers import Blockers
 from gpuwrap.queue.cancel import Cancellation
 from gpuwrap.request import Request, Share
@@ -87,10 +87,10 @@ class Allocation:
         me = Waiter(self._caller, view.need, turn=0, since=0)
         snapshot.queue.append(me)
         loads = Blockers(snapshot, me, view.gpu_processes).loads
-        if cards := snapshot.plan(loads).get(me.caller.id):
+        if cards := snapshot.plan(loads).cards(me.caller.id):
             return cards
         self._console.note(f"this launch would wait for {view.need.describe()}")
-        return planner.plan([], [me.summary], {})[me.caller.id]
+        return Plan([], [me.summary], {}).cards(me.caller.id)
 
     def grant(self, shares: dict[str, Share], lease: str = "") -> GrantedCards:
         """Describe the cards for a runtime, and tell the user of anything unexpected about them."""

@@ -11,9 +11,9 @@ from gpuwrap.allocate.resolution import Resolution
 from gpuwrap.errors import Refusal, Unavailable
 from gpuwrap.gpus.device import Device, Node, Use
 from gpuwrap.gpus.pool import Pool, resolve
-from gpuwrap.placement import planner
 from gpuwrap.placement.matching import Match
-from gpuwrap.placement.need import Need
+from gpuwrap.placement.need import Need, WaiterSummary
+from gpuwrap.placement.planner import Plan
 from gpuwrap.request import Request
 from gpuwrap.settings import Settings
 from gpuwrap.state import lock, strangers
@@ -125,11 +125,11 @@ class NodeView:
             need = Resolution(self._request, self._settings, node, snapshot).need
         except Refusal:
             return node.devices
-        me = [planner.WaiterSummary("me", need._replace(quota=None))]
+        me = [WaiterSummary("me", need._replace(quota=None))]
         held, drains = [lease.summary for lease in snapshot.leases], snapshot.drains
         loads = strangers.loads(self.gpu_processes)
-        plan = planner.plan(held, me, loads, drains) or planner.plan(held, me, {}, drains)
-        likely = pool.pick(tuple(plan.get("me") or need.uuids[:1]))
+        cards = Plan(held, me, loads, drains).cards("me") or Plan(held, me, {}, drains).cards("me")
+        likely = pool.pick(tuple(cards or need.uuids[:1]))
         return (*likely, *(_faulty(pool, node) or _outside(likely[0], pool, node)))
 
     def _note_processes(self, node: Node) -> Snapshot:

@@ -67,6 +67,7 @@ class Resolution:
         criteria = Criteria(given.models, given.capability, given.cuda, given.memory, given.vendor)
         match = Match(request, criteria, self._narrowed(snapshot, parent), node, parent)
         need = match.need()._replace(tolerance=given.tolerance, quota=quota)
+        need = need._replace(time=round(given.time * 10**9) or None, priority=given.priority)
         if need.job and need.tolerance == DEFAULT_TOLERANCE:  # The scheduler shares these cards.
             need = need._replace(tolerance=None)
         if not parent and quota and need.smallest > quota * WHOLE:

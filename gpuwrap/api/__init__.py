@@ -131,6 +131,8 @@ def lease(
     cuda_version: str | None = None,
     pool: str | Sequence[int | str] | None = None,
     timeout: float | str | None = None,
+    time: float | str | None = None,
+    priority: str | None = None,
     quiet: bool | None = None,
     name: str = "",
 ) -> Iterator[Grant]:
@@ -148,6 +150,8 @@ def lease(
         "cuda-version": cuda_version,
         "pool": pool,
         "timeout": timeout,
+        "time": time,
+        "priority": priority,
         "quiet": quiet,
     }
     words = [f"--{key}={_text(value)}" for key, value in options.items() if value is not None]

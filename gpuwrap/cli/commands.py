@@ -8,7 +8,7 @@ from gpuwrap.flags import Option
 
 
 class Subcommand:
-    """`operands` is as in a usage line: brackets mark an optional one, and dots a command line."""
+    """`operands` is as in a usage line: brackets mark an optional one, and dots several."""
 
     def __init__(
         self, name: str, operands: str, summary: str, *options: Entry, details: str = ""
@@ -18,6 +18,7 @@ class Subcommand:
         self.summary = summary
         self.options = options
         self.details = details  # For the command's own --help, and for the man page.
+        self.takes_command = operands in ("COMMAND...", "ENGINE...")
 
 
 _JSON = Entry("json", "print JSON")
@@ -43,6 +44,14 @@ SUBCOMMANDS = {
             "DIR",
             "write scripts that put gpuwrap in front of the installed runtimes",
             details="With DIR first on PATH, each launch that asks for a GPU goes through gpuwrap.",
+        ),
+        Subcommand(
+            "cancel",
+            "[ID...]",
+            "take your waiting launches out of the queue",
+            Entry("all", "every one of yours"),
+            details="They exit with 143, and never run. Running work is left alone. An ID is from"
+            " status, and its first four characters will do. Root may name anyone's.",
         ),
         Subcommand(
             "status",
@@ -121,7 +130,7 @@ class Call:
         grammar, name = OwnGrammar(*TABLE, *subcommand.options), f"gpuwrap {subcommand.name}"
         found, rest = grammar.scan(words, name)
         self.operands: list[str] = []
-        while rest and rest[0] != "--" and not subcommand.operands.endswith("..."):
+        while rest and rest[0] != "--" and not subcommand.takes_command:
             self.operands.append(rest[0])
             more, rest = grammar.scan(rest[1:], name)
             found += more
@@ -141,7 +150,7 @@ class Call:
         name, shape = self.subcommand.name, self.subcommand.operands
         example = f"Write: gpuwrap {name} {shape}. " if shape else ""
         usage = f"{example}See gpuwrap {name} --help."
-        extra = [] if shape.endswith("...") else self.operands[len(shape.split()) :]
+        extra = [] if "..." in shape else self.operands[len(shape.split()) :]
         if extra:
             amount = "one argument" if shape else "no arguments"
             raise Refusal(f"`{name}` takes {amount}, but got {quoted(extra[0])}", usage)

@@ -9,6 +9,7 @@ from gpuwrap.cli.options import TABLE
 from gpuwrap.console import quoted
 from gpuwrap.doctor.checks import Checks
 from gpuwrap.errors import Refusal
+from gpuwrap.request import PRIORITIES
 from gpuwrap.settings import Settings
 from gpuwrap.units import show_size
 
@@ -50,6 +51,7 @@ def _defaults(chosen: Settings) -> dict[str, str]:
         "gpus": str(chosen.fallback.size),
         "busy_above": "off" if chosen.tolerance is None else show_size(chosen.tolerance),
         "timeout_status": str(chosen.timeout_status),
+        "priority": PRIORITIES[chosen.priority],
     }
 
 

@@ -64,6 +64,13 @@ TABLE = (
         "the exit status for giving up, in place of 75; nf-core retries 175",
         "timeout_status",
     ),
+    Entry(
+        "time DURATION",
+        "how long the job expects to run, so that it can fill a gap in the queue; it is never"
+        " killed for running over",
+        "time",
+    ),
+    Entry("priority LEVEL", "low, normal or high: its order among your own jobs", "priority"),
     Entry("ignore-type", "ignore the GPU type that a pipeline's task names", "ignore_type"),
     Entry("cdi", "have Docker attach GPUs by their CDI names", "cdi"),
     Entry(

@@ -4,9 +4,8 @@ import os
 import re
 
 from gpuwrap import console
-from gpuwrap.cli import settings
+from gpuwrap.cli import ids, settings
 from gpuwrap.cli.commands import Call
-from gpuwrap.console import quoted
 from gpuwrap.errors import Refusal
 from gpuwrap.state import folder, recovery
 from gpuwrap.state.ledger import Ledger, read_snapshot
@@ -14,7 +13,6 @@ from gpuwrap.state.liveness import State
 from gpuwrap.system.processes import user_name
 
 _LEASE = re.compile(r"[0-9a-f]{16}\.lease")
-_SHORTEST_PREFIX = 4
 
 
 def run(call: Call) -> None:
@@ -42,16 +40,12 @@ def run(call: Call) -> None:
 
 def _releasable(ledger: Ledger, text: str, environment: dict[str, str]) -> str:
     """The full id of the lease that `text` names, if this user may end it."""
-    prefix = text.strip().lower()
     # Search the files, not the snapshot, so that a damaged record can be named too.
-    names = [n for n in ledger.folder.names() if _LEASE.fullmatch(n) and n.startswith(prefix)]
-    file = ledger.folder.status(names[0]) if len(names) == 1 else None
-    if not file or len(prefix) < _SHORTEST_PREFIX:
-        raise Refusal(
-            f"{quoted(text)} is not the id of one lease",
-            f"Give at least {_SHORTEST_PREFIX} characters of an id from `gpuwrap status`.",
-        )
-    key = names[0].removesuffix(".lease")
+    key = ids.complete(
+        text, (n[:16] for n in ledger.folder.names() if _LEASE.fullmatch(n)), "lease"
+    )
+    if not (file := ledger.folder.status(f"{key}.lease")):
+        raise Refusal(f"lease {key} has just ended")
     if os.geteuid() not in (0, file.st_uid):
         raise Refusal(f"lease {key} is {user_name(file.st_uid)}'s", "Only they or root may end it.")
 

@@ -15,7 +15,6 @@ from gpuwrap.state import folder
 from gpuwrap.state.ledger import Ledger, read_snapshot
 from gpuwrap.state.records import Lease
 
-_YEAR = 366 * 86400
 _CHOOSE_CARDS = "gpus", "memory", "model", "compute-capability", "cuda-version", "pool"
 _EXAMPLE = "For example: gpuwrap -n 2 reserve --for 2h"
 
@@ -24,7 +23,7 @@ def run(call: Call) -> None:
     if "for" not in call.options:
         raise Refusal("`reserve` needs --for", _EXAMPLE)
     seconds = units.parse_duration(call.options["for"], "--for")
-    if not 1 <= seconds <= _YEAR:
+    if not 1 <= seconds <= units.YEAR:
         raise Refusal("--for must be between a second and a year", _EXAMPLE)
     # A reservation made inside a job must outlast that job, so it does not divide the job's lease.
     enclosing = call.environment.pop("GPUWRAP_LEASE", None)
@@ -44,6 +43,7 @@ def run(call: Call) -> None:
 def _reserve(chosen: Settings, seconds: float, own: set[str]) -> None:
     """`own` has the cards of the enclosing job, if any. Waiting for those would never end."""
     _check_length(chosen, seconds)
+    chosen = chosen._replace(time=seconds)
     if (asked := chosen.request or chosen.fallback).size == 0:
         raise Refusal(f"{asked.origin} leaves nothing to reserve", _EXAMPLE)
     allocation = Allocation(asked, chosen, new_caller("reservation"), Console(chosen.verbosity))

@@ -46,6 +46,8 @@ _PARSERS: dict[str, Callable[[str, str], object]] = {
     "tolerance": _parse_tolerance,
     "timeout": units.parse_duration,
     "timeout_status": _parse_status,
+    "time": request.parse_time,
+    "priority": request.parse_priority,
 }
 _SETTINGS = [entry for entry in TABLE if entry.variable]
 # Variables that a container may be given, though they set no option: a gpuwrap inside reads them.

@@ -52,7 +52,8 @@ def _launch(
         job.asked = job.asked._replace(lists=own)
 
     shim = call.options(stored, variables)
-    chosen = settings.gather([], variables, inner, shim=shim, task=task.settings)
+    asked = task.settings | ({"GPUWRAP_TIME": task.time} if task.time else {})
+    chosen = settings.gather([], variables, inner, shim=shim, task=asked)
     if "borrows" in stored:
         if job:
             job.asked = wishes.within_grant(job.asked, variables)

@@ -4,8 +4,8 @@ from collections import Counter
 
 from gpuwrap.allocate.allocation import Allocation
 from gpuwrap.gpus.grant import GrantedCards
-from gpuwrap.placement import planner
-from gpuwrap.placement.need import LeaseSummary, Need
+from gpuwrap.placement.need import LeaseSummary, Need, WaiterSummary
+from gpuwrap.placement.planner import Plan
 from gpuwrap.request import WHOLE, Share
 from gpuwrap.runtimes.job import Job
 from gpuwrap.settings import Settings
@@ -41,8 +41,8 @@ def _least_wanted(need: Need, demand: Counter[str], snapshot: Snapshot) -> dict[
 
     Containers created in a row thus get different cards, and can be started together.
     """
-    me = planner.WaiterSummary("me", need._replace(within=(), quota=None, job=""))
+    me = WaiterSummary("me", need._replace(within=(), quota=None, job=""))
     drained = snapshot.drains if len(set(need.uuids) - snapshot.drains.keys()) >= need.least else ()
-    while not (plan := planner.plan([LeaseSummary("others", demand)], [me], {}, drained)):
+    while not (cards := Plan([LeaseSummary("others", demand)], [me], {}, drained).cards(me.id)):
         demand -= Counter(dict.fromkeys(demand, WHOLE))
-    return plan[me.id]
+    return cards

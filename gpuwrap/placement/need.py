@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from gpuwrap.console import gpus
-from gpuwrap.request import WHOLE, Share, show_share
+from gpuwrap.request import NORMAL_PRIORITY, WHOLE, Share, show_share
 
 MOST_CARDS = 256
 """The limit for one need or lease. Every caller places every waiter, in cubic time."""
@@ -43,6 +43,9 @@ class Need(NamedTuple):
     """Whether this is the enclosing job's own work, which uses that job's cards with no wait."""
     job: str = ""
     """The scheduler's job, if its cards are shared with other jobs. Only its own leases block."""
+    time: int | None = None
+    """How long the job expects to run, in nanoseconds."""
+    priority: int = NORMAL_PRIORITY
 
     @property
     def uuids(self) -> list[str]:
@@ -77,6 +80,11 @@ class Need(NamedTuple):
     def competes_for(self, cards: Iterable[str]) -> bool:
         return not set(self.uuids).isdisjoint(cards)
 
+    def shares_queue_with(self, other: "Need") -> bool:
+        """Each enclosing lease or sharing job has its own queue, and so has each card."""
+        is_same_scope = (self.within or self.job) == (other.within or other.job)
+        return is_same_scope and self.competes_for(other.uuids)
+
     def describe(self) -> str:
         share = min(candidate.share for candidate in self.candidates)
         count = gpus(self.least) if self.most == self.least else f"{self.least}-{self.most} GPUs"
@@ -97,3 +105,18 @@ class LeaseSummary(NamedTuple):
     reserved: bool = False
     borrows: bool = False
     job: str = ""
+    since: int = 0
+    """When it was granted. Every moment is in nanoseconds, on the clock that placement is given."""
+    due: int | None = None
+    """When it is expected to end."""
+    passed: dict[str, int] = {}  # noqa: RUF012 (it is never changed)
+    """The waiters that it went ahead of, each with the round in which it did: see `backfill`."""
+
+
+class WaiterSummary(NamedTuple):
+    """What placement knows of a waiter."""
+
+    id: str
+    need: Need
+    user: int = 0
+    since: int = 0

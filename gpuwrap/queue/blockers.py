@@ -1,5 +1,6 @@
 """What stands between one waiter and its cards."""
 
+import os
 import time
 from collections.abc import Collection
 from functools import cached_property
@@ -7,7 +8,11 @@ from functools import cached_property
 from gpuwrap.console import duration, gpus
 from gpuwrap.gpus import names
 from gpuwrap.phrases import few
-from gpuwrap.placement.planner import QUOTA, next_turn
+from gpuwrap.placement.planner import Plan
+from gpuwrap.placement.turns import next_turn
+from gpuwrap.placement.usage import QUOTA
+from gpuwrap.queue import outlook
+from gpuwrap.request import WHOLE
 from gpuwrap.state import strangers
 from gpuwrap.state.liveness import State
 from gpuwrap.state.records import Lease, Waiter
@@ -53,13 +58,7 @@ class Blockers:
     @property
     def rivals(self) -> list[Waiter]:
         """The waiters, ourselves included, that compete for our cards."""
-        need = self.me.need
-        return [
-            waiter
-            for waiter in self.snapshot.contenders
-            if (waiter.need.within or waiter.need.job) == (need.within or need.job)
-            and need.competes_for(waiter.need.uuids)
-        ]
+        return [e for e in self.snapshot.contenders if self.me.need.shares_queue_with(e.need)]
 
     @cached_property
     def ahead(self) -> list[Waiter]:
@@ -67,6 +66,25 @@ class Blockers:
         parked = self.snapshot.parked
         passed = () if self.me.caller.id in parked else parked
         return [r for r in self.rivals if r.place < self.me.place and r.caller.id not in passed]
+
+    @cached_property
+    def nearest_ahead(self) -> list[Waiter]:
+        """For each of our cards, the last waiter ahead that wants it."""
+        by_card = {card: waiter for waiter in self.ahead for card in waiter.need.uuids}
+        nearest = [by_card[card] for card in self.me.need.uuids if card in by_card]
+        return list({waiter.caller.id: waiter for waiter in nearest}.values())
+
+    @cached_property
+    def plan(self) -> Plan:
+        """Use this only once we are in the snapshot's queue."""
+        return self.snapshot.plan(self.loads)
+
+    @cached_property
+    def has_idle_room(self) -> bool:
+        """Whether any of our cards is less than fully held."""
+        within = self.me.need.within
+        peers = [each.lease for each in self.statuses if each.lease.within == within]
+        return any(sum(e.cards.get(card, 0) for e in peers) < WHOLE for card in self.me.need.uuids)
 
     @property
     def waits_for_strangers(self) -> bool:
@@ -77,7 +95,7 @@ class Blockers:
         """The cards that we would get if the strangers had left the `freed` ones."""
         me = self.me._replace(need=self.me.need.marked(set(self.busy) - set(freed), ()))
         queue = [each for each in self.snapshot.queue if each.place < me.place]
-        return list(self.snapshot._replace(queue=[*queue, me]).plan({}).get(me.caller.id, ()))
+        return list(self.snapshot._replace(queue=[*queue, me]).plan({}).cards(me.caller.id))
 
     def next_turn(self) -> int:
         # The calls inside a lease have a queue, and so turns, of their own.
@@ -87,6 +105,9 @@ class Blockers:
             served=[(lease.caller.uid, lease.turn) for lease in peers],
             waiting=[(rival.caller.uid, rival.turn) for rival in self.rivals],
         )
+
+    def expected_start(self) -> int | None:
+        return self.snapshot.expected_starts(self.loads).get(self.me.caller.id)
 
     def describe(self, *, queue: bool = True) -> str:
         """What is in the way, with or without our place in the `queue`."""
@@ -100,8 +121,11 @@ class Blockers:
         reasons = [
             drains[card].reason or "no reason given" for card in need.uuids if card in drains
         ]
+        claim = self.plan.kept_from.get(self.me.caller.id)
         unleased = [stranger.describe() for stranger in self.strangers]
         parts = [
+            outlook.confinement(self.snapshot, self.me, whose="your"),
+            claim and outlook.kept_for(self.snapshot, claim, self.me),
             holders and f"held by {few(holders)}",
             reservers and f"reserved by {few(reservers)}",
             reasons and f"{gpus(len(reasons))} drained ({few(reasons)})",
@@ -119,9 +143,12 @@ def _holder(status: LeaseStatus) -> str:
         job = f"{status.survivor_name}, left running by {job}"
     is_doubtful = status.verdict.state is State.UNSURE and not status.has_keeper
     doubt = ", perhaps ended" if is_doubtful else ""
-    return f"{user_name(caller.uid)} ({job}, PID {status.process.pid}{doubt})"
+    late = ", overdue" if status.lease.overdue_by(time.time_ns()) else ""
+    return f"{user_name(caller.uid)} ({job}, PID {status.process.pid}{doubt}{late})"
 
 
 def _reserver(lease: Lease) -> str:
     left = ((lease.until or 0) - time.time_ns()) / 10**9
+    if lease.caller.uid == os.geteuid():
+        return f"you (your own reservation, {duration(left)} more; `gpuwrap release` ends it)"
     return f"{user_name(lease.caller.uid)} ({duration(left)} more)"

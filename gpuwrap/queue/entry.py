@@ -2,6 +2,7 @@
 
 import os
 
+from gpuwrap.errors import Cancelled
 from gpuwrap.state.ledger import Ledger
 from gpuwrap.state.records import Waiter
 
@@ -24,9 +25,18 @@ class QueueEntry:
         elif stored != self.waiter:
             self._ledger.rewrite(self.waiter)
 
+    def refresh(self) -> None:
+        """Learn what other calls have done to this entry. The caller holds the lock."""
+        if self._ledger.is_cancelled(self.waiter.caller):
+            raise Cancelled("this launch was cancelled while it waited, and will not run")
+        stored = self._ledger.find_waiter(self.waiter.caller.id) if self.was_ever_saved else None
+        if stored and stored.caller == self.waiter.caller:
+            self.waiter = self.waiter._replace(turn=stored.turn, moved=stored.moved)
+
     def remove(self) -> None:
         """This needs no lock: closing the FIFO wakes the next waiter, who reads the ledger anew."""
         if self.fifo is not None:
             self._ledger.remove(self.waiter)
+            self._ledger.folder.remove(f"{self.waiter.caller.id}.cancel")
             os.close(self.fifo)
             self.fifo = None

@@ -9,6 +9,7 @@ from contextlib import suppress
 from gpuwrap import console
 from gpuwrap.console import Console
 from gpuwrap.errors import Refusal
+from gpuwrap.queue import outlook
 from gpuwrap.queue.blockers import Blockers
 
 # After this long, a waiting task would look hung to whoever watches its pipeline.
@@ -31,19 +32,19 @@ class WaitMessage:
             self._once("damage", *damage[0].lines)
         elif self._may_be_live and (columns := _columns()):
             progress = f"place {len(blockers.ahead) + 1}, {console.duration(waited)}"
-            line = f"gpuwrap: waiting for {wanted} ({progress}): {blockers.describe(queue=False)}"
+            line = f"gpuwrap: waiting for {wanted} ({progress}): {_why(blockers, queue=False)}"
             console.draw(_ERASE + console.fit(line, columns - 1))
             self._drawn = True
             return 1 - waited % 1 + len(blockers.ahead) // 4  # A redraw reads the queue ahead.
-        else:
-            self._once("wait", f"waiting for {wanted}: {blockers.describe()}")
+        elif "wait" not in self._said:
+            self._once("wait", f"waiting for {wanted}: {_why(blockers)}")
 
         if "long" in self._said or self._console.live:
             return math.inf
         if waited < _LONG_SECONDS:
             return _LONG_SECONDS - waited
         self._said.add("long")
-        self._console.relay(f"still waiting for {wanted}: {blockers.describe()}")
+        self._console.relay(f"still waiting for {wanted}: {_why(blockers)}")
         return math.inf
 
     def fault(self, fault: Refusal) -> None:
@@ -62,6 +63,11 @@ class WaitMessage:
             self._said.add(kind)
             self.clear()
             self._console.note(*lines)
+
+
+def _why(blockers: Blockers, *, queue: bool = True) -> str:
+    start = blockers.expected_start()
+    return (f"{outlook.expected(start)}; " if start else "") + blockers.describe(queue=queue)
 
 
 def _columns() -> int:

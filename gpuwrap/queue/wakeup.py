@@ -28,7 +28,7 @@ def sleep(
     folder: Folder, blockers: Blockers, own_fifo: int, cancellation: Cancellation, seconds: float
 ) -> bool:
     """Returns whether an event ended the sleep, and not a timer."""
-    nearest, deadline = _nearest_ahead(blockers), time.monotonic() + seconds
+    nearest, deadline = blockers.nearest_ahead, time.monotonic() + seconds
     jobs = [] if blockers.ahead else [e for e in blockers.statuses if e.ends_with_its_process]
     descriptors = [own_fifo, *cancellation.descriptors]
     with folder.explained(), ExitStack() as undo:
@@ -63,15 +63,8 @@ def sleep(
 
 def ping(folder: Folder, blockers: Blockers) -> None:
     """Ping the waiters just ahead. Where /proc hides one, only an unread ping shows it stopped."""
-    for waiter in _nearest_ahead(blockers):
+    for waiter in blockers.nearest_ahead:
         fifo.ping(folder, fifo_name(waiter))
-
-
-def _nearest_ahead(blockers: Blockers) -> list[Waiter]:
-    """For each of our cards, the last waiter ahead that wants it."""
-    by_card = {card: waiter for waiter in blockers.ahead for card in waiter.need.uuids}
-    nearest = [by_card[card] for card in blockers.me.need.uuids if card in by_card]
-    return list({waiter.caller.id: waiter for waiter in nearest}.values())
 
 
 def _may_never_be_woken(folder: Folder, me: Waiter, nearest: list[Waiter]) -> bool:

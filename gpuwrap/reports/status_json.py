@@ -6,7 +6,7 @@ import math
 from gpuwrap.reports import user_name, wait_reasons
 from gpuwrap.reports.status_data import CardStatus, NodeStatus
 from gpuwrap.reports.wait_reasons import Reason
-from gpuwrap.request import WHOLE
+from gpuwrap.request import PRIORITIES, WHOLE
 from gpuwrap.state.liveness import State
 from gpuwrap.state.records import Caller, Drain, Waiter
 from gpuwrap.state.snapshot import LeaseStatus
@@ -28,7 +28,7 @@ def render(now: NodeStatus, indent: int | None) -> str:
         "cuda": now.node.cuda and show_version(now.node.cuda),
         "pool": now.pool.source,
         "devices": list(map(_device, now.cards)),
-        "leases": list(map(_lease, now.snapshot.statuses)),
+        "leases": [_lease(status, now.time) for status in now.snapshot.statuses],
         "queue": [_waiter(place, *pair) for place, pair in enumerate(waiting, start=1)],
         "warnings": [*now.pool.warnings, *filter(None, [now.crash])],
         "errors": [fault.fault for fault in now.faults],
@@ -71,7 +71,7 @@ def _stranger(stranger: GpuProcess) -> _Object:
     }
 
 
-def _lease(status: LeaseStatus) -> _Object:
+def _lease(status: LeaseStatus, now: int) -> _Object:
     lease, verdict, has_keeper = status
     container = lease.container
     return {
@@ -89,6 +89,8 @@ def _lease(status: LeaseStatus) -> _Object:
         "since": _seconds(lease.since),
         "until": lease.until and _seconds(lease.until),
         "waited_seconds": _seconds(lease.waited),
+        "expected_end": (due := lease.until or lease.due) and _seconds(due),
+        "overdue": bool(lease.overdue_by(now)),
         "unsure": verdict.why if verdict.state is State.UNSURE else None,
         "survivor": status.survivor_name if verdict.survivor else None,
         "has_keeper": has_keeper,
@@ -104,6 +106,9 @@ def _waiter(place: int, waiter: Waiter, reason: Reason) -> _Object:
         "most": need.most,
         "candidates": {each.uuid: each.share / WHOLE for each in need.candidates},
         "since": _seconds(waiter.since),
+        "time_seconds": need.time and _seconds(need.time),
+        "priority": PRIORITIES[need.priority],
+        "expected_start": reason.start and _seconds(reason.start),
         "cause": reason.cause,
         "why": reason.text,
     }

@@ -11,12 +11,13 @@ from gpuwrap import phrases
 from gpuwrap.console import duration
 from gpuwrap.gpus import names
 from gpuwrap.gpus.device import Device
+from gpuwrap.placement.need import Need
 from gpuwrap.reports import user_name, wait_reasons
 from gpuwrap.reports.status_data import CardStatus, NodeStatus
 from gpuwrap.reports.terminal import Column, Screen, text
-from gpuwrap.request import WHOLE
+from gpuwrap.request import NORMAL_PRIORITY, PRIORITIES, WHOLE
 from gpuwrap.state.liveness import State
-from gpuwrap.state.records import Caller, Drain, Waiter
+from gpuwrap.state.records import Caller, Drain, Lease, Waiter
 from gpuwrap.state.snapshot import LeaseStatus
 from gpuwrap.units import GIB, show_version
 
@@ -51,7 +52,7 @@ _CARDS = [
     *_WHO,
     Column("LEASE"),
 ]
-_QUEUE = [Column("QUEUE", "right"), Column("WANTS"), *_WHO]
+_QUEUE = [Column("QUEUE", "right"), Column("ID"), Column("WANTS", may_shrink=True), *_WHO]
 
 _Row = tuple[list[Text], str]
 """Cells, and a remark to go beneath them."""
@@ -138,7 +139,7 @@ def _lease(now: NodeStatus, card: CardStatus, status: LeaseStatus, *, wide: bool
         state.append(f" {phrases.share(share / WHOLE)}")
     if lease.until is None:
         who = _who(caller, status.process.pid, lease.container.name if lease.container else "")
-        remark = _task_remark(caller)
+        remark = "; ".join(filter(None, [_time_remark(lease, now.time), _task_remark(caller)]))
     else:
         left = f"{duration((lease.until - now.time) / 10**9)} left"
         who = [text(user_name(caller.uid)), Text(), text(left)]
@@ -151,11 +152,12 @@ def _lease(now: NodeStatus, card: CardStatus, status: LeaseStatus, *, wide: bool
 def _queue(screen: Screen, now: NodeStatus) -> None:
     def cells(place: int, waiter: Waiter) -> list[Text]:
         who = _who(waiter.caller, waiter.caller.process.pid)
-        return [text(f"#{place}"), text(waiter.need.describe()), *who, _age(now, waiter.since)]
+        key, wants = text(waiter.caller.id, "dim"), text(_wants(waiter.need))
+        return [text(f"#{place}"), key, wants, *who, _age(now, waiter.since)]
 
     # The reason can take several lines, so it is laid out apart from the table.
     queue = now.snapshot.queue
-    spare = _ROOM_FOR_WHY + 2 if screen.width >= 80 else 0
+    spare = _ROOM_FOR_WHY + 2 if screen.width >= _WIDE else 0
     heading, *lines = screen.rows(_QUEUE, map(cells, range(1, len(queue) + 1), queue), spare)
     margin = Segment.get_line_length(heading) + 2 if spare else 7
 
@@ -173,6 +175,12 @@ def _queue(screen: Screen, now: NodeStatus) -> None:
         add(line, text(reason.text))
         if remark := _task_remark(waiter.caller):
             screen.say(remark, "dim", indent=7)
+
+
+def _wants(need: Need) -> str:
+    length = f" for {duration(need.time / 10**9)}" if need.time else ""
+    level = f", {PRIORITIES[need.priority]}" if need.priority != NORMAL_PRIORITY else ""
+    return need.describe() + length + level
 
 
 def _notes(screen: Screen, now: NodeStatus) -> None:
@@ -209,6 +217,12 @@ def _state(name: str) -> Text:
 def _who(caller: Caller, pid: int, container: str = "") -> list[Text]:
     job = phrases.job_name(caller.task, container, caller.program)
     return [text(user_name(caller.uid)), text(str(pid)), text(job)]
+
+
+def _time_remark(lease: Lease, now: int) -> str:
+    if late := lease.overdue_by(now):
+        return f"overdue by {duration(late / 10**9)}"
+    return f"expected to end in {duration((lease.due - now) / 10**9)}" if lease.due else ""
 
 
 def _task_remark(caller: Caller) -> str:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from gpuwrap import phrases
 from gpuwrap.console import gpus
 from gpuwrap.gpus import names
+from gpuwrap.queue import outlook
 from gpuwrap.reports import user_name
 from gpuwrap.reports.status_data import CardStatus, NodeStatus
 from gpuwrap.request import WHOLE, Share
@@ -25,12 +26,15 @@ CAUSES = "stopped", "damage", "starting", "quota", "queue", "ambiguous", *_OBSTA
 class Reason(NamedTuple):
     cause: str  # One of CAUSES.
     text: str
+    start: int | None = None
+    """When the waiter is expected to start, if that can be known."""
 
 
 def of_queue(now: NodeStatus) -> list[Reason]:
     """A reason for each waiter, in one pass over the queue, since hundreds may be waiting."""
     snapshot = now.snapshot
-    served, parked = snapshot.plan(now.loads), snapshot.parked
+    plan, parked = snapshot.plan(now.loads), snapshot.parked
+    starts = snapshot.expected_starts(now.loads)
     # The place of the latest waiter for each card. Each enclosing lease or job has its own queue.
     wanted_by: dict[tuple[object, str], int] = {}
     confusable = snapshot.confusable(card for each in snapshot.queue for card in each.need.uuids)
@@ -41,7 +45,7 @@ def of_queue(now: NodeStatus) -> list[Reason]:
             reason = Reason("stopped", "stopped, so others go first")
         elif snapshot.damage:
             reason = Reason("damage", "a lease is damaged")
-        elif key in served:
+        elif key in plan.grants:
             reason = Reason("starting", "about to start")
         elif parked.get(key) == "quota":
             reason = Reason("quota", f"a user may hold {gpus(need.quota or 0)}")
@@ -52,7 +56,15 @@ def of_queue(now: NodeStatus) -> list[Reason]:
             reason = _blocked(now, waiter, max(wanted_by.get(each, 0) for each in wanted))
             if key not in parked:
                 wanted_by |= dict.fromkeys(wanted, place)
-        reasons.append(reason)
+            if claim := plan.kept_from.get(key):
+                reason = Reason("queue", outlook.kept_for(snapshot, claim, waiter))
+        start = starts.get(key)
+        parts = (
+            reason.text,
+            outlook.confinement(snapshot, waiter, "its user's"),
+            start and outlook.expected(start),
+        )
+        reasons.append(Reason(reason.cause, "; ".join(map(str, filter(None, parts))), start))
     return reasons
 
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 # Those of gpuwrap's options that no runtime's launch has.
 OWN_OPTIONS = """
     -n --busy-above --cdi --compute-capability --cuda-version --dry-run --model --no-wait --optional
-    --pass-env --pool --timeout --timeout-status
+    --pass-env --pool --priority --time --timeout --timeout-status
 """.split()  # noqa: SIM905
 
 

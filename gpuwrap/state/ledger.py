@@ -13,11 +13,12 @@ from gpuwrap.errors import Refusal
 from gpuwrap.state import fifo, history, liveness, lock, records
 from gpuwrap.state.folder import Folder, Vanished
 from gpuwrap.state.liveness import State, Verdict
-from gpuwrap.state.records import Drain, Lease, Place, Waiter
+from gpuwrap.state.records import Caller, Drain, Lease, Place, Waiter
 from gpuwrap.state.snapshot import LeaseStatus, RestorableDamage, Snapshot
 from gpuwrap.system.processes import Life
 
-_ENTRY = re.compile(r"([0-9a-f]{16})\.(lease|ended|keeper|wait|bell|drain|draft|name-[0-9a-f]{16})")
+_KINDS = "lease|ended|keeper|wait|bell|cancel|drain|draft|name-[0-9a-f]{16}"
+_ENTRY = re.compile(rf"([0-9a-f]{{16}})\.({_KINDS})")
 _LEASES_AND_DRAINS = ".lease", ".ended", ".drain"
 _LONG_LIVED = re.compile(r"lock|history(\.[0-9]+)?\.jsonl|[0-9a-f]{16}\.(lease|drain)")
 _RESTORE = "Its keeper writes it again within seconds. If not, continue a stopped gpuwrap-keeper."
@@ -29,7 +30,7 @@ class Ledger:
         self._known_ended: set[str] = set()
         self._has_protected = False
         self._places: dict[str, Place] = {}
-        """The place of each waiter seen so far, which never changes. See `read`."""
+        """The place of each waiter seen so far, which can only move back. See `read`."""
 
     def locked(
         self, deadline: float = math.inf, tell: Callable[[str], None] = lambda _: None
@@ -86,6 +87,19 @@ class Ledger:
         """Have the next sweep remove a lease (or its id) that was found ended without the lock."""
         self._known_ended.add(lease if isinstance(lease, str) else lease.caller.id)
 
+    def find_waiter(self, key: str) -> Waiter | None:
+        """The record of a waiter, dead or not, if it can be read."""
+        with suppress(OSError, ValueError):
+            data, status = self.folder.read(f"{key}.wait", listed=False)
+            return records.decode_waiter(data, key, status.st_uid)
+        return None
+
+    def is_cancelled(self, caller: Caller) -> bool:
+        """Whether a waiter's own user, or root, has cancelled it."""
+        found = self.folder.status(f"{caller.id}.cancel")
+        # With a second link it could be some file of theirs that another user has put here.
+        return bool(found and found.st_uid in (0, caller.uid) and found.st_nlink == 1)
+
     def find(self, key: str) -> Lease | None:
         """The record of a lease, ended or not, if it can be read."""
         with suppress(OSError, ValueError):
@@ -112,7 +126,7 @@ class Ledger:
         The snapshot may be read without the lock, if that is after the change that made room. Any
         waiter that has come since has seen the change, and any that has left has woken the next.
         """
-        self.wake_these(snapshot, (snapshot.plan({}).keys() | snapshot.orphans) - {but})
+        self.wake_these(snapshot, (snapshot.plan({}).grants.keys() | snapshot.orphans) - {but})
 
     def wake_these(self, snapshot: Snapshot, keys: Iterable[str]) -> None:
         """Stopped waiters are always woken too, so that they try again when they continue."""
@@ -168,6 +182,14 @@ class Ledger:
             self.remove(record)
             raise
 
+    def cancel(self, waiters: list[Waiter]) -> None:
+        """Take waiters out of the queue. Each finds that out at its next try, and gives up."""
+        for waiter in waiters:
+            self.folder.write(f"{waiter.caller.id}.cancel", b"")
+        for waiter in waiters:
+            fifo.wake(self.folder, fifo_name(waiter))
+        self.wake(self.sweep())
+
     def rewrite(self, record: Lease | Waiter) -> None:
         self.folder.write(record_name(record), records.encode(record))
 
@@ -196,7 +218,10 @@ class Ledger:
             elif kind == "drain":
                 self._read_drain(name, snapshot)
             elif kind == "wait":
-                self._read_waiter(key, snapshot)
+                self._read_waiter(key, snapshot, may_be_cancelled=f"{key}.cancel" in names)
+            elif kind == "cancel":
+                if not fifo.has_reader(self.folder, f"{key}.bell"):
+                    snapshot.stale_files.append(name)
             elif kind == "ended":
                 snapshot.recorded.add(key)
                 if not self.folder.lease_locks.has(key):
@@ -254,7 +279,7 @@ class Ledger:
         else:
             snapshot.drains[drain.card] = drain
 
-    def _read_waiter(self, key: str, snapshot: Snapshot) -> None:
+    def _read_waiter(self, key: str, snapshot: Snapshot, *, may_be_cancelled: bool) -> None:
         name, its_fifo = f"{key}.wait", f"{key}.bell"
         try:
             data, status = self.folder.read(name)
@@ -265,7 +290,7 @@ class Ledger:
             return  # It waits on another machine, which shares the folder.
         if (unread := fifo.unread_for(self.folder, its_fifo)) is None:
             snapshot.stale_files.extend([name, its_fifo])
-        elif waiter:
+        elif waiter and not (may_be_cancelled and self.is_cancelled(waiter.caller)):
             snapshot.queue.append(waiter)
             if is_stopped(waiter, unread):
                 snapshot.stopped.add(key)

@@ -7,23 +7,28 @@ import json
 from types import UnionType
 from typing import Any, NamedTuple, get_origin
 
-from gpuwrap.placement.need import MOST_CARDS, LeaseSummary, Need
-from gpuwrap.placement.planner import WaiterSummary
-from gpuwrap.request import WHOLE, Share
+from gpuwrap.placement.need import MOST_CARDS, LeaseSummary, Need, WaiterSummary
+from gpuwrap.request import PRIORITIES, WHOLE, Share
 from gpuwrap.runtimes.container import Container
 from gpuwrap.system.processes import Boot, Process
 
 FORMAT = 1
 
 _NUMBERS, _SHARES = range(2**63), range(1, WHOLE + 1)
-_RANGES = {"cards": _SHARES, "share": _SHARES, "pid": range(1, 2**31)}
+_RANGES = {
+    "cards": _SHARES,
+    "share": _SHARES,
+    "pid": range(1, 2**31),
+    "priority": range(len(PRIORITIES)),
+}
 # The fields that the first release did not write. Any other must be there, even if it is null.
 _OPTIONAL = {
-    *("borrows", "by_variable", "is_busy", "is_minor", "job", "preferred", "replaces", "survivor")
+    *("borrows", "by_variable", "is_busy", "is_minor", "job", "preferred", "replaces", "survivor"),
+    *("due", "moved", "passed", "priority", "time"),
 }
 
 Place = tuple[int, int, str]
-"""A waiter's turn, arrival time and id, by which the queue is sorted."""
+"""A waiter's turn, when it entered that turn, and its id. The queue is sorted by these."""
 
 
 class Caller(NamedTuple):
@@ -50,14 +55,16 @@ class Waiter(NamedTuple):
     turn: int
     since: int
     """Nanoseconds since the epoch."""
+    moved: int = 0
+    """When a job of its user's with a higher priority last moved it back a turn."""
 
     @property
     def place(self) -> Place:
-        return self.turn, self.since, self.caller.id
+        return self.turn, self.moved or self.since, self.caller.id
 
     @property
     def summary(self) -> WaiterSummary:
-        return WaiterSummary(self.caller.id, self.need, self.caller.uid)
+        return WaiterSummary(self.caller.id, self.need, self.caller.uid, self.since)
 
 
 class Lease(NamedTuple):
@@ -77,6 +84,10 @@ class Lease(NamedTuple):
     """Whether it shares the enclosing lease's cards, and itself holds them once that ends."""
     job: str = ""
     """The scheduler's job, as in `Need.job`."""
+    due: int | None = None
+    """When its job expects to end."""
+    passed: dict[str, int] = {}  # noqa: RUF012 (it is never changed)
+    """As in `LeaseSummary`."""
 
     @property
     def covers_descendants(self) -> bool:
@@ -91,7 +102,12 @@ class Lease(NamedTuple):
     @property
     def summary(self) -> LeaseSummary:
         key, uid, reserved = self.caller.id, self.caller.uid, self.until is not None
-        return LeaseSummary(key, self.cards, self.within, uid, reserved, self.borrows, self.job)
+        summary = LeaseSummary(key, self.cards, self.within, uid, reserved, self.borrows, self.job)
+        return summary._replace(since=self.since, due=self.until or self.due, passed=self.passed)
+
+    def overdue_by(self, now: int) -> int:
+        """The nanoseconds for which its job has run past its time, or 0."""
+        return max(now - self.due, 0) if self.due and self.until is None else 0
 
 
 class Drain(NamedTuple):

@@ -1,12 +1,14 @@
 """A snapshot: what one reading of the ledger shows."""
 
+import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from gpuwrap.errors import Refusal
 from gpuwrap.gpus import names
-from gpuwrap.placement import planner
-from gpuwrap.request import Share
+from gpuwrap.placement import forecast, planner
+from gpuwrap.placement.need import LeaseSummary, WaiterSummary
+from gpuwrap.placement.planner import Plan
 from gpuwrap.state.liveness import State, Verdict
 from gpuwrap.state.records import Drain, Lease, Waiter
 from gpuwrap.system import processes
@@ -94,18 +96,26 @@ class Snapshot(NamedTuple):
         taken = {*self.drains, *(card for lease in self.leases for card in lease.cards)}
         return names.confusable(set(cards), taken)
 
-    def withheld(self, waiters: Iterable[Waiter]) -> set[str]:
-        """The cards that none of these waiters may be given, whatever room they have."""
-        wanted = (card for waiter in waiters for card in waiter.need.uuids)
-        return {*self.drains, *self.confusable(wanted)}
+    def plan(self, loads: dict[str, float]) -> Plan:
+        """Who can be granted what now, given strangers' memory by card."""
+        held, waiting = self._summaries()
+        return Plan(held, [] if self.damage else waiting, loads, self._withheld(), time.time_ns())
 
-    def plan(self, loads: dict[str, float]) -> dict[str, dict[str, Share]]:
-        """The cards that each waiter can be granted now, given strangers' memory by card."""
-        held, waiting = [e.summary for e in self.leases], [e.summary for e in self.contenders]
-        return {} if self.damage else planner.plan(held, waiting, loads, self.withheld(self.queue))
+    def expected_starts(self, loads: dict[str, float]) -> dict[str, int]:
+        """By waiter, for those that cannot start now and whose start the stated times show."""
+        now = time.time_ns()
+        found = forecast.starts(*self._summaries(), loads, self._withheld(), now)
+        return {key: start for key, start in found.items() if start > now and not self.damage}
 
     @property
     def parked(self) -> dict[str, str]:
-        """The waiters that no free card would help, each with a reason from `planner`."""
-        held, waiting = [e.summary for e in self.leases], [e.summary for e in self.contenders]
-        return planner.parked(held, waiting, self.withheld(self.queue))
+        """The waiters that no free card would help, each with a reason from `placement.usage`."""
+        return planner.parked(*self._summaries(), self._withheld())
+
+    def _summaries(self) -> tuple[list[LeaseSummary], list[WaiterSummary]]:
+        return [each.summary for each in self.leases], [each.summary for each in self.contenders]
+
+    def _withheld(self) -> set[str]:
+        """The cards that no waiter may be given, whatever room they have."""
+        wanted = (card for waiter in self.queue for card in waiter.need.uuids)
+        return {*self.drains, *self.confusable(wanted)}

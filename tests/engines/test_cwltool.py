@@ -246,7 +246,7 @@ def test_a_time_limit_counts_from_the_grant(one_card, on):
     words = [*on("docker"), *flow(one_card, slow=step(limited, work))]
     run = one_card.start("pipeline", "cwltool", *words).queued()
     one_card.run("--timeout=6", "exec", "true")  # This outlasts the limit.
-    assert waiters(one_card) == 1
+    assert [each["time_seconds"] for each in one_card.status()["queue"]] == [5]
     holder.finish()
     run.says("at work\n")
     run.says("time limit of 5 seconds")

@@ -55,6 +55,21 @@ def test_the_example_needs_no_gpu(driverless, image):
     check_example(driverless.output("--pool=0,1", *SNAKEMAKE, EXAMPLE), "01")
 
 
+def test_a_rules_runtime_is_its_time(one_card, image):
+    holder, hold = one_card.hold(), f"shell: {REPORT!r}"
+    rules(
+        one_card,
+        contained=["resources: gpu=1, runtime='2h'", f"container: '{image}'", hold],
+        on_host=["resources: gpu=1, runtime=5", hold],
+        unknown=["resources: gpu=1", hold],
+    )
+    run = one_card.start(*SNAKEMAKE, *CONTAINED, "--quiet=all")
+    eventually(lambda: waiters(one_card) == 3)
+    times = {each["task"]: each["time_seconds"] for each in one_card.status()["queue"]}
+    assert times == {"contained": 7200, "on_host": 300, "unknown": None}
+    assert holder.finish() == run.wait(PATIENCE) == 0
+
+
 def test_rules_get_their_own_cards_at_once_and_others_none(machine, image):
     machine.cards([driver.p100(0), driver.card(1), driver.card(2), driver.k80(3)])
     contained, hold = f"container: '{image}'", f"shell: {HOLD!r}"

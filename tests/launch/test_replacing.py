@@ -7,7 +7,7 @@ from rig.driver import uuid
 from rig.processes import eventually
 
 from gpuwrap.placement import planner
-from gpuwrap.placement.need import Candidate, LeaseSummary, Need
+from gpuwrap.placement.need import Candidate, LeaseSummary, Need, WaiterSummary
 from gpuwrap.request import WHOLE
 
 SERVE = ["sh", "-c", "trap exit TERM; sleep 600 & wait"]
@@ -89,11 +89,9 @@ def test_two_that_wait_do_not_wait_for_each_other(one_card, podman):
     ],
 )
 def test_it_inherits_only_its_users_share(user, share, ahead, served):
-    whole = planner.WaiterSummary("first", Need(1, 1, (Candidate("a"),)), 3)
-    mine = planner.WaiterSummary(
-        "me", Need(1, 1, (Candidate("a", share),), replaces=("old", "old")), user
+    whole = WaiterSummary("first", Need(1, 1, (Candidate("a"),)), 3)
+    mine = WaiterSummary("me", Need(1, 1, (Candidate("a", share),), replaces=("old", "old")), user)
+    plan = planner.Plan(
+        [LeaseSummary("old", {"a": WHOLE // 2}, user=1, due=9)], [whole] * ahead + [mine], {}
     )
-    plan = planner.plan(
-        [LeaseSummary("old", {"a": WHOLE // 2}, user=1)], [whole] * ahead + [mine], {}
-    )
-    assert list(plan) == ["me"] * served
+    assert list(plan.grants) == ["me"] * served

@@ -5,54 +5,14 @@ from random import Random
 
 import pytest
 from rig.history import History
+from rig.needs import CARDS, any_need, need
 
-from gpuwrap.gpus.device import LINKED, NVIDIA, Device, Node
-from gpuwrap.gpus.pool import Pool
-from gpuwrap.placement.matching import Impossible, Match
-from gpuwrap.request import WHOLE, Criteria, parse_count
+from gpuwrap.request import WHOLE
 from gpuwrap.units import GIB
 
-CARDS = (
-    *(Device(f"k{i}", i, "Tesla K80", memory=12 * GIB) for i in range(2)),
-    *(Device(f"p{i}", i, "Tesla P100", memory=16 * GIB, shareable=i != 5) for i in range(2, 6)),
-)
-NODE = Node(CARDS, (NVIDIA,), None, {("p2", "p4"): LINKED, ("k0", "k1"): 1}, {}, {})
-SPECS = [
-    "1",
-    "1",
-    "2",
-    "4",
-    "all",
-    "1-3",
-    "2-6",
-    "0.1",
-    "0.25",
-    "0.7",
-    "k80:1",
-    "p100:2",
-    "p100:.5",
-]
 QUOTA = 3
 
 seeds = pytest.mark.parametrize("seed", range(10))
-
-
-def need(spec, cards=CARDS, memory=0, parent=None):
-    pool = Pool(tuple(cards), "")
-    pool = pool.inside(parent.id, tuple(parent.cards)) if parent else pool
-    match = Match(parse_count(spec, "-n"), Criteria(memory=memory), pool, NODE, parent)
-    return match.need()._replace(tolerance=0)
-
-
-def any_need(random, parent=None):
-    """One that is possible."""
-    cards = random.choice([CARDS, random.sample(CARDS, random.randint(1, 5))])
-    try:
-        return need(
-            random.choice(SPECS), cards, random.choice([0, 0, 0, 4 * GIB, 13 * GIB]), parent
-        )
-    except Impossible:
-        return any_need(random, parent)
 
 
 def moments(seed, steps=300):
@@ -61,15 +21,17 @@ def moments(seed, steps=300):
     for _ in range(steps):
         event = random.choices(["arrive", "start", "end", "leave", "stranger"], [6, 12, 6, 1, 1])[0]
         if event == "arrive":
-            history.arrive(any_need(random), user=random.randrange(3))
+            asked = any_need(random)._replace(time=random.choice([None, 5, 30]))
+            history.arrive(asked, user=random.randrange(3))
         elif event == "start" and (grants := history.plan()):
-            history.start(*random.choice(list(grants.items())))
+            history.start(random.choice(list(grants)))
         elif event == "end" and history.running:
             del history.running[random.choice(list(history.running))]
         elif event == "leave" and history.waiting:
             history.waiting.remove(random.choice(history.waiting))
         elif event == "stranger":
             history.loads = {} if history.loads else {random.choice(CARDS).uuid: GIB}
+        history.now += 1
         yield history
 
 
@@ -88,17 +50,21 @@ def test_capacity_is_never_exceeded_and_grants_are_what_was_asked(seed):
 
 
 @seeds
-def test_no_card_idles_while_a_waiter_that_is_entitled_to_it_waits(seed):
+def test_no_card_idles_for_a_waiter_unless_an_earlier_one_has_claimed_it(seed):
     for history in moments(seed):
-        grants = history.plan()
+        plan = history.whole_plan()
         room = {card.uuid: WHOLE - history.used(card.uuid) for card in CARDS}
         room |= dict.fromkeys(history.loads, 0)
+        blocked = set()
         for job in history.waiting:
             free = [each for each in job.need.candidates if each.share <= room[each.uuid]]
-            entitled = min(len(free), job.need.most) if len(free) >= job.need.least else 0
-            assert len(grants.get(job, ())) == entitled
-            # What it is granted is spoken for, and so is all that it could use while it waits.
-            for card, share in grants.get(job, dict.fromkeys(job.need.uuids, WHOLE)).items():
+            if not blocked:
+                entitled = min(len(free), job.need.most) if len(free) >= job.need.least else 0
+                assert len(plan.cards(job.id)) == entitled
+            elif len(free) >= job.need.least and not plan.cards(job.id):
+                assert plan.kept_from[job.id].waiter.id in blocked
+            blocked |= set() if plan.cards(job.id) else {job.id}
+            for card, share in plan.cards(job.id).items():
                 room[card] -= share
 
 
@@ -109,7 +75,10 @@ def test_every_request_is_served_although_new_ones_never_stop(seed):
     watched = {*history.waiting, history.arrive(need("all"))}
     for _ in range(30 * len(watched)):
         while len(set(history.waiting) - watched) < 4:
-            history.arrive(any_need(random), user=random.randrange(6))
+            # Their times are as wrong as can be, and the clock is of no help.
+            asked = any_need(random)._replace(time=random.choice([None, 1, 10**6]))
+            history.arrive(asked, user=random.randrange(6))
+        history.now += 1
         history.settle()
         history.end_oldest()
         if watched.isdisjoint(history.waiting):
@@ -206,7 +175,22 @@ def test_a_single_job_does_not_wait_behind_500_whose_last_took_other_cards():
 def test_a_stream_of_small_requests_starves_no_large_one(large, small, tasks):
     history = busy(small, tasks)
     job = history.arrive(need(large), user=1)
-    assert exits_before(history, job, stream=need(small)) <= 5
+    assert exits_before(history, job, stream=need(small)) <= 3 * tasks
+
+
+def test_a_waiter_that_is_passed_for_long_gives_no_newcomer_a_run_of_turns():
+    history = History()
+    history.arrive(need("1"), user=2)
+    history.settle()
+    history.arrive(need("all"))
+    for _ in range(30):
+        history.arrive(need("1"))
+    for _ in range(15):
+        history.settle()
+        history.running.popitem()
+    for _ in range(5):
+        history.arrive(need("1"), user=1)
+    assert [job.user for job in history.waiting[:8]] == [0, 1, 0, 1, 0, 1, 0, 1]
 
 
 def test_a_stream_of_newcomers_does_not_hold_up_a_users_second_job():

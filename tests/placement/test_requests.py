@@ -131,7 +131,7 @@ def test_a_share_goes_to_the_tightest_card_that_fits(machine):
 
 
 def test_shares_do_not_starve_a_whole_card(one_card):
-    holder = one_card.hold("-n0.1")
+    holder = one_card.hold("-n0.1", "--time=1h")
     whole = one_card.queue()
     late = one_card.queue("-n0.1")
     holder.finish()

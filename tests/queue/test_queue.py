@@ -3,24 +3,16 @@
 import os
 import shutil
 import signal
-import sys
 import time
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
 from rig.driver import uuid
-from rig.machine import GPUWRAP, HOLD
+from rig.machine import GPUWRAP, HOLD, set_intervals
 from rig.processes import eventually, kill, stop
 
 import gpuwrap
-
-
-def set_intervals(machine, **seconds):
-    """Have the machine's later calls use these values of `gpuwrap.intervals`."""
-    changes = "; ".join(f"intervals.{name} = {value}" for name, value in seconds.items())
-    program = f"from gpuwrap import cli, intervals; {changes}; raise SystemExit(cli.main())"
-    machine.program = [sys.executable, "-c", program]
 
 
 def test_waiters_are_served_in_order_of_arrival(one_card):
@@ -34,7 +26,7 @@ def test_waiters_are_served_in_order_of_arrival(one_card):
 
 
 def test_a_large_request_is_not_overtaken_by_small_ones(machine):
-    holder = machine.hold()
+    holder = machine.hold("--time=1h")
     large = machine.queue("-n", "all")
     small = machine.queue()
     assert not machine.is_free()
@@ -45,14 +37,14 @@ def test_a_large_request_is_not_overtaken_by_small_ones(machine):
 
 
 def test_a_later_request_takes_cards_that_an_earlier_one_cannot_use(machine):
-    machine.hold("--pool=0")
+    machine.hold("--pool=0", "--time=1h")
     machine.queue("--pool=0,1", "-n2")
     assert machine.hold("--pool=1,2").granted == uuid(2)
 
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP", "SIGKILL"])
 def test_a_waiter_dies_of_its_signal_and_blocks_nobody(machine, name):
-    machine.hold()
+    machine.hold("--time=1h")
     large = machine.queue("-n", "all", preexec_fn=lambda: signal.signal(2, signal.SIG_DFL))
     small = machine.queue()
     large.send_signal(signal.Signals[name])
@@ -75,7 +67,7 @@ def test_a_stopped_waiter_is_passed_at_a_release_and_keeps_its_place(one_card):
 
 
 def test_a_stopped_waiter_keeps_cards_back_until_someone_reads_the_queue(machine):
-    machine.hold()
+    machine.hold("--time=1h")
     large = machine.queue("-n", "all")
     set_intervals(machine, RECHECK=3600, NEIGHBOUR_CHECK=3600)
     small = machine.queue()
@@ -103,7 +95,7 @@ def test_a_release_does_not_wake_those_far_back(one_card):
 def test_a_waiter_is_woken_by_events_and_not_by_its_timer(one_card):
     """With the timer set to an hour, only events can move this queue."""
     set_intervals(one_card, RECHECK=3600)
-    holder = one_card.hold()
+    holder = one_card.hold("--time=1h")
     large = one_card.queue("--pool=0,1", "-n2")
     beside, behind = one_card.queue("--pool=1"), one_card.queue()
     kill(large.pid)
@@ -216,7 +208,7 @@ def impatient(machine):
 
 
 def test_a_hidden_waiter_that_is_stopped_keeps_no_cards_back(machine, unshare, impatient):
-    holder = machine.hold()
+    holder = machine.hold("--time=1h")
     large, pid = hidden_waiter(machine, "-n", "all")
     machine.refusal("-q", "--timeout=3", "exec", "true", status=75)
     stop(pid)

@@ -3,8 +3,9 @@
 from itertools import count
 from typing import NamedTuple
 
-from gpuwrap.placement import planner
-from gpuwrap.placement.need import LeaseSummary, Need
+from gpuwrap.placement import forecast, planner
+from gpuwrap.placement.need import Need, WaiterSummary
+from gpuwrap.placement.turns import next_turn
 
 
 class Job(NamedTuple):
@@ -28,22 +29,26 @@ class History:
         self.loads = {}
         self.drained = set()
         self.reservations = set()
+        self.now = 1
+        self._leases, self._since = {}, {}
         self._arrivals = count()
 
     def held(self, job):
-        return LeaseSummary(
-            job.id, self.running[job], job.need.within, job.user, job in self.reservations
-        )
+        return self._leases[job]._replace(reserved=job in self.reservations)
 
     def parked(self):
         reasons = planner.parked(map(self.held, self.running), self._entries(), self.drained)
         return {job: reasons[job.id] for job in self.waiting if job.id in reasons}
 
     def plan(self):
-        grants = planner.plan(
-            map(self.held, self.running), self._entries(), self.loads, self.drained
-        )
-        return {job: grants[job.id] for job in self.waiting if job.id in grants}
+        grants = self.whole_plan().grants
+        return {job: grants[job.id].cards for job in self.waiting if job.id in grants}
+
+    def whole_plan(self):
+        return planner.Plan(*self._arguments())
+
+    def expected_start(self, job):
+        return forecast.starts(*self._arguments()).get(job.id)
 
     def arrive(self, need, user=0):
         served = [job for job, cards in self.running.items() if need.competes_for(cards)]
@@ -52,18 +57,21 @@ class History:
             [(job.user, job.turn) for job in jobs if job.need.within == need.within]
             for jobs in (served, rivals)
         )
-        job = Job(planner.next_turn(user, *turns), next(self._arrivals), user, need)
+        job = Job(next_turn(user, *turns), next(self._arrivals), user, need)
         self.waiting = sorted([*self.waiting, job])
+        self._since[job.id] = self.now
         return job
 
-    def start(self, job, cards):
+    def start(self, job, lease=None):
+        self._leases[job] = lease or self.whole_plan().grants[job.id]
         self.waiting.remove(job)
-        self.running[job] = cards
+        self.running[job] = self._leases[job].cards
 
     def settle(self):
         """Start all that can start."""
-        for job, cards in self.plan().items():
-            self.start(job, cards)
+        grants = self.whole_plan().grants
+        for job in [job for job in self.waiting if job.id in grants]:
+            self.start(job, grants[job.id])
 
     def end_oldest(self):
         del self.running[next(iter(self.running))]
@@ -72,4 +80,7 @@ class History:
         return sum(cards.get(card, 0) for cards in self.running.values())
 
     def _entries(self):
-        return [planner.WaiterSummary(job.id, job.need, job.user) for job in self.waiting]
+        return [WaiterSummary(e.id, e.need, e.user, self._since[e.id]) for e in self.waiting]
+
+    def _arguments(self):
+        return map(self.held, self.running), self._entries(), self.loads, self.drained, self.now

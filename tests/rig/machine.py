@@ -26,6 +26,13 @@ def job_files(state_folder):
     return [name for name in names if not re.fullmatch(r"lock|history.*|.*\.cards", name)]
 
 
+def set_intervals(machine, **seconds):
+    """Have the machine's later calls use these values of `gpuwrap.intervals`."""
+    changes = "; ".join(f"intervals.{name} = {value}" for name, value in seconds.items())
+    program = f"from gpuwrap import cli, intervals; {changes}; raise SystemExit(cli.main())"
+    machine.program = [sys.executable, "-c", program]
+
+
 class Machine:
     def __init__(self, folder, library):
         self.folder = folder
@@ -102,6 +109,9 @@ class Machine:
         result = self.run("--no-wait", *options, "exec", "true", **more)
         assert result.returncode in (0, 75), result.stderr
         return result.returncode == 0
+
+    def status(self, **options):
+        return json.loads(self.output("status", "--json", **options))
 
     def leases(self):
         found = {}

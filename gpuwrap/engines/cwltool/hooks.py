@@ -43,6 +43,7 @@ POOL_SIZE, HOST_SHIM = SETTINGS["pool_size"], SETTINGS["host_shim"]
 SHIMS: str = os.path.dirname(HOST_SHIM)
 
 CUDA = "http://commonwl.org/cwltool#CUDARequirement"
+YEAR = 366 * 86400  # The most that --time takes.
 OLDER_NAMES = {
     "cudaComputeCapability": "cudaComputeCapabilityMin",
     "cudaDeviceCountMin": "deviceCountMin",
@@ -100,6 +101,8 @@ class Step:
         builder.requirements = [each for each in builder.requirements if each["class"] != CUDA]
         builder.hints = [each for each in builder.hints if each["class"] != CUDA]
         request = self.request_of(builder)
+        if request and 0 < (self.timelimit or 0) <= YEAR:
+            request["GPUWRAP_TIME"] = str(self.timelimit)
         self.variables = {**request, "GPUWRAP_TASK": self.name} if request else {}
         on_host = not isinstance(self, ContainerCommandLineJob)
         if on_host and request:

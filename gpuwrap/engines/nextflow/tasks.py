@@ -31,6 +31,7 @@ def recognise(command: Command) -> Task | None:
     settings = request.settings(info, on_host=on_host)
     task = Task(settings, info.get("name", ""), folder, _shell())
     task.waits = os.path.join(folder, ".command.gpuwrap.waits")
+    task.time = info.get("time", "")
     task.can_use_cpu = not request.needs_gpu(info, on_host=on_host)
     if "marked" not in info and not settings and request.GPU_FLAG.search(" ".join(command.words)):
         task.warning = (

@@ -147,6 +147,8 @@ class Executor(local.Executor):
         name = ":".join([first.name, *map(str, first.wildcards or ())])
         count = str(sum(int(_count(each)) for each in members)) if members[1:] else _count(first)
         request = {"TASK": name, "GPUS": count}
+        if count != "0":
+            request["TIME"] = _time(members)
         slurm_options = first.resources.get("gres"), first.resources.get("slurm_extra")
         if not self._has_schedulers_cards():  # A scheduler matches models, by the site's own names.
             request["MODEL"] = _model(first)
@@ -171,6 +173,13 @@ def _count(job: Any) -> str:
 
 def _model(job: Any) -> str:
     return str(job.resources.get("gpu_model") or job.resources.get("gpu_manufacturer") or "")
+
+
+def _time(members: list[Any]) -> str:
+    """Their longest `runtime`, which is in minutes, if each has one of at most a year."""
+    minutes = [each.resources.get("runtime") for each in members]
+    known = all(isinstance(each, int | float) and 0 < each <= 366 * 1440 for each in minutes)
+    return f"{max(minutes) * 60:.0f}" if known else ""
 
 
 def _layers(job: Any) -> list[Any]:

@@ -19,6 +19,8 @@ class GpuwrapTasks {
     static final ANYWHERE = /(?m)^[^#\n]*(?<![\w.-])/
     static final COMMAND = /(?m)(^|[;&|(]|\b(do|exec|then) )[ \t"']*(\w+=\S* +)*(\S*\/)?/
 
+    static final YEAR_MILLIS = 366 * 86_400_000L  // The most that --time takes.
+
     static File home
     static Map<String, byte[]> files
     static Pattern gpuOption
@@ -76,6 +78,7 @@ class GpuwrapTasks {
             process: task.processor.name,
             accelerator: config.accelerator?.request,
             type: config.accelerator?.type,
+            time: config.getTime()?.with { it.toMillis() <= YEAR_MILLIS ? "${it.toMillis() / 1000}" : null },
             has_directive: config.containsKey('accelerator'),
             gpu_label: hasGpuLabel(task.processor),
             use_gpu: config.ext?.use_gpu,

@@ -1,0 +1,91 @@
+"""`gpuwrap cancel`."""
+
+import signal
+
+from rig.driver import uuid
+from rig.processes import PATIENCE, eventually, stop
+
+ME, NEIGHBOUR = 4321, 4322
+
+
+def ids(machine):
+    return [each["id"] for each in machine.status()["queue"]]
+
+
+def never_ran(waiter):
+    return (waiter.wait(PATIENCE), waiter.stdout.read()) == (143, b"")
+
+
+def test_a_cancelled_waiter_never_runs_and_the_next_does(one_card):
+    holder = one_card.hold()
+    first, second = one_card.queue(), one_card.queue()
+    key = ids(one_card)[0]
+    assert one_card.output("cancel", f" {key[:4].upper()}", key) == f"cancelled {key}"
+    assert never_ran(first) and b"was cancelled" in first.stderr.read()
+    holder.finish()
+    assert second.line() == uuid(0)
+    second.finish()
+    eventually(one_card.is_clean)
+
+
+def test_all_leaves_running_work_and_other_users_alone(one_card, user):
+    holder = one_card.hold(**user(ME))
+    mine = [one_card.queue(**user(ME)) for _ in range(3)]
+    other = one_card.queue(**user(NEIGHBOUR))
+    result = one_card.run("cancel", "--all", **user(ME))
+    assert (result.returncode, result.stdout.count("cancelled")) == (0, 3)
+    assert "running jobs are left alone" in result.stderr
+    assert all(map(never_ran, mine))
+    assert one_card.output("cancel", "--all") == ""  # Even root's --all is only its own.
+    assert holder.finish() == 0 and other.line() == uuid(0)
+
+
+def test_only_root_cancels_anothers_waiter(one_card, user):
+    holder = one_card.hold()
+    waiter = one_card.queue(**user(NEIGHBOUR))
+    (key,) = ids(one_card)
+    assert "Only they or root" in one_card.refusal("cancel", key, **user(ME))
+    one_card.command(["touch", one_card.state / f"{key}.cancel"], **user(ME))
+    assert ids(one_card) == [key]
+    one_card.output("cancel", key)
+    holder.finish()
+    assert never_ran(waiter)
+
+
+def test_an_id_that_cannot_be_cancelled_does_not_spare_the_others(one_card):
+    holder, waiter = one_card.hold(), one_card.queue()
+    running = one_card.status()["leases"][0]["id"]
+    result = one_card.run("cancel", running, "nonsense", *ids(one_card))
+    assert result.returncode == 125 and never_ran(waiter)
+    assert "is running, and is left alone" in result.stderr and "'nonsense' is not" in result.stderr
+    assert holder.finish() == 0
+
+
+def test_a_stopped_waiter_is_cancelled_too(one_card):
+    holder, waiter = one_card.hold(), one_card.queue()
+    stop(waiter.pid)
+    one_card.output("cancel", "--all")
+    assert not ids(one_card)
+    holder.finish()
+    assert one_card.is_free()
+    waiter.send_signal(signal.SIGCONT)
+    assert never_ran(waiter)
+
+
+def test_cancelling_a_claim_frees_its_cards(machine):
+    machine.hold("--time=1h")
+    machine.queue("-n", "all")
+    small = machine.queue()
+    machine.output("cancel", ids(machine)[0])
+    assert small.line() == uuid(1)
+
+
+def test_a_dry_run_and_a_wrong_line_cancel_nothing(one_card):
+    assert "no launch in the queue" in one_card.run("cancel", "--all").stderr
+    one_card.hold()
+    one_card.queue()
+    (key,) = ids(one_card)
+    assert one_card.output("cancel", "--dry-run", key) == f"would cancel {key}"
+    for words in [], ["--all", key], [key[:3]], [""]:
+        one_card.refusal("cancel", *words)
+    assert ids(one_card) == [key]
