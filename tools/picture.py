@@ -84,7 +84,7 @@ def populate(machine):
         machine.command([*acting_as(name), GPUWRAP, *words]).check_returncode()
 
     machine.cards(8)
-    start("vision", "train.py", "--pool=0,1", "-n2").line()
+    start("vision", "train.py", "--pool=0,1", "-n2", "--time=3h").line()
     start("speech", "serve", "--pool=2", "-n0.5").line()
     start("genomes", "dorado", "--pool=2", "-n0.25").line()
     start("speech", "jupyter", "--pool=3").line()

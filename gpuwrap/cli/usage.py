@@ -21,7 +21,7 @@ PRECEDENCE = (
 )
 _STATUS = (
     "exit status: the command's own; 75 no GPU in time; 125 gpuwrap refused;"
-    " 126 and 127 as in a shell."
+    " 126 and 127 as in a shell; 143 cancelled while it waited."
 )
 _COLUMN = 26
 _WIDTH = 79

@@ -133,7 +133,10 @@ class Blockers:
             unleased and f"used without a lease by {few(unleased)}",
             queue and (ahead := self.ahead) and f"{len(ahead)} ahead in the queue",
         ]
-        return "; ".join(part for part in parts if isinstance(part, str)) or "see `gpuwrap status`"
+        return (
+            "; ".join(part for part in parts if part and isinstance(part, str))
+            or "see `gpuwrap status`"
+        )
 
 
 def _holder(status: LeaseStatus) -> str:

@@ -21,8 +21,9 @@ HOSTILE_SHOWN = r'\x1b[2J\n"}[red]\\ud800\u202e'
 
 
 def lines(machine, *options, **more):
-    """With single spaces, and AGE for each time."""
+    """With single spaces, AGE for each duration and CLOCK for each time of day."""
     text = re.sub(r"\b(\d+[hm])?\d+[ms]\b", "AGE", machine.output("status", *options, **more))
+    text = re.sub(r"\b\d\d:\d\d\b", "CLOCK", text)
     return [" ".join(line.split()) for line in text.splitlines()]
 
 
@@ -48,7 +49,8 @@ def busy(machine):
             *map(card, (4, 5, 6, 7)),
         ]
     )
-    jobs = [machine.hold("--pool=0"), *(machine.hold("--pool=1", f"-n{n}") for n in (0.5, 0.25))]
+    jobs = [machine.hold("--pool=0", "--time=1h")]
+    jobs += [machine.hold("--pool=1", f"-n{n}") for n in (0.5, 0.25)]
     machine.output("drain", "4", "--reason", "new fan")
     machine.reservation = machine.output("--pool=5", "reserve", "--for=2h").split()[-1]
     requests = "--pool=3", "--pool=4", "--pool=0", "--pool=0,6 -n2", "--pool=6"
@@ -60,11 +62,13 @@ def busy(machine):
 
 def test_the_screen(busy):
     jobs, waiters, stranger = busy.pids
+    ids = [waiter["id"] for waiter in document(busy)["queue"]]
     assert lines(busy, "--pool=0,1,3,4,5,6", env={"COLUMNS": 109}) == [
         f"{os.uname().nodename} 1 of 6 GPUs free, 5 waiting, driver 535.161.08, CUDA 12.2",
         "",
         "GPU MODEL MEMORY UTIL STATE USER PID JOB FOR",
         f"0 A100-SXM4 ####. 30/40G 97% held {ME} {jobs[0]} sh AGE",
+        "expected to end in AGE",
         f"1 A100-SXM4 ..... 0/40G 0% held 0.5 {ME} {jobs[1]} sh AGE",
         f"held 0.25 {ME} {jobs[2]} sh AGE",
         "2 failed",
@@ -77,12 +81,18 @@ def test_the_screen(busy):
         "6 A100-SXM4 ..... 0/40G 0% free",
         "7 A100-SXM4 ..... 0/40G 0% not in pool",
         "",
-        "QUEUE WANTS USER PID JOB FOR WHY",
-        f"#1 1 GPU {ME} {waiters[0]} sh AGE GPU 3 used without a lease by {ME}",
-        f"#2 1 GPU {ME} {waiters[1]} sh AGE GPU 4 drained",
-        f"#3 1 GPU {ME} {waiters[2]} sh AGE stopped, so others go first",
-        f"#4 2 GPUs {ME} {waiters[3]} sh AGE GPU 0 held by {ME}",
-        f"#5 1 GPU {ME} {waiters[4]} sh AGE behind #4",
+        "QUEUE ID WANTS USER PID JOB FOR",
+        "WHY",
+        f"#1 {ids[0]} 1 GPU {ME} {waiters[0]} sh AGE",
+        f"GPU 3 used without a lease by {ME}",
+        f"#2 {ids[1]} 1 GPU {ME} {waiters[1]} sh AGE",
+        "GPU 4 drained",
+        f"#3 {ids[2]} 1 GPU {ME} {waiters[2]} sh AGE",
+        "stopped, so others go first",
+        f"#4 {ids[3]} 2 GPUs {ME} {waiters[3]} sh AGE",
+        f"GPU 0 held by {ME}; expected to start in AGE, at CLOCK",
+        f"#5 {ids[4]} 1 GPU {ME} {waiters[4]} sh AGE",
+        f"free GPUs are kept for {ME} (sh, 2 GPUs); a --time under AGE might let it pass",
         "",
         "The pool is --pool '0,1,3,4,5,6'.",
     ]
@@ -122,7 +132,8 @@ def test_another_users_reservation_is_named_as_the_cause(one_card, user):
     one_card.output("reserve", "--for=1h", **user(61001))
     one_card.queue()
     (waiter,) = document(one_card)["queue"]
-    assert (waiter["cause"], waiter["why"]) == ("reserved", "GPU 0 reserved by uid 61001")
+    assert waiter["cause"] == "reserved"
+    assert waiter["why"].startswith("GPU 0 reserved by uid 61001; expected to start in 59m")
 
 
 def test_a_reason_for_several_drains_is_given_once(machine):

@@ -170,7 +170,7 @@ def test_a_drained_card_finishes_its_work_and_takes_no_more(machine):
 
 
 def test_draining_lets_those_behind_a_waiter_go(machine):
-    machine.hold()
+    machine.hold("--time=1h")
     machine.queue("-n4")
     small = machine.queue()
     machine.output("drain", "3")
