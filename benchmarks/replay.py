@@ -9,7 +9,6 @@ import csv
 import heapq
 import io
 import json
-import math
 import sys
 from bisect import insort
 from collections import deque
@@ -82,7 +81,7 @@ def _from_trace(row: dict[str, Any]) -> Job:
 
 
 def _from_history(row: dict[str, Any]) -> list[Job]:
-    """None for a launch that held no card, or for a lease inside another, which took no more."""
+    """No job for a launch that held no card, or for a lease inside another, which took no more."""
     devices = row["devices"]
     if row["within"] or not devices:
         return []
@@ -209,8 +208,8 @@ def main() -> None:
     given = parser.parse_args()
     if not 1 <= given.cards <= MOST_CARDS:
         parser.error(f"--cards must be from 1 to {MOST_CARDS}")
-    if given.times is not None and not 0 < given.times < math.inf:
-        parser.error("--times must be a number above 0")
+    if given.times is not None and not 0 < given.times <= 1000:
+        parser.error("--times must be above 0, and at most 1000")
     try:
         jobs = read(given.trace)
         starts = replay(jobs, given.cards, given.times or 0)

@@ -220,7 +220,7 @@ _gpuwrap() {
   ((at > COMP_CWORD)) && return  # An option's value.
 
   if ((at < COMP_CWORD)); then
-    case ${COMP_WORDS[at]##*/} in docker | podman | apptainer | singularity | docker.io | nvidia-docker | podman-remote) wraps=1 ;; esac
+    case ${COMP_WORDS[at]##*/} in docker | podman | apptainer | singularity | docker-compose | docker.io | nvidia-docker | podman-remote) wraps=1 ;; esac
   fi
   if [[ $wraps && ${COMP_WORDS[at]} != -* ]]; then
     if declare -F _command_offset >/dev/null; then

@@ -123,7 +123,7 @@ function __gpuwrap_wrapped
     else if not $wraps; and contains -- $words[1] exec pipeline
       set wraps true
     else if not string match -q -- '-*' $words[1]
-      contains -- (string replace -r '.*/' '' -- $words[1]) docker podman apptainer singularity docker.io nvidia-docker podman-remote; and set wraps true
+      contains -- (string replace -r '.*/' '' -- $words[1]) docker podman apptainer singularity docker-compose docker.io nvidia-docker podman-remote; and set wraps true
       break
     end
     set -e words[1]

@@ -21,7 +21,10 @@ class Console:
         relay: "Callable[[str], None]" = lambda _: None,
         *,
         live: bool = True,
+        about: str = "",
     ) -> None:
+        """`about` goes before each note, where one call speaks of several containers."""
+        self._about, self._said = about, set[tuple[str, ...]]()
         self._verbosity = verbosity
         self._relay = relay
         self.live = live and verbosity >= NORMAL
@@ -33,8 +36,11 @@ class Console:
             self._relay(line)
 
     def note(self, *lines: str) -> None:
-        if self._verbosity >= NORMAL:
+        if self._verbosity >= NORMAL and not self._about:
             say(*lines)
+        elif self._verbosity >= NORMAL and lines not in self._said:
+            self._said.add(lines)
+            say(f"{self._about}: {lines[0]}", *lines[1:])
 
     def detail(self, *lines: str) -> None:
         if self._verbosity >= VERBOSE:

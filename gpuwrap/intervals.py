@@ -21,6 +21,12 @@ CARD_CHECK: float = 60
 """The first waiter asks the driver this often whether a card has failed or recovered."""
 CARD_FAULT_LIMIT: float = 600
 """How long a waiter outlasts errors from the cards that it needs."""
+START_WITHIN: float = 10
+"""How long a container that a pipeline creates through Docker's API holds its cards unstarted."""
+KEEP_WAITING: float = 1
+"""A client of the API hears this often that its request still waits."""
+REPLACEMENT: float = 30
+"""How long a `start` waits for the release of the container whose cards it has been given."""
 RESTORE: float = 2
 """A keeper checks its lease's record this often, and restores it if it is damaged or deleted."""
 KEEPER_RETRY: float = 2

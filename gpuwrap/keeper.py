@@ -65,7 +65,7 @@ def _main(ledger: Ledger, lease: Lease, tracker: Tracker | None, client: Watch) 
 def _keep(ledger: Ledger, lease: Lease, tracker: Tracker | None, client: Watch) -> None:
     if tracker:
         _follow_container(ledger, lease, tracker, client)
-    while not client.ended():
+    while not (client.ended() or ledger.is_released(lease)):
         _wait(ledger, lease, [client], _IDLE_SECONDS)
     if lease.covers_descendants:
         _follow_descendants(ledger, lease)

@@ -1,6 +1,7 @@
 """What a launch asks for, and how people write it."""
 
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from gpuwrap import units
@@ -24,6 +25,19 @@ _COUNT_HINT = (
 )
 
 
+class Part(NamedTuple):
+    """What one container of a project asks for, once its request has been matched to the pool."""
+
+    least: int
+    most: int
+    shares: dict[str, Share]
+    """By UUID, what it would take of each card that could serve it."""
+    preferred: tuple[str, ...] = ()
+
+    def is_met_by(self, cards: dict[str, Share]) -> bool:
+        return self.least <= len(cards) <= self.most and cards.items() <= self.shares.items()
+
+
 class Request(NamedTuple):
     """How much is asked for."""
 
@@ -45,6 +59,8 @@ class Request(NamedTuple):
     """Cards to take if they are free and in the pool, as the command spelled them."""
     preferred_by: str = ""
     """How the user wrote the preferred cards, to quote in messages."""
+    parts: tuple[Part, ...] = ()
+    """Several containers' requests, to be granted all at once. They replace the size."""
 
 
 class Capability(NamedTuple):
@@ -129,6 +145,14 @@ def parse_priority(text: str, origin: str) -> int:
     if (word := text.strip().lower()) not in PRIORITIES:
         raise Refusal(f"{origin}: {quoted(text)} is not a priority", "Give low, normal or high.")
     return PRIORITIES.index(word)
+
+
+def total(grants: Iterable[dict[str, Share]]) -> dict[str, Share]:
+    """What several grants take of each card, together."""
+    found: dict[str, Share] = {}
+    for cards in grants:
+        found |= {card: found.get(card, 0) + share for card, share in cards.items()}
+    return found
 
 
 def words_of(name: str) -> list[str]:

@@ -43,6 +43,8 @@ class Task:
         self.folder = folder
         self.parents = [shell] if shell else []
         """If one of these processes ends while the task waits, the task is cancelled."""
+        self.caller: int | None = None
+        """The same, if this descriptor becomes readable."""
         self.is_orphan = False
         """Whether the shell that started the task has ended already."""
         self.cancel_file = ""

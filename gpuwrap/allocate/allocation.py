@@ -12,6 +12,7 @@ from gpuwrap.console import Console
 from gpuwrap.errors import OutOfTime
 from gpuwrap.gpus.device import labels
 from gpuwrap.gpus.grant import GrantedCards
+from gpuwrap.placement.need import LeaseSummary
 from gpuwrap.placement.planner import Plan
 from gpuwrap.queue.blockers import Blockers
 from gpuwrap.queue.cancel import Cancellation
@@ -43,7 +44,7 @@ class Allocation:
         cancellation: Cancellation | None = None,
     ) -> None:
         self._request = asked
-        self._settings, self._caller, self._console = settings, caller, console
+        self._settings, self.caller, self._console = settings, caller, console
         self._cancellation = cancellation or Cancellation()
         self._deadline = time.monotonic() + settings.timeout
         self._state = folder.locate(settings.environment)
@@ -65,7 +66,7 @@ class Allocation:
 
     def take(self, container: Callable[[], Container | None] = lambda: None) -> OwnedLease:
         """Wait for the lease. Before each try, `container` is asked what will run under it."""
-        view, caller, warned = self.view, self._caller, self.view.match.pool.warnings
+        view, caller, warned = self.view, self.caller, self.view.match.pool.warnings
         if not descendants.can_tag():
             caller = caller._replace(by_variable=True)
         attempt = Attempt(self.ledger, caller, view, container, self._cancellation)
@@ -81,16 +82,16 @@ class Allocation:
         self.ledger.flush(owned.lease)
         return owned
 
-    def preview(self) -> dict[str, Share]:
-        """The cards that the request would get now, or else those it would get on an idle node."""
+    def preview(self) -> LeaseSummary:
+        """What the request would get now, or else what it would get on an idle node."""
         view, snapshot = self.view, read_snapshot(self._state)
-        me = Waiter(self._caller, view.need, turn=0, since=0)
+        me = Waiter(self.caller, view.need, turn=0, since=0)
         snapshot.queue.append(me)
         loads = Blockers(snapshot, me, view.gpu_processes).loads
-        if cards := snapshot.plan(loads).cards(me.caller.id):
-            return cards
+        if granted := snapshot.plan(loads).grants.get(me.caller.id):
+            return granted
         self._console.note(f"this launch would wait for {view.need.describe()}")
-        return Plan([], [me.summary], {}).cards(me.caller.id)
+        return Plan([], [me.summary], {}).grants[me.caller.id]
 
     def grant(self, shares: dict[str, Share], lease: str = "") -> GrantedCards:
         """Describe the cards for a runtime, and tell the user of anything unexpected about them."""
@@ -115,4 +116,4 @@ class Allocation:
     def _listen(self) -> None:
         """The driver's first answer can take seconds, during which the task may be cancelled."""
         if self._cancellation.names:
-            self._cancellation.listen(self.ledger, self._caller.id, self._deadline, self._console)
+            self._cancellation.listen(self.ledger, self.caller.id, self._deadline, self._console)

@@ -37,7 +37,7 @@ class Attempt:
         self.offered: list[str] = []
         """The cards that are ours once the driver has confirmed that they are healthy and idle."""
         self._owes_wakeups = False
-        """Whether our sweep has removed files, and so may have made room for other waiters."""
+        """Whether we have swept files away or moved waiters back, which may let others start."""
         self._last_seen: object = None
 
     def run(self, deadline: float, console: Console, *, join: bool) -> OwnedLease | Blockers:
@@ -67,6 +67,7 @@ class Attempt:
             if join or cards:
                 for waiter in outranked:
                     ledger.rewrite(waiter)
+                    self._owes_wakeups = True
             offered = self._best_offer(list(cards), blockers)
             if cards and not self.view.unchecked(offered):
                 owned = self._grant(plan.grants[key], container)
@@ -137,6 +138,6 @@ class Attempt:
             waited=max(now - me.since, 0), due=planned.due, passed=planned.passed
         )
         lease = lease._replace(borrows=me.need.borrows, job=me.need.job)
-        owned = OwnedLease(lease, self.ledger.add(lease))
+        owned = OwnedLease(lease, self.ledger.add(lease), planned.parts)
         self.entry.remove()
         return owned

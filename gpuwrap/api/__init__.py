@@ -31,8 +31,6 @@ from gpuwrap.system.processes import Process
 if TYPE_CHECKING:
     from docker.types import DeviceRequest
 
-_START = "import sys; sys.path[:] = sys.argv[1:]; from gpuwrap.api.agent import main; main()"
-
 # Another thread's fork would keep the agent's ends of the pipes, and reading them would never end.
 _starting = threading.RLock()
 os.register_at_fork(
@@ -163,7 +161,7 @@ def lease(
     # Its own session keeps the program's Ctrl-C from it.
     with _starting:
         agent = subprocess.Popen(
-            [sys.executable, "-I", "-S", "-c", _START, *children.import_path()],
+            children.python("gpuwrap.api.agent"),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=variables,

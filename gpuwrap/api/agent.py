@@ -21,25 +21,13 @@ from gpuwrap.system.watch import wait_for_events
 _STDIN, _STDOUT = 0, 1
 
 
-class _ProgramExit(Cancellation):
-    """Cancels when the program leaves its `with` block, which it tells on stdin, or dies."""
-
-    @property
-    def descriptors(self) -> list[int]:
-        return [_STDIN, *super().descriptors]
-
-    def check(self) -> None:
-        super().check()
-        if wait_for_events([_STDIN], 0):
-            raise Cancelled("the program no longer waits")
-
-
 def main() -> None:
     children.rename("gpuwrap-agent")
     with open(_STDIN, "rb", buffering=0, closefd=False) as stdin:
         caller, words = pickle.load(stdin)
     try:
-        program_exit = _ProgramExit(parents=[caller.process.pid])
+        # The program writes to our stdin when it leaves its `with` block.
+        program_exit = Cancellation(parents=[caller.process.pid], caller=_STDIN)
         allocation = _allocation(caller, words, program_exit)
         owned = allocation.take()
     except (Refusal, OSError, MemoryError) as error:

@@ -37,7 +37,8 @@ SUBCOMMANDS = {
             "ENGINE...",
             "run a workflow engine so that its GPU tasks take turns",
             details="The engine is nextflow, cwltool, snakemake or any script. It finds shims for"
-            " the runtimes on its PATH, and gpuwrap's options are their defaults.",
+            " the runtimes on its PATH, and a socket for Docker's API in DOCKER_HOST. gpuwrap's"
+            " options are their defaults.",
         ),
         Subcommand(
             "shim",

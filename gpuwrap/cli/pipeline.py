@@ -3,6 +3,7 @@
 import os
 from importlib import import_module
 
+from gpuwrap import intervals
 from gpuwrap.cli import settings, shim
 from gpuwrap.cli.commands import Call
 from gpuwrap.console import Console
@@ -11,6 +12,8 @@ from gpuwrap.engines.pipeline import Pipeline
 from gpuwrap.engines.shims import call
 from gpuwrap.errors import Refusal
 from gpuwrap.runtimes import RUNTIMES
+from gpuwrap.runtimes.docker import private
+from gpuwrap.runtimes.docker.settings import find_socket
 from gpuwrap.settings import Settings
 from gpuwrap.system import programs
 
@@ -54,7 +57,24 @@ def _start(
         pipeline.install_shims(for_script=program not in ENGINES)
         if program in ENGINES:
             import_module(f"gpuwrap.engines.{ENGINES[program]}").prepare(pipeline)
+        _serve_dockers_api(pipeline)
         pipeline.start()
     except (Refusal, OSError):
         pipeline.delete_folder()
         raise
+
+
+def _serve_dockers_api(pipeline: Pipeline) -> None:
+    """If there is a local daemon, have DOCKER_HOST name a private socket in front of it."""
+    variables = private.bypass(pipeline.environment)
+    try:
+        daemon = find_socket([], variables)
+    except Refusal:
+        return
+    if (is_named := bool(variables.get("DOCKER_HOST"))) or os.path.exists(daemon):
+        from gpuwrap.proxy import server
+        from gpuwrap.proxy.agent import Context
+
+        variables = call.context(pipeline.stored, variables)
+        context = Context(daemon, pipeline.stored, variables, start_within=intervals.START_WITHIN)
+        pipeline.environment["DOCKER_HOST"] = server.start(context, is_default=not is_named)

@@ -40,6 +40,8 @@ def run(call: Call) -> None:
 
 def _releasable(ledger: Ledger, text: str, environment: dict[str, str]) -> str:
     """The full id of the lease that `text` names, if this user may end it."""
+    if any(each.caller.id.startswith(text.strip().lower() or " ") for each in ledger.read().queue):
+        raise Refusal(f"{text.strip()} waits, and holds nothing", f"Write: gpuwrap cancel {text}")
     # Search the files, not the snapshot, so that a damaged record can be named too.
     key = ids.complete(
         text, (n[:16] for n in ledger.folder.names() if _LEASE.fullmatch(n)), "lease"

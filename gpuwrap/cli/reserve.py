@@ -53,7 +53,8 @@ def _reserve(chosen: Settings, seconds: float, own: set[str]) -> None:
             "Reserve before the job starts, or name other GPUs with --pool.",
         )
     if chosen.dry_run:
-        console.report(f"would reserve GPU {labels(allocation.grant(allocation.preview()).cards)}")
+        grant = allocation.grant(allocation.preview().cards)
+        console.report(f"would reserve GPU {labels(grant.cards)}")
         return
     # Until its end is set, this is an ordinary lease, which ends if this process is killed.
     lease = allocation.take().lease

@@ -8,8 +8,9 @@ from gpuwrap.errors import Cancelled, OutOfTime, Refusal
 from gpuwrap.launch import join
 from gpuwrap.placement.matching import Impossible
 from gpuwrap.request import Request
-from gpuwrap.runtimes import Command, wishes
-from gpuwrap.runtimes.job import Job
+from gpuwrap.runtimes import Action, Command, wishes
+from gpuwrap.runtimes.job import Invocation, Job
+from gpuwrap.settings import Settings
 from gpuwrap.task import Task
 
 _MODEL = "GPUWRAP_MODEL"
@@ -35,7 +36,20 @@ def run(command: Command, task: Task, stored: dict[str, str]) -> None:
 def _launch(
     command: Command, task: Task, stored: dict[str, str], variables: dict[str, str]
 ) -> None:
+    if command.action == Action.COMPOSE:
+        from gpuwrap.cli import compose
+
+        compose.run(command, stored, variables, task)
     job = wrap.read(command)
+    if isinstance(chosen := settle(job, task, stored, variables), Invocation):
+        command.execute(*chosen)
+    wrap.carry_out(command, job, chosen, task)
+
+
+def settle(
+    job: Job | None, task: Task, stored: dict[str, str], variables: dict[str, str]
+) -> Settings | Invocation:
+    """The call's settings or, for a launch that needs no card, the line that runs at once."""
     inner = dict(job.variables) if job else {}  # gpuwrap's options can be among the container's.
     if TASK in inner and _MODEL in inner:  # An engine has put its request there.
         task.settings[_MODEL] = inner.pop(_MODEL)
@@ -43,9 +57,14 @@ def _launch(
 
     implicit, hides_cards = "", False
     has_request = task.settings or any(name.startswith("GPUWRAP_") for name in inner)
-    is_up_to_flags = not (command.on_host or has_request)
+    is_up_to_flags = job and not (job.command.on_host or has_request)
     if job and is_up_to_flags and not (job.joins and join.lease_of(job, variables)):
-        implicit = _execute_if_no_gpu(job)
+        implicit = "" if job.asked.has_gpu_flag or job.only_help else job.implicit_request()
+        if not (job.asked.has_gpu_flag or implicit):
+            return Invocation(job.command.words, {})
+        if job.asked.only_driver and not job.only_help:
+            job.check_extras()
+            return Invocation(job.masked(), {})
         hides_cards = wishes.hides_every_card(job.asked)
     if job:
         own = {name: text for name, text in job.asked.lists.items() if not _is_pool(text, stored)}
@@ -68,18 +87,7 @@ def _launch(
         )
     if task.is_orphan:  # It may start at once, as it would without gpuwrap, but not later.
         chosen = chosen._replace(timeout=0, timeout_status=Cancelled.status)
-    wrap.carry_out(command, job, call.explain_pool(chosen, stored), task)
-
-
-def _execute_if_no_gpu(job: Job) -> str:
-    """Execute a launch that needs no card. For any other, return its `implicit_request`."""
-    implicit = "" if job.asked.has_gpu_flag or job.only_help else job.implicit_request()
-    if not (job.asked.has_gpu_flag or implicit):
-        job.command.execute(job.command.words, {})
-    if job.asked.only_driver and not job.only_help:
-        job.check_extras()
-        job.command.execute(job.masked(), {})
-    return implicit
+    return call.explain_pool(chosen, stored)
 
 
 def _is_pool(text: str, stored: dict[str, str]) -> bool:

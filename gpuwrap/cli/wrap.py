@@ -14,6 +14,13 @@ from gpuwrap.task import Task
 
 
 def run(given: list[Option], command: Command) -> None:
+    if command.on_host and runtimes.is_served(command.words[0], command.environment):
+        inner = runtimes.read(command.words, command.environment)
+        command = inner if inner.action == Action.COMPOSE else command
+    if command.action == Action.COMPOSE:
+        from gpuwrap.cli import compose
+
+        compose.run_with_options(command, given)
     job = read(command)
     carry_out(
         command, job, settings.gather(given, command.environment, job.variables if job else {})

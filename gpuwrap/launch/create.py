@@ -4,6 +4,7 @@ from collections import Counter
 
 from gpuwrap.allocate.allocation import Allocation
 from gpuwrap.gpus.grant import GrantedCards
+from gpuwrap.launch.project import Slot
 from gpuwrap.placement.need import LeaseSummary, Need, WaiterSummary
 from gpuwrap.placement.planner import Plan
 from gpuwrap.request import WHOLE, Share
@@ -14,12 +15,23 @@ from gpuwrap.state.ledger import read_snapshot
 from gpuwrap.state.snapshot import Snapshot
 
 
-def grant(job: Job, allocation: Allocation, settings: Settings) -> GrantedCards:
-    view = allocation.view
+def grant(job: Job, allocation: Allocation, settings: Settings, slot: Slot | None) -> GrantedCards:
     if not settings.dry_run:
         job.check()
+    if slot and allocation.view.need.as_part().is_met_by(slot.cards):
+        chosen = allocation.grant(slot.cards)
+    else:
+        chosen = allocation.grant(choose(allocation, job.earmarked(), settings).cards)
+    # No lease ever has this id. It marks the container, for the leases that `start` will take.
+    return chosen if settings.dry_run else chosen._replace(lease=folder.new_id())
+
+
+def choose(
+    allocation: Allocation, earmarked: list[dict[str, Share]], settings: Settings
+) -> LeaseSummary:
+    """`earmarked` has the cards of the containers that have been created and not yet started."""
+    view = allocation.view
     snapshot = read_snapshot(folder.locate(settings.environment), queue=False)
-    earmarked = job.earmarked()
     while True:
         need = view.need
         demand: Counter[str] = Counter()
@@ -27,22 +39,20 @@ def grant(job: Job, allocation: Allocation, settings: Settings) -> GrantedCards:
             demand.update(cards)
         loads = strangers.loads(strangers.among(view.gpu_processes, snapshot.leases))
         demand.update({card: WHOLE for card, load in loads.items() if need.is_too_busy(load)})
-        if not (unchecked := view.unchecked(shares := _least_wanted(need, demand, snapshot))):
-            break
+        chosen = _least_wanted(need, demand, snapshot)
+        if not (unchecked := view.unchecked(chosen.cards)):
+            return chosen
         view.check(unchecked)
 
-    chosen = allocation.grant(shares)
-    # No lease ever has this id. It marks the container, for the leases that `start` will take.
-    return chosen if settings.dry_run else chosen._replace(lease=folder.new_id())
 
-
-def _least_wanted(need: Need, demand: Counter[str], snapshot: Snapshot) -> dict[str, Share]:
+def _least_wanted(need: Need, demand: Counter[str], snapshot: Snapshot) -> LeaseSummary:
     """Choose the cards that would be free first, if the demand for each shrank equally fast.
 
     Containers created in a row thus get different cards, and can be started together.
     """
     me = WaiterSummary("me", need._replace(within=(), quota=None, job=""))
-    drained = snapshot.drains if len(set(need.uuids) - snapshot.drains.keys()) >= need.least else ()
-    while not (cards := Plan([LeaseSummary("others", demand)], [me], {}, drained).cards(me.id)):
+    can_avoid_drains = Plan([], [me], {}, snapshot.drains).grants
+    drained = snapshot.drains if can_avoid_drains else ()
+    while not (grants := Plan([LeaseSummary("others", demand)], [me], {}, drained).grants):
         demand -= Counter(dict.fromkeys(demand, WHOLE))
-    return cards
+    return grants[me.id]

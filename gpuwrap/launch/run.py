@@ -3,22 +3,29 @@
 from typing import NoReturn
 
 from gpuwrap import keeper
+from gpuwrap.allocate.allocation import Allocation
 from gpuwrap.console import Console
 from gpuwrap.gpus import vendors
 from gpuwrap.gpus.grant import GrantedCards
-from gpuwrap.launch import create, join
+from gpuwrap.launch import create, join, project
 from gpuwrap.launch.job_request import JobRequest
+from gpuwrap.launch.project import Slot
 from gpuwrap.placement.matching import EmptyPool, Impossible
 from gpuwrap.queue.cancel import Cancellation
 from gpuwrap.runtimes import limits
 from gpuwrap.runtimes.job import Invocation, Job
 from gpuwrap.settings import Settings
+from gpuwrap.state.lifecycle import OwnedLease
 from gpuwrap.system import programs
 from gpuwrap.task import Task
 
 
 class Launch:
-    def __init__(self, job: Job, settings: Settings, task: Task | None = None) -> None:
+    def __init__(
+        self, job: Job, settings: Settings, task: Task | None = None, slot: Slot | None = None
+    ) -> None:
+        """`slot` has the cards that the job's Compose project has set aside for it, if any."""
+        self.lease, self._slot = "", slot
         job.prefers_cdi = settings.cdi
         self._job, self._settings, self._task = job, settings, task or Task({})
         self._console = Console(settings.verbosity, self._task.relay, live=task is None)
@@ -43,23 +50,35 @@ class Launch:
     def _grant(self) -> GrantedCards:
         job, task = self._job, self._task
         if job.only_creates:
-            return create.grant(job, self._wanted.allocation(), self._settings)
+            return create.grant(job, self._wanted.allocation(), self._settings, self._slot)
         if job.joins and (grant := join.grant(job, self._request, self._settings)):
             return grant
         if self._settings.dry_run:
             allocation = self._wanted.allocation()
-            return allocation.grant(allocation.preview())
+            return allocation.grant(allocation.preview().cards)
 
         # cwltool, whose tasks have names, reads its own *.cid files while they run.
         cidfile = "" if task.name and job.cidfile.endswith(".cid") else job.cidfile
-        with Cancellation(job.name, task.parents, task.cancel_file, cidfile=cidfile) as cancel:
+        with Cancellation(
+            job.name, task.parents, task.cancel_file, cidfile=cidfile, caller=task.caller
+        ) as cancel:
             allocation = self._wanted.allocation(cancel)
             job.check()
             tracker = job.tracker()
-            allocation, owned = self._wanted.wait_for_lease(allocation, cancel)
+            if not (self._slot and (owned := self._take(self._slot, allocation))):
+                allocation, owned = self._wanted.wait_for_lease(allocation, cancel)
             keeper.start(allocation.ledger, owned, tracker)
             cancel.check()
-        return allocation.grant(owned.lease.cards, owned.lease.caller.id)
+        self.lease = owned.lease.caller.id
+        return allocation.grant(owned.lease.cards, self.lease)
+
+    def _take(self, slot: Slot, allocation: Allocation) -> OwnedLease | None:
+        """A slot that does not meet the request is given up, or the job could wait for it."""
+        owned = project.take(allocation.ledger, slot, allocation.caller, self._job.container())
+        if owned and not allocation.view.need.as_part().is_met_by(slot.cards):
+            project.give_up(allocation.ledger, owned)
+            return None
+        return owned
 
     def _do_without_cards(self, refusal: Impossible) -> None:
         """Raise the refusal, unless the job may run without a GPU."""

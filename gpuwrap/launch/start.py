@@ -8,7 +8,7 @@ lease passes its cards straight to the new one, which this process holds through
 import math
 import os
 import time
-from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -16,8 +16,10 @@ from gpuwrap import keeper
 from gpuwrap.allocate.allocation import Allocation, new_caller
 from gpuwrap.console import Console, quoted
 from gpuwrap.errors import Refusal
+from gpuwrap.launch import project
+from gpuwrap.launch.project import Slot
 from gpuwrap.queue.cancel import Cancellation
-from gpuwrap.request import WHOLE, Request, Share
+from gpuwrap.request import WHOLE, Request, Share, total
 from gpuwrap.runtimes import Command
 from gpuwrap.runtimes.container import Phase, Target
 from gpuwrap.settings import Settings
@@ -34,7 +36,8 @@ def prepare(command: Command, settings: Settings, task: Task) -> None:
     """Return when this process may become the command."""
     if not settings.dry_run:
         programs.require(command.words[0], command.environment)
-    _Start(command, settings, task).run()
+    program = os.path.basename(command.words[0])
+    Start(program, lambda: command.runtime.targets(command), settings, task).run()
 
 
 class _Containers(NamedTuple):
@@ -67,7 +70,7 @@ class _StartedElsewhere(Exception):
 class _CancelIfStarted(Cancellation):
     def __init__(self, ledger: Ledger, seen: _Containers, wanting: list[Target], task: Task):
         name, *aliases = _spellings(wanting)
-        super().__init__(name, task.parents, task.cancel_file, aliases=aliases)
+        super().__init__(name, task.parents, task.cancel_file, aliases=aliases, caller=task.caller)
         self._ledger, self._seen, self._wanting = ledger, seen, wanting
 
     def check(self) -> None:
@@ -77,27 +80,34 @@ class _CancelIfStarted(Cancellation):
             raise _StartedElsewhere
 
 
-class _Start:
-    def __init__(self, command: Command, settings: Settings, task: Task) -> None:
-        self._command, self._task = command, task
+class Start:
+    def __init__(
+        self,
+        program: str,
+        targets: Callable[[], list[Target]],
+        settings: Settings,
+        task: Task,
+        slot: Slot | None = None,
+    ) -> None:
+        self._program, self._targets, self._task, self._slot = program, targets, task, slot
         # What a card must be was decided when the container was made.
         self._settings = settings._replace(memory=0, models=(), capability=None, cuda=None)
         self._console = Console(settings.verbosity)
         self._deadline = time.monotonic() + settings.timeout
-        self._program = os.path.basename(command.words[0])
 
-    def run(self) -> None:
+    def run(self) -> list[str]:
+        """Returns the ids of the new leases."""
         containers = self._inspect()
         if not containers.targets:
-            return
+            return []
         state = folder.locate(self._settings.environment)
         if self._settings.dry_run:
             if wanting := containers.without_lease(read_snapshot(state)):
                 self._allocation(wanting).preview()
-            return
+            return []
 
         ledger = Ledger(folder.Folder(state, create=True))
-        combined: OwnedLease | None = None
+        combined = self._slot and project.take(ledger, self._slot, new_caller(self._program))
         while True:
             with ledger.locked(self._deadline, self._console.note):
                 snapshot = ledger.sweep()
@@ -124,13 +134,14 @@ class _Start:
             ledger.flush(owned.lease)
             keeper.start(ledger, owned, target.tracker)
             self._console.detail(f"lease {key} holds the GPUs of {_names([target])}")
+        return [owned.lease.caller.id for _, owned in leases]
 
     def _inspect(self) -> _Containers:
         leases: list[Lease] = []
         with suppress(Refusal):  # A faulty ledger must not block containers that need no GPU.
             leases = read_snapshot(folder.locate(self._settings.environment), queue=False).leases
         ended = frozenset(e.caller.id for e in leases if not e.caller.process.life().alive)
-        return _Containers(self._command.runtime.targets(self._command), ended)
+        return _Containers(self._targets(), ended)
 
     def _allocation(self, wanting: list[Target], cancel: Cancellation | None = None) -> Allocation:
         cards = _total(wanting)
@@ -146,7 +157,8 @@ class _Start:
         settings = self._settings._replace(timeout=max(self._deadline - time.monotonic(), 0))
         if any(target.phase is Phase.ACTIVE for target in wanting):
             settings = settings._replace(tolerance=None)  # Do not wait for its own processes.
-        caller = new_caller(self._program, ", ".join(each.container.name for each in wanting))
+        names = ", ".join(each.container.name for each in wanting)
+        caller = new_caller(self._program, self._task.name or names)
         return Allocation(asked, settings, caller, self._console, cancel)
 
     def _lease_each(
@@ -168,7 +180,7 @@ class _Start:
                     source = source._replace(within=(*source.within, source.caller.id))
                 source = source._replace(waited=0)
             lease = source._replace(
-                caller=new_caller(self._program),
+                caller=new_caller(self._program, self._task.name),
                 cards=target.cards,
                 since=time.time_ns(),
                 container=target.container,
@@ -178,10 +190,7 @@ class _Start:
 
 
 def _total(targets: list[Target]) -> dict[str, Share]:
-    total: Counter[str] = Counter()
-    for target in targets:
-        total.update(target.cards)
-    return dict(total)
+    return total(target.cards for target in targets)
 
 
 def _spellings(targets: list[Target]) -> list[str]:

@@ -10,6 +10,7 @@ from gpuwrap.gpus.device import FAR, NVIDIA, Device, Node
 from gpuwrap.gpus.pool import Pool
 from gpuwrap.gpus.vendors import VENDORS
 from gpuwrap.placement.need import MOST_CARDS, Candidate, LeaseSummary, Need
+from gpuwrap.placement.packing import pack
 from gpuwrap.request import WHOLE, Criteria, Request, Share, show_share, words_of
 from gpuwrap.units import GIB, show_size, show_version
 
@@ -41,6 +42,11 @@ class Match(NamedTuple):
     """The lease that encloses the caller."""
 
     def need(self) -> Need:
+        need = self._of_parts() if self.request.parts else self._of_one()
+        within = (*self.parent.within, self.parent.id) if self.parent else ()
+        return need._replace(within=within, job=self.pool.sharing_job)
+
+    def _of_one(self) -> Need:
         devices = self._named() if self.request.named else self._eligible()
         if len(devices) > MOST_CARDS:
             raise Refusal(
@@ -60,8 +66,31 @@ class Match(NamedTuple):
             self._candidate(device, devices)._replace(preferred=device.uuid in rank)
             for device in devices
         )
-        within = (*self.parent.within, self.parent.id) if self.parent else ()
-        return Need(least, most, candidates, within, job=self.pool.sharing_job)
+        return Need(least, most, candidates)
+
+    def _of_parts(self) -> Need:
+        asked = self.request.parts
+        devices = [d for d in self.pool.usable if any(d.uuid in part.shares for part in asked)]
+        usable = {device.uuid for device in devices}
+        parts = tuple(
+            part._replace(shares={card: s for card, s in part.shares.items() if card in usable})
+            for part in asked
+        )
+        if all(len(part.shares) >= part.least for part in parts):
+            candidates = tuple(
+                self._candidate(device, devices)._replace(
+                    share=min(part.shares.get(device.uuid, WHOLE) for part in parts)
+                )
+                for device in devices
+            )
+            amount = sum(part.least * min(part.shares.values()) for part in parts)
+            least = max(-(-amount // WHOLE), *(part.least for part in parts))
+            need = Need(least, len(devices), candidates, parts=parts)
+            capacities = dict(enumerate(map(self._capacity, devices)))
+            if pack(need, capacities, capacities):
+                return need
+        size = gpus(len(self.pool.usable))
+        raise Impossible(f"{self.request.origin} can never fit all at once on {size}")
 
     @property
     def preferred(self) -> list[tuple[Device, ...]]:

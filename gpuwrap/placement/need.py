@@ -1,13 +1,14 @@
 """A request worked out against a pool, in a form that any other process can place."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from gpuwrap.console import gpus
-from gpuwrap.request import NORMAL_PRIORITY, WHOLE, Share, show_share
+from gpuwrap.request import NORMAL_PRIORITY, WHOLE, Part, Share, show_share
 
 MOST_CARDS = 256
 """The limit for one need or lease. Every caller places every waiter, in cubic time."""
+MOST_PARTS = 256
 
 
 class Candidate(NamedTuple):
@@ -46,6 +47,8 @@ class Need(NamedTuple):
     time: int | None = None
     """How long the job expects to run, in nanoseconds."""
     priority: int = NORMAL_PRIORITY
+    parts: tuple[Part, ...] = ()
+    """If there are any, each must fit. `least` and the candidates' shares are then lower bounds."""
 
     @property
     def uuids(self) -> list[str]:
@@ -54,7 +57,19 @@ class Need(NamedTuple):
     @property
     def smallest(self) -> Share:
         """The smallest total share that is enough, whichever candidates are chosen."""
+        if self.parts:
+            return sum(part.least * max(part.shares.values()) for part in self.parts)
         return self.least * max(candidate.share for candidate in self.candidates)
+
+    def as_part(self) -> Part:
+        shares = {card.uuid: card.share for card in self.candidates}
+        preferred = tuple(card.uuid for card in self.candidates if card.preferred)
+        return Part(self.least, self.most, shares, preferred)
+
+    def minimums(self) -> Iterator[tuple[int, dict[str, Share]]]:
+        """For the whole and for each part: how many of which cards must have room for it."""
+        yield self.least, {card.uuid: card.share for card in self.candidates}
+        yield from ((part.least, part.shares) for part in self.parts)
 
     def marked(self, busy: Collection[str], offered: Collection[str]) -> "Need":
         """Add what only the waiter knows, so that every caller plans the same cards for it."""
@@ -86,6 +101,8 @@ class Need(NamedTuple):
         return is_same_scope and self.competes_for(other.uuids)
 
     def describe(self) -> str:
+        if len(self.parts) > 1:
+            return f"{gpus(self.least)} for {len(self.parts)} containers"
         share = min(candidate.share for candidate in self.candidates)
         count = gpus(self.least) if self.most == self.least else f"{self.least}-{self.most} GPUs"
         return count if share == WHOLE else f"{show_share(share)} of {count}"
@@ -111,6 +128,8 @@ class LeaseSummary(NamedTuple):
     """When it is expected to end."""
     passed: dict[str, int] = {}  # noqa: RUF012 (it is never changed)
     """The waiters that it went ahead of, each with the round in which it did: see `backfill`."""
+    parts: tuple[dict[str, Share], ...] = ()
+    """In a new grant, the cards of each part of the need."""
 
 
 class WaiterSummary(NamedTuple):

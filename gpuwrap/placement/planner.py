@@ -5,8 +5,9 @@ from collections.abc import Collection, Iterable, Mapping
 from gpuwrap.placement.backfill import Backfill, Claim
 from gpuwrap.placement.choice import choose
 from gpuwrap.placement.need import LeaseSummary, WaiterSummary
-from gpuwrap.placement.usage import Usage
-from gpuwrap.request import Share
+from gpuwrap.placement.packing import pack
+from gpuwrap.placement.usage import RESERVED, Usage
+from gpuwrap.request import Share, total
 
 
 class Plan:
@@ -44,16 +45,16 @@ class Plan:
     def _serve(self, entry: WaiterSummary) -> None:
         need, usage = entry.need, self._usage
         if lent := usage.lend(need):
-            self._grant(entry, lent, {})
-        elif not usage.parks(entry):
+            self._grant(entry, [lent])
+        elif (reason := usage.parks(entry)) == RESERVED:
+            self._backfill.add_behind_reservation(entry, usage.rooms(entry))
+        elif not reason:
             rooms = usage.rooms(entry)
             free = {at: room for at, room in rooms.items() if need.candidates[at].share <= room}
             if len(free) >= need.least and self._unclaimed(entry, free):
                 self._backfill.settle()  # It may add claims, so look again.
-                if free := self._unclaimed(entry, free):
-                    cards = self._choose(entry, free)
-                    passed = self._backfill.passed_by(usage.account(need), cards)
-                    usage.add(self._grant(entry, cards, passed))
+                if (free := self._unclaimed(entry, free)) and (parts := self._choose(entry, free)):
+                    usage.add(self._grant(entry, parts))
                     return
             self._backfill.add(entry, rooms)
 
@@ -74,20 +75,23 @@ class Plan:
         self.kept_from[entry.id] = min(claims, key=lambda claim: claim.until or 0)
         return {}
 
-    def _choose(self, entry: WaiterSummary, free: dict[int, Share]) -> dict[str, Share]:
+    def _choose(self, entry: WaiterSummary, free: dict[int, Share]) -> list[dict[str, Share]]:
+        """The cards of each part of the need, or of the whole. Empty if the parts do not fit."""
         need, usage = entry.need, self._usage
         inside, uuids = usage.scope(need.within), need.uuids
+        capacities = {at: usage.capacity(inside, uuids[at]) for at in free}
+        if need.parts:
+            return pack(need, free, capacities)
         if usage.account(need) != inside:  # Other jobs are no obstacle, but idle cards are better.
             idle = {at: free[at] for at in free if not usage.used[inside, uuids[at]]}
             free = idle if len(idle) >= need.most else free
-        capacities = {at: usage.capacity(inside, uuids[at]) for at in free}
+        if (own := usage.inherited(entry)) and not any(card.preferred for card in need.candidates):
+            need = need.marked(busy=(), offered=own)  # A replacement stays on the same cards.
         chosen = choose(need._replace(most=usage.allowance(entry)), free, capacities)
-        return {uuids[at]: need.candidates[at].share for at in chosen}
+        return [{uuids[at]: need.candidates[at].share for at in chosen}]
 
-    def _grant(
-        self, entry: WaiterSummary, cards: dict[str, Share], passed: dict[str, int]
-    ) -> LeaseSummary:
-        need, now = entry.need, self._now
+    def _grant(self, entry: WaiterSummary, parts: list[dict[str, Share]]) -> LeaseSummary:
+        need, now, cards = entry.need, self._now, total(parts)
         self.grants[entry.id] = LeaseSummary(
             entry.id,
             cards,
@@ -97,7 +101,10 @@ class Plan:
             job=need.job,
             since=now,
             due=need.time and now + need.time,
-            passed=passed,
+            passed={}
+            if need.borrows
+            else self._backfill.passed_by(self._usage.account(need), cards),
+            parts=tuple(parts),
         )
         return self.grants[entry.id]
 
@@ -105,6 +112,6 @@ class Plan:
 def parked(
     leases: Iterable[LeaseSummary], queue: Iterable[WaiterSummary], drained: Collection[str]
 ) -> dict[str, str]:
-    """The waiters that no free card would help, with the reason. They claim no cards."""
+    """The waiters that no free card would help, with the reason."""
     usage = Usage(leases, {}, drained)
     return {entry.id: reason for entry in queue if (reason := usage.parks(entry))}

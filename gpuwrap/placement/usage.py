@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 
 from gpuwrap.placement.need import Candidate, LeaseSummary, Need, WaiterSummary
-from gpuwrap.request import WHOLE, Share
+from gpuwrap.request import WHOLE, Share, total
 
 DRAINED, RESERVED, QUOTA = "drained", "reserved", "quota"
 NODE = ""
@@ -85,12 +85,13 @@ class Usage:
 
     def inherited(self, entry: WaiterSummary) -> dict[str, Share]:
         """The shares of the leases that the waiter replaces. For all others they stay held."""
-        cards: dict[str, Share] = {}
-        for lease in filter(None, map(self._live.get, dict.fromkeys(entry.need.replaces))):
-            same_scope = self.scope(lease.within) == self.scope(entry.need.within)
-            if same_scope and lease.user == entry.user:
-                cards |= {card: cards.get(card, 0) + share for card, share in lease.cards.items()}
-        return cards
+        if not entry.need.replaces:
+            return {}
+        leases = filter(None, map(self._live.get, dict.fromkeys(entry.need.replaces)))
+        inside = self.scope(entry.need.within)
+        return total(
+            e.cards for e in leases if (e.user, self.scope(e.within)) == (entry.user, inside)
+        )
 
     def allowance(self, entry: WaiterSummary) -> int:
         """The most cards that the waiter may get within its user's quota."""
@@ -98,6 +99,8 @@ class Usage:
         if need.quota is None or self.scope(need.within) != NODE:
             return need.most
         left = need.quota * WHOLE - self._by_user[entry.user] + sum(self.inherited(entry).values())
+        if need.parts:
+            return need.most if left >= need.smallest else 0
         return min(need.most, left // max(card.share for card in need.candidates))
 
     def parks(self, entry: WaiterSummary) -> str:
@@ -108,14 +111,15 @@ class Usage:
         need, inside = entry.need, self.scope(entry.need.within)
         if not (self._drained or self._reserved or self._at_quota or need.quota):
             return ""
-        cards = [card for card in need.candidates if not self.is_drained(inside, card.uuid)]
-        if len(cards) < need.least:
-            return DRAINED
+        for least, shares in need.minimums():
+            cards = [card for card in shares if not self.is_drained(inside, card)]
+            if len(cards) < least:
+                return DRAINED
+            unreserved = sum(self._reserved.get(card, 0) + shares[card] <= WHOLE for card in cards)
+            if unreserved < least and self.account(need) == NODE:
+                return RESERVED
         if inside != NODE:
             return ""
-        unreserved = sum(self._reserved.get(card.uuid, 0) + card.share <= WHOLE for card in cards)
-        if unreserved < need.least and not need.job:
-            return RESERVED
         if self.allowance(entry) < need.least:
             self._at_quota.add(entry.user)
         elif self.inherited(entry):

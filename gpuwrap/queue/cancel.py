@@ -34,7 +34,10 @@ class Cancellation:
         *,
         aliases: Iterable[str] = (),
         cidfile: str = "",
+        caller: int | None = None,
     ) -> None:
+        """`caller` is a descriptor that becomes readable when whoever asked no longer waits."""
+        self._callers = [] if caller is None else [caller]
         self.name = name
         self.cancel_file = cancel_file
         self._placeholder = Placeholder(cidfile) if cidfile else None
@@ -68,7 +71,7 @@ class Cancellation:
     def descriptors(self) -> list[int]:
         """These become readable when there is something for `check` to find."""
         pidfds = [watch.pidfd for watch in self._parents if watch and watch.pidfd is not None]
-        return [*pidfds, *(descriptor for _, _, descriptor in self._fifos)]
+        return [*pidfds, *self._callers, *(descriptor for _, _, descriptor in self._fifos)]
 
     def check(self) -> None:
         if self.cancel_file and os.path.exists(self.cancel_file):
@@ -78,6 +81,8 @@ class Cancellation:
             raise Cancelled(f"{who} was stopped while it waited, and will not run")
         if not all(watch and not watch.ended() for watch in self._parents):
             raise Cancelled("the task's shell ended while it waited, so it will not run")
+        if self._callers and wait_for_events(self._callers, 0):
+            raise Cancelled("the program no longer waits")
 
 
 def cancel(path: str, names: list[str]) -> dict[str, str]:

@@ -10,7 +10,6 @@ from gpuwrap.system.processes import user_name
 
 
 def expected(start: int) -> str:
-    """Jobs often end early, so this is a latest start more than a likely one."""
     left = (start - time.time_ns()) / 10**9
     clock = time.strftime("%H:%M" if left < 86400 else "%b %d %H:%M", time.localtime(start / 10**9))
     return f"expected to start in {duration(left)}, at {clock}"
@@ -22,7 +21,9 @@ def kept_for(snapshot: Snapshot, claim: Claim, kept: Waiter) -> str:
     whom = (
         f"{user_name(caller.uid)} ({caller.task or caller.program}, {claim.waiter.need.describe()})"
     )
-    if claim.until is None:
+    if caller.uid == kept.caller.uid and claim.waiter.need.priority > kept.need.priority:
+        hint = "it has a lower --priority"
+    elif claim.until is None:
         hint = "it might pass if it and the running jobs stated a --time"
     else:
         gap = duration((claim.until - time.time_ns()) / 10**9)

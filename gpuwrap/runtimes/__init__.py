@@ -15,6 +15,7 @@ __all__ = ["RUNTIMES", "Action", "Command"]
 # Each program's name, and the module that has its `RUNTIME`.
 RUNTIMES = {
     "docker": "gpuwrap.runtimes.docker",
+    "docker-compose": "gpuwrap.runtimes.docker",
     "docker.io": "gpuwrap.runtimes.docker",
     "nvidia-docker": "gpuwrap.runtimes.docker",
     "podman": "gpuwrap.runtimes.podman",
@@ -22,7 +23,7 @@ RUNTIMES = {
     "apptainer": "gpuwrap.runtimes.apptainer",
     "singularity": "gpuwrap.runtimes.apptainer",
 }
-OTHER_NAMES = "docker.io", "nvidia-docker", "podman-remote"
+OTHER_NAMES = "docker-compose", "docker.io", "nvidia-docker", "podman-remote"
 """Scripts choose by whether these exist, so one that is not installed never gets a shim."""
 
 

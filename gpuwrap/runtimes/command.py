@@ -30,6 +30,8 @@ class Action:
     """It starts existing containers, which first wait for any cards that gpuwrap gave them."""
     STOP = "stop"
     """It ends containers by name, and so also cancels launches that wait under those names."""
+    COMPOSE = "compose"
+    """It has Docker Compose create or start a project's containers."""
     UNSUPPORTED = "unsupported"
 
 

@@ -32,6 +32,8 @@ class Container(NamedTuple):
     """The value of its label and of its GPUWRAP_LEASE, if it was made under an earlier lease."""
     not_before: int = 0
     """In clock ticks since boot. A container of this name that started earlier is another one."""
+    may_start_later: bool = False
+    """Whether its creator is a client of the API, which may want it even if it is not started."""
 
 
 class Phase(Enum):

@@ -8,10 +8,9 @@ from gpuwrap.errors import Refusal
 _MASKED = (
     "Write gpuwrap exec SCRIPT, and have the script give it just the GPUs in $GPUWRAP_GRANTED."
 )
-_COMPOSE = "Launch each container with `run`, or leave the prefix off if this needs no GPU."
 # Programs that start containers, with options or a store that differ from those of the runtimes.
 _OTHERS = {
-    **dict.fromkeys(["docker-compose", "podman-compose"], _COMPOSE),
+    "podman-compose": "Launch each container with `run`, or use gpuwrap docker compose.",
     **dict.fromkeys(
         ["ch-run", "ctr", "enroot", "nerdctl", "podman-hpc", "sarus", "shifter", "udocker"], _MASKED
     ),

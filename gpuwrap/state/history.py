@@ -27,9 +27,10 @@ _LONGEST_TEXT = 512
 def record(folder: Folder, ended: Iterable[tuple[Lease, bool]]) -> None:
     """Add leases, each with whether its keeper still lived. The caller holds the lock.
 
+    A project's lease that has given all its cards to its containers is left out.
     A failure loses these lines and nothing else: history must never cost anyone a job.
     """
-    rows = (fields(lease, has_keeper=has_keeper) for lease, has_keeper in ended)
+    rows = (fields(lease, has_keeper=has_keeper) for lease, has_keeper in ended if lease.cards)
     with suppress(OSError):
         if text := "".join(json.dumps(row, separators=(",", ":")) + "\n" for row in rows):
             _append(folder, text.encode())

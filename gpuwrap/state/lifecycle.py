@@ -4,6 +4,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from gpuwrap.errors import Refusal
+from gpuwrap.request import Share
 from gpuwrap.state import fifo
 from gpuwrap.state.ledger import Ledger, fifo_name
 from gpuwrap.state.records import Lease
@@ -14,6 +15,8 @@ class OwnedLease(NamedTuple):
 
     lease: Lease
     keeper_fifo: int
+    parts: tuple[dict[str, Share], ...] = ()
+    """The cards of each part of its request."""
 
 
 def release(ledger: Ledger, lease: Lease) -> None:

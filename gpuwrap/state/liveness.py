@@ -192,7 +192,8 @@ def _look_again(lease: Lease, tracker: Tracker, seen: ContainerStatus) -> Contai
 
 def _is_abandoned(lease: Lease, seen: ContainerStatus) -> bool:
     """Made by this lease's `run`, and never started. No other container is ours to remove."""
-    return seen.phase is Phase.UNSTARTED and seen.made_for == lease.caller.id
+    is_ours = seen.made_for == lease.caller.id and not seen.container.may_start_later
+    return is_ours and seen.phase is Phase.UNSTARTED
 
 
 def _client_lingers(lease: Lease) -> bool:

@@ -7,7 +7,7 @@ import json
 from types import UnionType
 from typing import Any, NamedTuple, get_origin
 
-from gpuwrap.placement.need import MOST_CARDS, LeaseSummary, Need, WaiterSummary
+from gpuwrap.placement.need import MOST_CARDS, MOST_PARTS, LeaseSummary, Need, WaiterSummary
 from gpuwrap.request import PRIORITIES, WHOLE, Share
 from gpuwrap.runtimes.container import Container
 from gpuwrap.system.processes import Boot, Process
@@ -18,13 +18,14 @@ _NUMBERS, _SHARES = range(2**63), range(1, WHOLE + 1)
 _RANGES = {
     "cards": _SHARES,
     "share": _SHARES,
+    "shares": _SHARES,
     "pid": range(1, 2**31),
     "priority": range(len(PRIORITIES)),
 }
 # The fields that the first release did not write. Any other must be there, even if it is null.
 _OPTIONAL = {
     *("borrows", "by_variable", "is_busy", "is_minor", "job", "preferred", "replaces", "survivor"),
-    *("due", "moved", "passed", "priority", "time"),
+    *("due", "may_start_later", "moved", "parts", "passed", "priority", "time"),
 }
 
 Place = tuple[int, int, str]
@@ -133,11 +134,17 @@ def encode(record: Waiter | Lease | Drain) -> bytes:
 def decode_waiter(data: bytes, name: str, uid: int) -> Waiter:
     waiter: Waiter = _build(Waiter, _load(data, name, uid), "record")
     need, size = waiter.need, len(waiter.need.candidates)
-    if not 1 <= need.least <= need.most <= size == len(set(need.uuids)) <= MOST_CARDS:
+    if (
+        not 1 <= need.least <= need.most <= size == len(set(need.uuids)) <= MOST_CARDS
+        or len(need.parts) > MOST_PARTS
+    ):
         raise ValueError("its candidates are too many, too few, or not distinct")
     for card in need.candidates:
         if card.distances.strip("0123456789") or len(card.distances) not in (0, size):
             raise ValueError("a candidate's distances are malformed")
+    for part in need.parts:
+        if not (1 <= part.least <= len(part.shares) and part.shares.keys() <= set(need.uuids)):
+            raise ValueError("one of its parts is malformed")
     return waiter
 
 

@@ -57,6 +57,12 @@ def rename(name: str) -> None:
         file.write(name)
 
 
+def python(module: str) -> list[str]:
+    """The command that runs `main` of one of gpuwrap's modules in a fresh interpreter."""
+    code = f"import sys; sys.path[:] = sys.argv[1:]; from {module} import main; main()"
+    return [sys.executable, "-I", "-S", "-c", code, *import_path()]
+
+
 def import_path() -> list[str]:
     """What another Python needs to import this gpuwrap and its libraries."""
     home = os.path.join(os.path.dirname(__file__), "..", "..")

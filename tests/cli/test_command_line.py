@@ -61,7 +61,7 @@ def tripwire(machine):
         ("exec", {}, "Write: gpuwrap exec COMMAND"),
         ("exec -n 9 /bin/true", {}, "asks for 9 GPUs"),
         ("status now", {}, "takes no arguments"),
-        ("docker compose up", {}, "`docker compose up` is not supported"),
+        ("podman compose up", {}, "`podman compose up` is not supported"),
         ("apptainer instance start img", {}, "needs a name after the image"),
         ("docker -H ssh://node run img", {}, "remote Docker daemon"),
         ("docker run img", {"DOCKER_HOST": "tcp://node:2375"}, "DOCKER_HOST selects the remote"),

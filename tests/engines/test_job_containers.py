@@ -233,11 +233,6 @@ def test_the_callers_umask_is_the_jobs_and_not_the_shims(machine, installed):
     assert umask == "0000" and shim.startswith(f"{machine.folder}/.cache/")
 
 
-def test_compose_is_left_to_the_job(machine, installed):
-    text = "docker compose run -e CUDA_VISIBLE_DEVICES service"
-    assert machine.output("exec", "/bin/sh", "-c", text) == "real"
-
-
 def test_a_damaged_shim_is_written_again(machine, installed):
     script(machine.folder / machine.output(*FIRST_FOLDER) / "docker", "echo damaged")
     assert machine.output("exec", "/bin/sh", "-c", "docker ps") == "real"

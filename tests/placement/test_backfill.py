@@ -123,6 +123,14 @@ def test_a_reservation_ends_with_the_last_job_in_it():
     assert history.expected_start(waiter) is None
 
 
+def test_behind_a_reservation_only_a_job_known_to_delay_the_waiter_is_kept_back():
+    history, reservation, _ = with_blocked([timed("1", 2)], need("all"))
+    history.reservations.add(reservation)
+    assert not starts(history, timed("1", 3), user=1)
+    assert starts(history, timed("1", 1), user=1)
+    assert starts(history, need("1"), user=1)
+
+
 def test_a_users_own_job_of_lower_priority_does_not_pass():
     history, *_ = with_blocked([need("1")], timed("all", priority=2))
     assert not starts(history, need("1"))

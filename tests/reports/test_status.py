@@ -53,9 +53,9 @@ def busy(machine):
     jobs += [machine.hold("--pool=1", f"-n{n}") for n in (0.5, 0.25)]
     machine.output("drain", "4", "--reason", "new fan")
     machine.reservation = machine.output("--pool=5", "reserve", "--for=2h").split()[-1]
-    requests = "--pool=3", "--pool=4", "--pool=0", "--pool=0,6 -n2", "--pool=6"
-    waiters = [machine.queue(*options.split()) for options in requests]
+    waiters = [machine.queue(f"--pool={index}") for index in (3, 4, 0)]
     stop(waiters[2].pid)
+    waiters += [machine.queue("--pool=0,6", "-n2"), machine.queue("--pool=6")]
     machine.pids = [each.pid for each in jobs], [each.pid for each in waiters], stranger.pid
     return machine
 

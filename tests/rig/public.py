@@ -17,7 +17,7 @@ def copy_packages(folder):
     recent = os.path.exists(PYTHON) and subprocess.call([PYTHON, "-c", "import tomllib"]) == 0
     require(recent, f"other users need Python 3.11 as {PYTHON}")
     packages = "certifi charset_normalizer docker filelock gpuwrap idna pynvml requests urllib3"
-    packages += " markdown_it mdurl pygments prometheus_client rich spython yaml"
+    packages += " h11 markdown_it mdurl pygments prometheus_client rich spython yaml"
     for spec in map(importlib.util.find_spec, packages.split()):
         if spec.submodule_search_locations:
             shutil.copytree(spec.submodule_search_locations[0], folder / spec.name)

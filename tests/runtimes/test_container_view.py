@@ -152,14 +152,6 @@ def test_a_card_that_cdi_does_not_know_runs_nothing_and_is_not_held(machine, oci
     assert machine.is_free()
 
 
-def test_compose_runs_unless_it_would_start_containers(machine, compose):
-    service = f"{{image: {compose.image}, network_mode: none, command: 'true', gpus: all}}"
-    (machine.folder / "compose.yaml").write_text(f"name: test\nservices: {{job: {service}}}\n")
-    assert machine.output("docker", "compose", "config", "--services") == "job"
-    assert "not supported" in machine.refusal("docker", "compose", "-f", "compose.yaml", "up")
-    assert not compose.containers()
-
-
 def test_docker_keeps_the_capabilities(machine, docker):
     seen = machine.variables(*docker.launch("--rm", "--gpus", 'all,"capabilities=compute,video"'))
     assert set(seen["NVIDIA_DRIVER_CAPABILITIES"].split(",")) == {"compute", "video"}

@@ -99,7 +99,7 @@ def test_debians_old_name_for_docker(machine, docker):
     [
         ("run-singularity", "gpuwrap singularity run"),
         ("docker.exe", "Windows"),
-        ("docker-compose", "`run`"),
+        ("podman-compose", "`run`"),
         ("podman-hpc", "gpuwrap exec"),
         ("nerdctl", "gpuwrap exec"),
     ],

@@ -243,7 +243,7 @@ def test_what_cannot_be_understood_is_refused(line, message):
         ("apptainer instance list", "pass"),
         ("apptainer pull run", "pass"),
         ("podman container create img", "launch"),
-        ("docker compose -f ps --dry-run up", "unsupported"),
+        ("docker compose -f ps --dry-run up", "compose"),
         ("podman compose run job", "unsupported"),
         ("singularity instance start img name", "launch"),
         ("apptainer instance run img name", "launch"),

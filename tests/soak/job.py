@@ -1,5 +1,7 @@
 """Submit one job, and judge how it went."""
 
+import json
+import shutil
 import subprocess
 import tempfile
 import time
@@ -65,14 +67,19 @@ class Job:
 
     @property
     def _is_detached(self):
-        return " " in self.plan.runtime
+        return self.plan.runtime.endswith(("-d", "--restart", "compose"))
 
     def _words(self):
         plan, node = self.plan, self.soak.node
         name, _, flag = plan.runtime.partition(" ")
         folder, mount = "/shared", f"{node.shared}:/shared"
         ending = "lend" if plan.nested_calls else 0
-        if name == "exec":
+        if flag == "compose":
+            launch = ["docker-compose", "-p", f"job{plan.number}", "-f"]
+        elif flag == "API":  # By its path, the client goes past the shims to the private socket.
+            _, *line = node.docker.launch("--rm", "--gpus=all", "-v", mount)
+            launch = ["pipeline", "env", shutil.which("docker"), *line]
+        elif name == "exec":
             folder, launch = node.shared, ["exec"]
         elif name == "apptainer":
             launch = node.apptainer.launch("--nv", "--no-home", "--pwd=/", "-B", mount)
@@ -84,7 +91,17 @@ class Job:
         narrow = len(plan.pool) < CARDS and "GPUWRAP_LEASE" not in self._variables
         pool = ["--pool", ",".join(map(str, plan.pool))] if narrow else []
         work = [folder, plan.number, plan.request.quarters, round(plan.seconds * 1000), ending]
-        return [*pool, "-n", plan.request.text, *launch, f"{folder}/workload", *work]
+        work = [f"{folder}/workload", *map(str, work)]
+        if flag == "compose":
+            work = [self._compose_file(work, mount), "up", "-d"]
+        return [*pool, "-n", plan.request.text, *launch, *work]
+
+    def _compose_file(self, command, mount):
+        service = {"image": self.soak.node.docker.image, "gpus": "all", "network_mode": "none"}
+        service |= {"command": command, "volumes": [mount]}
+        path = self.soak.node.work / f"{self.plan.number}.json"
+        path.write_text(json.dumps({"services": {"work": service}}))
+        return path
 
     def _make_nested_calls(self):
         """Make nested calls, with the variables that they would inherit. Some outlive the job."""

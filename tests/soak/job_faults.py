@@ -46,8 +46,10 @@ def _signal(job):
     number, role = SIGNALS[fault.action], "waiter" if client.is_gpuwrap else "client"
     helpers = [] if fault.target == "client" else processes.helpers(job.plan.number, client)
     helpers = [each for each in helpers if fault.target == "all" or each.is_keeper]
+    has_socket = any(each.read("comm") == b"gpuwrap-socket\n" for each in helpers)
     hit = [each for each in helpers if each.send(number)]
-    if fault.target != "keeper" and client.send(number):
+    # A client whose private socket has just been killed may fail before its own signal arrives.
+    if fault.target != "keeper" and (client.send(number) or has_socket):
         job.was_killed = fault.action != "stop"
         role = "all" if hit else role
         hit.append(client)

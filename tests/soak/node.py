@@ -22,6 +22,8 @@ class Node:
         """`sabotage` is Python code that each call of gpuwrap runs first, to break a safeguard."""
         self.folder = folder
         self.disk, self.shared = self._new("disk"), self._new("shared")
+        self.work = self._new("work")
+        self.work.chmod(0o1777)
         self.state = self.disk / "state"
         self.driver_is_stuck = folder / "stuck"
         subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16m", "none", self.disk], check=True)
@@ -76,7 +78,7 @@ class Node:
         if traced:
             words = [*programs.WAIT_FOR_TRACER, *words]
         with _children_in(self._inner_pid if in_inner_namespace else "self"):
-            return Running(words, env=environment, cwd="/", **options)
+            return Running(words, env=environment, cwd=self.work, **options)
 
     def ask(self, *words):
         """Run `gpuwrap WORDS` as root, and return its stdout and stderr together."""

@@ -27,6 +27,8 @@ RUNTIMES = {
     "docker": 22,
     "docker -d": 8,
     "docker --restart": 5,
+    "docker compose": 8,
+    "docker API": 8,
     "podman": 10,
     "podman -d": 5,
 }

@@ -23,7 +23,7 @@ _REMEDY = "Ask for them with -n or --pool before `exec`."
 
 
 def leaves_alone(command: Command, variables: dict[str, str]) -> bool:
-    """A job may give its cards to Compose by itself, which gpuwrap cannot rewrite."""
+    """A job may itself give its cards to a command that gpuwrap cannot rewrite."""
     return command.action == Action.UNSUPPORTED or _is_submitted(variables)
 
 

@@ -7,7 +7,7 @@ from gpuwrap.errors import Refusal
 from gpuwrap.flags import Grammar
 from gpuwrap.runtimes import oci
 from gpuwrap.runtimes.command import Action, Command, Menu
-from gpuwrap.runtimes.docker import nvidia_docker
+from gpuwrap.runtimes.docker import nvidia_docker, private
 from gpuwrap.runtimes.runtime import Runtime
 from gpuwrap.system import programs
 
@@ -16,23 +16,31 @@ if TYPE_CHECKING:
     from gpuwrap.runtimes.container import Container, Target, Tracker
     from gpuwrap.runtimes.job import Job
 
+_SWITCHES = "D,debug h,help tls tlsverify v,version"
+_VALUED = "config c,context H,host l,log-level tlscacert tlscert tlskey"
+_COMPOSE = dict.fromkeys(oci.COMPOSE_STARTS, Action.COMPOSE)
+STANDALONE = "docker-compose"
+STANDALONE_MENU = Menu(
+    Grammar(f"{_SWITCHES} {oci.COMPOSE_SWITCHES}", f"{_VALUED} {oci.COMPOSE_VALUED}"), _COMPOSE
+)
+
 
 class Docker(Runtime):
     name = "docker"
     menu = Menu(
-        Grammar(
-            "D,debug h,help tls tlsverify v,version",
-            "config c,context H,host l,log-level tlscacert tlscert tlskey",
-        ),
+        Grammar(_SWITCHES, _VALUED),
         {
             **oci.CONTAINER_SUBCOMMANDS,
             "container": Menu(Grammar("h,help"), oci.CONTAINER_SUBCOMMANDS),
-            "compose": oci.COMPOSE,
+            "compose": Menu(Grammar(oci.COMPOSE_SWITCHES, oci.COMPOSE_VALUED), _COMPOSE),
         },
     )
     gpu_words = oci.GPU_WORDS
 
     def read(self, words: list[str], environment: dict[str, str]) -> Command:
+        environment = private.bypass(environment)  # Or a launch would be served twice.
+        if os.path.basename(words[0]) == STANDALONE:
+            return Command(self, words, environment).follow(STANDALONE_MENU)
         real = runtimes.get("podman") if _is_podman(Command(self, words, environment)) else self
         command = Command(real, words, environment).follow(real.menu)
         if os.path.basename(words[0]) == nvidia_docker.NAME and command.action == Action.LAUNCH:

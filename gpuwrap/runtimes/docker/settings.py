@@ -16,10 +16,15 @@ from gpuwrap.gpus.vendors import VENDORS
 from gpuwrap.runtimes import Command
 from gpuwrap.runtimes.client import Client, documents
 from gpuwrap.runtimes.container import Unreachable
+from gpuwrap.runtimes.docker import private
 from gpuwrap.system.programs import is_script
 
 DEFAULT_SOCKET = "/var/run/docker.sock"
 DEFAULT_RUNTIME = ""  # The value of --runtime in a line that has none.
+
+
+class Remote(Refusal):
+    pass
 
 
 @cache
@@ -38,13 +43,18 @@ def gpu_runtimes(command: Command) -> dict[str, str]:
         if is_down(socket):
             return {}  # The client will say so itself.
         raise
+    return vendors_by_runtime(answers[0])
+
+
+def vendors_by_runtime(info: dict[str, Any]) -> dict[str, str]:
+    """The same, from what `docker info` shows."""
     found = {
         name: vendor
-        for name, runtime in answers[0]["Runtimes"].items()
+        for name, runtime in info["Runtimes"].items()
         for vendor in VENDORS
         if is_vendors_runtime(vendor, name, runtime)
     }
-    default = found.get(answers[0]["DefaultRuntime"])
+    default = found.get(info["DefaultRuntime"])
     return {**found, DEFAULT_RUNTIME: default} if default else found
 
 
@@ -92,7 +102,8 @@ def socket_of(client: Client) -> str:
         return socket
     for contexts, _ in documents(client.ask("context", "inspect")):
         with suppress(LookupError, TypeError):
-            return _local(str(contexts[0]["Endpoints"]["docker"]["Host"]), client.path)
+            address = private.behind(str(contexts[0]["Endpoints"]["docker"]["Host"]))
+            return _local(address, client.path)
     raise client.unreadable("context", "inspect")
 
 
@@ -100,7 +111,7 @@ def _local(address: str, origin: str) -> str:
     if address in ("", "unix://"):
         return DEFAULT_SOCKET
     if not address.startswith("unix://"):
-        raise Refusal(
+        raise Remote(
             f"{origin} selects the remote Docker daemon {quoted(address)}",
             "Its GPUs may not be this machine's. Run gpuwrap there, or use a unix:// socket.",
         )
@@ -115,9 +126,9 @@ def usual_sockets(environment: dict[str, str]) -> list[str]:
 
 
 def _address(options: list[Option], environment: dict[str, str]) -> tuple[str, str]:
-    context = last(options, "context")
+    context, environment = last(options, "context"), private.bypass(environment)
     if not context:
-        if host := last(options, "host"):
+        if host := private.behind(last(options, "host")):
             return host.strip(), "--host"
         if host := environment.get("DOCKER_HOST", ""):
             return host.strip(), "DOCKER_HOST"

@@ -72,19 +72,25 @@ class Daemon(OciTracker):
         with self._client() as client, _unless_absent():
             client.update_container(container_id, restart_policy=changed)
 
+    def having(self, label: str) -> list[Inspection]:
+        return list(filter(None, map(self.inspect, self._list("label", label))))
+
+    def image(self, name: str) -> Inspection | None:
+        with self._client() as client, _unless_absent():
+            return dict(client.inspect_image(name))  # type: ignore[no-untyped-call]
+        return None
+
     def _list(self, key: str, value: str) -> list[str]:
         with self._client() as client:
             return [each["Id"] for each in client.containers(all=True, filters={key: value})]
 
-    def _inspect(self, container_id: str) -> Inspection | None:
+    def inspect(self, container_id: str) -> Inspection | None:
         with self._client() as client, _unless_absent():
             return dict(client.inspect_container(container_id))
         return None
 
     def _image_labels(self, image_id: str) -> dict[str, str]:
-        with self._client() as client, _unless_absent():
-            return labels(client.inspect_image(image_id))  # type: ignore[no-untyped-call]
-        return {}
+        return labels(self.image(image_id) or {})
 
     def _phase(self, found: Inspection) -> Phase:
         active = any(found["State"].get(key) for key in ("Running", "Paused", "Restarting"))

@@ -1,7 +1,6 @@
 """What Docker and Podman have in common: subcommands, the grammar of `run`, labels and inspect."""
 
-from gpuwrap.flags import Grammar
-from gpuwrap.runtimes.command import Action, Menu
+from gpuwrap.runtimes.command import Action
 
 GPU_WORDS = "--gpus", "--runtime", "--requires", "container:"
 
@@ -10,13 +9,11 @@ CONTAINER_SUBCOMMANDS = {
     **dict.fromkeys(["restart", "start"], Action.START),
     **dict.fromkeys(["kill", "remove", "rm", "stop"], Action.STOP),
 }
-COMPOSE = Menu(
-    Grammar(
-        "all-resources compatibility dry-run h,help no-ansi verbose v,version",
-        "ansi env-file f,file parallel profile progress project-directory p,project-name workdir",
-    ),
-    dict.fromkeys(["create", "restart", "run", "start", "up"], Action.UNSUPPORTED),
-)
+COMPOSE_SWITCHES = "all-resources compatibility dry-run h,help no-ansi verbose v,version"
+COMPOSE_VALUED = """
+    ansi env-file f,file parallel profile progress project-directory p,project-name workdir
+"""
+COMPOSE_STARTS = "create", "restart", "run", "scale", "start", "up", "watch"
 
 # Podman's global options, which may also follow a subcommand. The shared grammars have them, since
 # a script named `docker` is not asked whether it is Podman before a `stop`.

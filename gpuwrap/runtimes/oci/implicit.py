@@ -3,15 +3,30 @@
 If that runtime is the default, an image's own NVIDIA_VISIBLE_DEVICES=all gets it every card.
 """
 
+from collections.abc import Callable
+
 from gpuwrap import console, flags
 from gpuwrap.console import quoted
 from gpuwrap.gpus import vendors
 from gpuwrap.gpus.device import NVIDIA
 from gpuwrap.runtimes import env_files, gpu_flags
+from gpuwrap.runtimes.client import Inspection
 from gpuwrap.runtimes.oci.job import OciJob
 
 
-def cause(job: OciJob, vendor: str) -> str:
+def _pulled(job: OciJob) -> Inspection | None:
+    """The image is pulled now if the launch would pull it."""
+    client, image, policy = job.command.client(), job.payload[0], flags.last(job.options, "pull")
+    found = [] if policy == "always" else client.inspect("image", image)
+    if not found and policy != "never":
+        console.say(f"pulling {quoted(image)}, to see whether it uses GPUs")
+        platform = [f"--platform={each}" for each in flags.values(job.options, "platform")]
+        client.ask("pull", "--quiet", *platform, "--", image, seconds=None)
+        found = client.inspect("image", image)
+    return found[0] if found else None
+
+
+def cause(job: OciJob, vendor: str, image: Callable[[OciJob], Inspection | None] = _pulled) -> str:
     """Why that vendor's runtime would add cards, if it would. Then `job.asked` is updated too."""
     if not vendor or not (name := vendors.get(vendor).toolkit_list):
         return ""
@@ -21,7 +36,8 @@ def cause(job: OciJob, vendor: str) -> str:
     if name not in variables:
         if unread := [path for path in files if env_files.read(path, names) is None]:
             return f"its runtime adds the GPUs that {quoted(unread[0])} may name"
-        variables = _image_variables(job) | variables
+        entries = ((image(job) or {}).get("Config") or {}).get("Env") or []
+        variables = dict(entry.partition("=")[::2] for entry in entries) | variables
     # NVIDIA's runtime gives every card to an old CUDA image that names none.
     is_old = "CUDA_VERSION" in variables and "NVIDIA_REQUIRE_CUDA" not in variables
     listed = variables.get(name, "all" if is_old and vendor == NVIDIA else "")
@@ -30,16 +46,3 @@ def cause(job: OciJob, vendor: str) -> str:
     only_driver = job.asked.only_driver and vendor == NVIDIA  # No other runtime has capabilities.
     job.asked = job.asked._replace(vendor=vendor, only_driver=only_driver)
     return f"its runtime adds GPUs for {name}={quoted(listed)}"
-
-
-def _image_variables(job: OciJob) -> dict[str, str]:
-    """The image is pulled now if the launch would pull it."""
-    client, image, policy = job.command.client(), job.payload[0], flags.last(job.options, "pull")
-    found = [] if policy == "always" else client.inspect("image", image)
-    if not found and policy != "never":
-        console.say(f"pulling {quoted(image)}, to see whether it uses GPUs")
-        platform = [f"--platform={each}" for each in flags.values(job.options, "platform")]
-        client.ask("pull", "--quiet", *platform, "--", image, seconds=None)
-        found = client.inspect("image", image)
-    entries = [entry for each in found for entry in (each.get("Config") or {}).get("Env") or []]
-    return {name: value for name, _, value in (entry.partition("=") for entry in entries)}

@@ -29,8 +29,8 @@ class StartCommand(ABC):
         """A container that does not exist is left out. The command itself will report that."""
         if flags.switched_on(self.options, "help") or not (ours := self.labelled()):
             return []
-        tracker = self.tracker()
-        return [self._target(each, copy(tracker)) for each in ours]
+        tracker, runtime = self.tracker(), self.command.runtime.name
+        return [as_target(each, copy(tracker), runtime, self.command.subcommand) for each in ours]
 
     def labelled(self) -> list[Inspection]:
         """Those of the `started` containers that gpuwrap gave cards."""
@@ -51,18 +51,19 @@ class StartCommand(ABC):
     def tracker(self) -> OciTracker:
         """Refuses a runtime that is remote or cannot be reached."""
 
-    def _target(self, found: Inspection, tracker: OciTracker) -> Target:
-        if not (cards := labelled_cards(labels(found).get(CARDS_LABEL, ""))):
-            raise Refusal(
-                f"{quoted(name_of(found))} has the label {LABEL}, but no valid {CARDS_LABEL}",
-                "gpuwrap cannot tell which GPUs it would use. Remove it, and make it again.",
-            )
-        blank = Container(self.command.runtime.name, tracker.place, mark=labels(found)[LABEL])
-        status = tracker.status_of(found, blank)
-        container = status.container
-        if self.command.subcommand.endswith("restart") and container.process:
-            tracker.outgoing, container = container.process, container._replace(restarts=True)
-        return Target(container, status.phase, cards, tracker)
+
+def as_target(found: Inspection, tracker: OciTracker, runtime: str, subcommand: str) -> Target:
+    """For a container that has gpuwrap's label. The tracker must not be shared with another."""
+    if not (cards := labelled_cards(labels(found).get(CARDS_LABEL, ""))):
+        raise Refusal(
+            f"{quoted(name_of(found))} has the label {LABEL}, but no valid {CARDS_LABEL}",
+            "gpuwrap cannot tell which GPUs it would use. Remove it, and make it again.",
+        )
+    status = tracker.status_of(found, Container(runtime, tracker.place, mark=labels(found)[LABEL]))
+    container = status.container
+    if subcommand.endswith("restart") and container.process:
+        tracker.outgoing, container = container.process, container._replace(restarts=True)
+    return Target(container, status.phase, cards, tracker)
 
 
 def read_id(path: str) -> str:

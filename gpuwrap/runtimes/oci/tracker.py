@@ -15,7 +15,7 @@ class OciTracker(Tracker):
     """The first process that a `restart` is replacing. Its end does not end the container."""
 
     def find(self, lease: str, container: Container) -> ContainerStatus | None:
-        known = self._inspect(container.id) if container.id else None
+        known = self.inspect(container.id) if container.id else None
         seen = self.status_of(known, container) if known else None
         if seen and seen.phase is Phase.ACTIVE:
             return seen
@@ -41,11 +41,15 @@ class OciTracker(Tracker):
         safe_policy = "" if phase is Phase.ACTIVE else self._safe_policy(found)
         return ContainerStatus(seen, phase, labels(found).get(LABEL, ""), safe_policy)
 
+    def inherits_label(self, found: Inspection) -> bool:
+        """`commit` copies a label to an image, whose containers do not count as having it."""
+        return self._image_labels(found["Image"]).get(LABEL) == labels(found).get(LABEL)
+
     def _labelled(self, lease: str, *, but: str) -> Iterator[Inspection]:
-        """Oldest first. `commit` copies a label to an image, whose containers do not count."""
+        """Oldest first."""
         for container_id in reversed(self._list("label", label(lease))):
-            found = None if but.startswith(container_id) else self._inspect(container_id)
-            if found and self._image_labels(found["Image"]).get(LABEL) != lease:
+            found = None if but.startswith(container_id) else self.inspect(container_id)
+            if found and not self.inherits_label(found):
                 yield found
 
     def _has_retries_left(self, found: Inspection) -> bool:
@@ -64,7 +68,7 @@ class OciTracker(Tracker):
         """The ids of the containers that pass a filter, newest first."""
 
     @abstractmethod
-    def _inspect(self, container_id: str) -> Inspection | None: ...
+    def inspect(self, container_id: str) -> Inspection | None: ...
 
     @abstractmethod
     def _image_labels(self, image_id: str) -> dict[str, str]: ...

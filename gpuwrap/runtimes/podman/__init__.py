@@ -35,7 +35,10 @@ class Podman(Runtime):
             "pod": Menu(_LATE, dict.fromkeys(["clone", "restart", "start"], Action.START)),
             "kube": Menu(_LATE, {"play": Action.UNSUPPORTED}),
             "play": Menu(_LATE, {"kube": Action.UNSUPPORTED}),
-            "compose": oci.COMPOSE,
+            "compose": Menu(
+                Grammar(oci.COMPOSE_SWITCHES, oci.COMPOSE_VALUED),
+                dict.fromkeys(oci.COMPOSE_STARTS, Action.UNSUPPORTED),
+            ),
         },
     )
     late_globals = _LATE

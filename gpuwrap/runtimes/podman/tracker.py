@@ -54,7 +54,7 @@ class PodmanTracker(OciTracker):
         words = "ps", "-aq", "--sort=created", f"--filter={key}={value}"
         return self._client.ids(*words, seconds=self._seconds)[::-1]  # It has the oldest first.
 
-    def _inspect(self, container_id: str) -> Inspection | None:
+    def inspect(self, container_id: str) -> Inspection | None:
         found = self._client.inspect("container", container_id[:_SHORT_ID], seconds=self._seconds)
         return found[0] if found else None
 

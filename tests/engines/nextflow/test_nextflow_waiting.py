@@ -81,7 +81,7 @@ def test_a_time_limit_counts_only_the_work(one_card, docker, root, version):
     pipeline.process("ENDLESS", "accelerator 1", "errorStrategy 'ignore'", script=HOLD)
     run = pipeline.start()
     eventually(lambda: len(waiters(one_card)) == 3)
-    assert {each["time_seconds"] for each in one_card.status()["queue"]} == {8}
+    assert [each["time_seconds"] for each in one_card.status()["queue"]].count(8) == 2
     time.sleep(9)  # The limit passes, and nothing is to happen.
     holder.finish()
     assert run.finish() == 0
