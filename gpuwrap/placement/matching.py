@@ -85,7 +85,8 @@ class Match(NamedTuple):
             )
             amount = sum(part.least * min(part.shares.values()) for part in parts)
             least = max(-(-amount // WHOLE), *(part.least for part in parts))
-            need = Need(least, len(devices), candidates, parts=parts)
+            most = min(sum(part.most for part in parts), len(devices))
+            need = Need(least, most, candidates, parts=parts)
             capacities = dict(enumerate(map(self._capacity, devices)))
             if pack(need, capacities, capacities):
                 return need
