@@ -61,7 +61,7 @@ def main():
         folder, appends = Folder(f"{name}/state", create=True), []
         for lease in leases(options.leases):
             began = time.perf_counter()
-            history.record(folder, [(lease, True)])
+            history.record(folder, [history.of_lease(lease, None, has_keeper=True)])
             appends.append(time.perf_counter() - began)
         size = sum(path.stat().st_size for path in Path(folder.path).iterdir())
         print(f"{'recording one':24}{statistics.median(appends) * 1e6:6.0f} microseconds")

@@ -50,8 +50,8 @@ function _shtab_gpuwrap_using
   test "$_shtab_gpuwrap_cmdpath" = "$argv"
 end
 
-set -g _shtab_gpuwrap_commands exec pipeline shim cancel status history doctor reserve release drain resume docker podman apptainer singularity
-set -g _shtab_gpuwrap_opts_with_value --busy-above --compute-capability --cuda-version --for --gpus --idle-after --interval --last --memory --model --pass-env --pool --priority --reason --since --time --timeout --timeout-status --user -n
+set -g _shtab_gpuwrap_commands exec pipeline shim cancel wait status history doctor reserve release drain resume help docker podman apptainer singularity
+set -g _shtab_gpuwrap_opts_with_value --busy-above --compute-capability --cuda-version --for --gpus --idle-after --interval --last --log --memory --model --name --pass-env --pool --priority --reason --since --time --timeout --timeout-status --user -n
 
 complete -c gpuwrap -e
 complete -c gpuwrap -f
@@ -69,6 +69,9 @@ complete -c gpuwrap -n _shtab_gpuwrap_using -l no-wait -d 'give up at once if th
 complete -c gpuwrap -n _shtab_gpuwrap_using -l timeout-status -x -d 'the exit status for giving up, in place of 75; nf-core retries 175'
 complete -c gpuwrap -n _shtab_gpuwrap_using -l time -x -d 'how long the job expects to run, so that it can fill a gap in the queue; it is never killed for running over'
 complete -c gpuwrap -n _shtab_gpuwrap_using -l priority -x -d 'low, normal or high: its order among your own jobs'
+complete -c gpuwrap -n _shtab_gpuwrap_using -l name -x -d 'what status and history call it (default: its container or script)'
+complete -c gpuwrap -n _shtab_gpuwrap_using -l detach -d 'join the queue, print the job'"'"'s ID and return; the job outlives a logout'
+complete -c gpuwrap -n _shtab_gpuwrap_using -l log -x -d 'with --detach, add the job'"'"'s output to this file (default: gpuwrap-ID.out)'
 complete -c gpuwrap -n _shtab_gpuwrap_using -l ignore-type -d 'ignore the GPU type that a pipeline'"'"'s task names'
 complete -c gpuwrap -n _shtab_gpuwrap_using -l cdi -d 'have Docker attach GPUs by their CDI names'
 complete -c gpuwrap -n _shtab_gpuwrap_using -l pass-env -x -d 'also pass matching variables to the container; repeatable'
@@ -83,18 +86,21 @@ complete -c gpuwrap -n '_shtab_gpuwrap_using; and test $_shtab_gpuwrap_npos -eq 
 complete -c gpuwrap -n '_shtab_gpuwrap_using shim; and test $_shtab_gpuwrap_npos -eq 0' -ka "(__fish_complete_directories)" -d DIR
 complete -c gpuwrap -n '_shtab_gpuwrap_using; and test $_shtab_gpuwrap_npos -eq 0' -a cancel -d 'take your waiting launches out of the queue'
 complete -c gpuwrap -n '_shtab_gpuwrap_using cancel' -l all -d 'every one of yours'
+complete -c gpuwrap -n '_shtab_gpuwrap_using; and test $_shtab_gpuwrap_npos -eq 0' -a wait -d 'return when those jobs have ended'
 complete -c gpuwrap -n '_shtab_gpuwrap_using; and test $_shtab_gpuwrap_npos -eq 0' -a status -d 'list the GPUs, who holds them and who waits'
 complete -c gpuwrap -n '_shtab_gpuwrap_using status' -s w -l watch -d 'keep it up to date until q or Ctrl-C'
 complete -c gpuwrap -n '_shtab_gpuwrap_using status' -l interval -x -d 'how often --watch refreshes (default: 2s)'
 complete -c gpuwrap -n '_shtab_gpuwrap_using status' -l idle-after -x -d 'mark a GPU as idle only once it has been held this long (default: 5m)'
+complete -c gpuwrap -n '_shtab_gpuwrap_using status' -l user -x -d 'only this user'"'"'s jobs'
 complete -c gpuwrap -n '_shtab_gpuwrap_using status' -l json -d 'print JSON'
 complete -c gpuwrap -n '_shtab_gpuwrap_using status' -l prometheus -d 'print metrics for node_exporter'"'"'s textfile collector'
-complete -c gpuwrap -n '_shtab_gpuwrap_using; and test $_shtab_gpuwrap_npos -eq 0' -a history -d 'show the finished leases, and who used how much'
+complete -c gpuwrap -n '_shtab_gpuwrap_using; and test $_shtab_gpuwrap_npos -eq 0' -a history -d 'show how jobs have ended, and who used how much'
+complete -c gpuwrap -n '_shtab_gpuwrap_using history' -l failed -d 'only the jobs that failed, were killed or gave up'
 complete -c gpuwrap -n '_shtab_gpuwrap_using history' -l since -x -d 'from this long ago, or this date: 7d, 2026-03-01'
-complete -c gpuwrap -n '_shtab_gpuwrap_using history' -l user -x -d 'only this user'"'"'s leases'
-complete -c gpuwrap -n '_shtab_gpuwrap_using history' -l last -x -d 'how many leases the screen lists (default: 20)'
+complete -c gpuwrap -n '_shtab_gpuwrap_using history' -l user -x -d 'only this user'"'"'s jobs'
+complete -c gpuwrap -n '_shtab_gpuwrap_using history' -l last -x -d 'how many jobs the screen lists (default: 20)'
 complete -c gpuwrap -n '_shtab_gpuwrap_using history' -l json -d 'print JSON'
-complete -c gpuwrap -n '_shtab_gpuwrap_using history' -l csv -d 'print a line for each lease, for a spreadsheet'
+complete -c gpuwrap -n '_shtab_gpuwrap_using history' -l csv -d 'print a line for each job, for a spreadsheet'
 complete -c gpuwrap -n '_shtab_gpuwrap_using; and test $_shtab_gpuwrap_npos -eq 0' -a doctor -d 'check the driver, the runtimes and the state folder'
 complete -c gpuwrap -n '_shtab_gpuwrap_using doctor' -l json -d 'print JSON'
 complete -c gpuwrap -n '_shtab_gpuwrap_using doctor; and test $_shtab_gpuwrap_npos -eq 0' -ka "docker podman apptainer singularity" -d RUNTIME
@@ -104,6 +110,7 @@ complete -c gpuwrap -n '_shtab_gpuwrap_using; and test $_shtab_gpuwrap_npos -eq 
 complete -c gpuwrap -n '_shtab_gpuwrap_using; and test $_shtab_gpuwrap_npos -eq 0' -a drain -d 'take a GPU out of service once its jobs have ended'
 complete -c gpuwrap -n '_shtab_gpuwrap_using drain' -l reason -x -d 'why, for status to show'
 complete -c gpuwrap -n '_shtab_gpuwrap_using; and test $_shtab_gpuwrap_npos -eq 0' -a resume -d 'put a drained GPU back in service'
+complete -c gpuwrap -n '_shtab_gpuwrap_using; and test $_shtab_gpuwrap_npos -eq 0' -a help -d 'print the help for gpuwrap, or for one command'
 complete -c gpuwrap -n '_shtab_gpuwrap_using; and test $_shtab_gpuwrap_npos -eq 0' -a docker -d 'run docker on free GPUs'
 complete -c gpuwrap -n '_shtab_gpuwrap_using; and test $_shtab_gpuwrap_npos -eq 0' -a podman -d 'run podman on free GPUs'
 complete -c gpuwrap -n '_shtab_gpuwrap_using; and test $_shtab_gpuwrap_npos -eq 0' -a apptainer -d 'run apptainer on free GPUs'
@@ -117,7 +124,7 @@ function __gpuwrap_wrapped
   set -l words (commandline -opc)[2..]
   set -l wraps false
   while set -q words[1]
-    if contains -- $words[1] -n --gpus --memory --model --compute-capability --cuda-version --pool --busy-above --timeout --timeout-status --time --priority --pass-env
+    if contains -- $words[1] -n --gpus --memory --model --compute-capability --cuda-version --pool --busy-above --timeout --timeout-status --time --priority --name --log --pass-env
       set -q words[2]; or return 1
       set -e words[1]
     else if not $wraps; and contains -- $words[1] exec pipeline

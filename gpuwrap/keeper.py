@@ -8,16 +8,17 @@ import os
 import time
 from contextlib import closing, suppress
 
-from gpuwrap import intervals
+from gpuwrap import intervals, this_job
+from gpuwrap.ending import FAILED, KILLED, Ending
 from gpuwrap.errors import Refusal
-from gpuwrap.runtimes.container import Tracker
-from gpuwrap.state import crash, liveness
+from gpuwrap.runtimes.container import Container, Tracker, Unreachable
+from gpuwrap.state import crash, liveness, ties
 from gpuwrap.state.ledger import Ledger
 from gpuwrap.state.lifecycle import OwnedLease, release, restore
 from gpuwrap.state.liveness import State
 from gpuwrap.state.records import Lease
 from gpuwrap.system import children, descendants
-from gpuwrap.system.processes import Life
+from gpuwrap.system.processes import Life, Process
 from gpuwrap.system.watch import Watch, wait_for_any
 
 _FIRST_PAUSE = 0.02
@@ -35,16 +36,27 @@ def start(ledger: Ledger, owned: OwnedLease, tracker: Tracker | None) -> None:
     try:
         if tracker := tracker.at(lease.container) if tracker and lease.container else None:
             tracker.check()  # A daemon can stop during a long wait.
+        this_job.current.about_to_start()
+        if this_job.current.has_forked:
+            lease = _take_over(ledger, lease)
         if children.can_detach():
             client = Watch.on_self()
             kept = [folder.descriptor, folder.lease_locks.descriptor, owned.keeper_fifo]
             kept += client.descriptors
             children.detach(lambda: _main(ledger, lease, tracker, client), kept, "gpuwrap-keeper")
     except (Refusal, OSError):
-        release(ledger, lease)
+        release(ledger, lease, Ending(FAILED, Refusal.status))
         raise
     if lease.covers_descendants and not lease.caller.by_variable:
         descendants.tag(lease.caller.id)
+
+
+def _take_over(ledger: Ledger, lease: Lease) -> Lease:
+    """Put this process in the lease, in place of the one that waited for it."""
+    caller = lease.caller._replace(process=Process.current())
+    if not ledger.amend(caller.id, caller=caller):
+        raise Refusal("the lease has ended before its job could start")
+    return lease._replace(caller=caller)
 
 
 def _main(ledger: Ledger, lease: Lease, tracker: Tracker | None, client: Watch) -> None:
@@ -63,13 +75,12 @@ def _main(ledger: Ledger, lease: Lease, tracker: Tracker | None, client: Watch) 
 
 
 def _keep(ledger: Ledger, lease: Lease, tracker: Tracker | None, client: Watch) -> None:
-    if tracker:
-        _follow_container(ledger, lease, tracker, client)
+    ending = _follow_container(ledger, lease, tracker, client) if tracker else None
     while not (client.ended() or ledger.is_released(lease)):
         _wait(ledger, lease, [client], _IDLE_SECONDS)
     if lease.covers_descendants:
         _follow_descendants(ledger, lease)
-    release(ledger, lease)
+    release(ledger, lease, ending or (None if tracker else lease.ending or client.ending()))
 
 
 def _follow_descendants(ledger: Ledger, lease: Lease) -> None:
@@ -90,31 +101,61 @@ def _follow_descendants(ledger: Ledger, lease: Lease) -> None:
         pause = min(pause * 2, _IDLE_SECONDS)
 
 
-def _follow_container(ledger: Ledger, lease: Lease, tracker: Tracker, client: Watch) -> None:
-    """Return when both the client and its container have ended.
+def _follow_container(
+    ledger: Ledger, lease: Lease, tracker: Tracker, client: Watch
+) -> Ending | None:
+    """Return when both the client and its container have ended, with how that ended, if known.
 
     The runtime is asked until it names the container's process, and again when that process ends.
     No connection stays open in between, so a restart of the daemon does not disturb the keeper.
     """
-    pause = _FIRST_PAUSE
+    pause, watched, has_outlived_client = _FIRST_PAUSE, None, False
     while True:
         wait_for_any([client], _CLIENT_PAUSE)
         client_ended = client.ended()
         verdict = liveness.from_runtime(lease, tracker, client_ended=client_ended)
+        # It is released if a `restart` has moved the cards to a new lease.
         if verdict.state is State.ENDED or ledger.is_released(lease):
-            return  # It is released if a `restart` has moved the cards to a new lease.
+            if verdict.container:  # It still exists, and can be started again.
+                _note_ties(ledger, verdict.container, tracker)
+            own = None if has_outlived_client else client.ending()
+            return verdict.ending or _of_removed(lease, tracker, own, watched)
         if verdict.container and verdict.container != lease.container:
             lease = lease._replace(container=verdict.container)
             _amend(ledger, lease, container=lease.container)
 
         process = lease.container and lease.container.process
         running = Watch.on(process) if process else None
+        has_outlived_client |= client_ended and bool(running)
         watches = [watch for watch in (None if client_ended else client, running) if watch]
         _wait(ledger, lease, watches, _IDLE_SECONDS if running else pause)
         changed = running or client.ended() != client_ended
         pause = _FIRST_PAUSE if changed else min(pause * 1.5, intervals.KEEPER_RETRY)
         if running:
+            watched = running.ending() or watched
             running.close()
+
+
+def _note_ties(ledger: Ledger, container: Container, tracker: Tracker) -> None:
+    with suppress(Unreachable):
+        ties.note(ledger.folder, container.runtime, container.place, tracker.made())
+
+
+def _of_removed(
+    lease: Lease, tracker: Tracker, client: Ending | None, watched: Ending | None
+) -> Ending:
+    """How a container that no longer exists ended, given how its client and its process did."""
+    assert lease.container
+    if client and client.outcome != KILLED and lease.container.is_attached:
+        return Ending.of_container(client.status or 0)
+    with suppress(Unreachable):
+        if (
+            not lease.container.is_entered
+            and (code := tracker.last_exit_code(lease.mark)) is not None
+        ):
+            return Ending.of_container(code)
+    never_ran = client and client.status and not lease.container.process
+    return watched or (client if client and never_ran else lease.ending or Ending())
 
 
 def _wait(ledger: Ledger, lease: Lease, watches: list[Watch], seconds: float) -> None:

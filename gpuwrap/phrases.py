@@ -34,6 +34,6 @@ def share(part: float) -> str:
     return "<0.001" if part < 0.001 else f"{min(part, 0.99):.2g}"
 
 
-def job_name(task: str, container: str, program: str) -> str:
-    """The first of these that is known. Nextflow's prefix `WORKFLOW:SUBWORKFLOW:` is dropped."""
-    return re.sub(r"^(\w+:)+(?=\w)", "", task) or container or program
+def short_name(name: str) -> str:
+    """Without Nextflow's prefix, `WORKFLOW:SUBWORKFLOW:`."""
+    return re.sub(r"^([A-Z]\w*:)+(?=\w)", "", name)

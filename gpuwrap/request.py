@@ -16,6 +16,7 @@ Share = int
 WHOLE: Share = 10**15
 PRIORITIES = "low", "normal", "high"
 NORMAL_PRIORITY = PRIORITIES.index("normal")
+LONGEST_NAME = 200
 _SMALLEST = WHOLE // 1000
 _LONGEST = 500
 
@@ -139,6 +140,12 @@ def parse_time(text: str, origin: str) -> float:
     if (seconds := units.parse_duration(text, origin)) > units.YEAR:
         raise Refusal(f"{origin}: {quoted(text)} is more than a year", "For no end, give 0.")
     return seconds
+
+
+def parse_name(text: str, origin: str) -> str:
+    if len(name := text.strip()) > LONGEST_NAME:
+        raise Refusal(f"{origin} is longer than {LONGEST_NAME} characters", "Shorten it.")
+    return name
 
 
 def parse_priority(text: str, origin: str) -> int:

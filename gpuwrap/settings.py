@@ -32,6 +32,7 @@ class Settings(NamedTuple):
     time: float = 0
     """The seconds that the job expects to run, or 0 if it does not say."""
     priority: int = NORMAL_PRIORITY
+    name: str = ""
     ignore_type: bool = False
     cdi: bool = False
     patterns: tuple[str, ...] = ()
@@ -41,3 +42,5 @@ class Settings(NamedTuple):
     vendor: str = ""
     replaces: tuple[str, ...] = ()
     borrows: bool = False
+    reach: tuple[str, tuple[str, ...]] | None = None
+    """The name of the container that the job enters, and the cards that it has."""

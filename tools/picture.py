@@ -127,7 +127,8 @@ def remember(machine):
             leases += [Lease(caller, shares, (), 0, start, None, waited, end)] * (end < now)
             start = end + int(dice.expovariate(1 / 5) * hour)
     lines = [
-        history.fields(each, has_keeper=True) for each in sorted(leases, key=lambda e: e.until)
+        history.of_lease(each, None, has_keeper=True)
+        for each in sorted(leases, key=lambda e: e.until)
     ]
     text = "".join(json.dumps(line | {"reservation": False}) + "\n" for line in lines)
     machine.state.mkdir()

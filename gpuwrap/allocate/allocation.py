@@ -5,18 +5,18 @@ import time
 from collections.abc import Callable
 from functools import cached_property
 
+from gpuwrap import this_job
 from gpuwrap.allocate.attempt import Attempt
 from gpuwrap.allocate.node_view import NodeView
 from gpuwrap.allocate.wait import Wait
 from gpuwrap.console import Console
-from gpuwrap.errors import OutOfTime
 from gpuwrap.gpus.device import labels
 from gpuwrap.gpus.grant import GrantedCards
 from gpuwrap.placement.need import LeaseSummary
 from gpuwrap.placement.planner import Plan
 from gpuwrap.queue.blockers import Blockers
 from gpuwrap.queue.cancel import Cancellation
-from gpuwrap.request import Request, Share
+from gpuwrap.request import LONGEST_NAME, Request, Share
 from gpuwrap.runtimes.container import Container
 from gpuwrap.settings import Settings
 from gpuwrap.state import folder
@@ -27,9 +27,11 @@ from gpuwrap.system import descendants
 from gpuwrap.system.processes import Process, this_boot
 
 
-def new_caller(program: str, task: str = "", work_folder: str = "") -> Caller:
-    key, process = folder.new_id(), Process.current()
-    return Caller(key, os.geteuid(), program, this_boot(), process, task[:200], work_folder)
+def new_caller(
+    program: str, task: str = "", work_folder: str = "", *, key: str = "", name: str = ""
+) -> Caller:
+    caller = Caller(key or folder.new_id(), os.geteuid(), program, this_boot(), Process.current())
+    return caller._replace(task=task[:LONGEST_NAME], folder=work_folder, name=name[:LONGEST_NAME])
 
 
 class Allocation:
@@ -48,6 +50,8 @@ class Allocation:
         self._cancellation = cancellation or Cancellation()
         self._deadline = time.monotonic() + settings.timeout
         self._state = folder.locate(settings.environment)
+        self.hint = ""
+        """What else to say, if the request has to wait."""
 
     @cached_property
     def ledger(self) -> Ledger:
@@ -71,15 +75,12 @@ class Allocation:
             caller = caller._replace(by_variable=True)
         attempt = Attempt(self.ledger, caller, view, container, self._cancellation)
         descendants.untag()  # As part of another job, this process could wait for itself.
-        try:
-            owned = Wait(attempt, self._deadline, self._console, self._settings.environment).run()
-        except OutOfTime as error:
-            error.status = self._settings.timeout_status
-            raise
+        owned = Wait(attempt, self._deadline, self._console, self._settings, self.hint).run()
         for warning in view.match.pool.warnings:
             if warning not in warned:
                 self._console.note(warning)
         self.ledger.flush(owned.lease)
+        this_job.current.granted(labels(view.match.pool.pick(tuple(owned.lease.cards))))
         return owned
 
     def preview(self) -> LeaseSummary:

@@ -137,7 +137,8 @@ class Attempt:
         lease = lease._replace(
             waited=max(now - me.since, 0), due=planned.due, passed=planned.passed
         )
-        lease = lease._replace(borrows=me.need.borrows, job=me.need.job)
+        lease = lease._replace(borrows=me.need.borrows, job=me.need.job, keeper_records=True)
+        lease = lease._replace(wanted=me.need.describe())
         owned = OwnedLease(lease, self.ledger.add(lease), planned.parts)
         self.entry.remove()
         return owned

@@ -128,7 +128,8 @@ class NodeView:
         me = [WaiterSummary("me", need._replace(quota=None))]
         held, drains = [lease.summary for lease in snapshot.leases], snapshot.drains
         loads = strangers.loads(self.gpu_processes)
-        cards = Plan(held, me, loads, drains).cards("me") or Plan(held, me, {}, drains).cards("me")
+        plans = (Plan(held, me, each, drains, ties=snapshot.ties) for each in (loads, {}))
+        cards = next(filter(None, (plan.cards("me") for plan in plans)), None)
         likely = pool.pick(tuple(cards or need.uuids[:1]))
         return (*likely, *(_faulty(pool, node) or _outside(likely[0], pool, node)))
 

@@ -22,6 +22,13 @@ class Resolution:
         self._request, self._settings = request, settings
         self.pool = pool.resolve(node, settings.environment, settings.pool)
         """The whole pool. `match.pool` is the part of it inside any enclosing lease."""
+        if settings.reach:
+            name, cards = settings.reach
+            self.pool = self.pool._replace(
+                devices=tuple(each for each in self.pool.devices if each.uuid in cards),
+                source=f"what the container {name} has of {self.pool.source}",
+                remedy="Ask for no more than that.",
+            )
         parent = self._parent(snapshot)
         try:
             self._adopt(request, node, snapshot, parent)

@@ -17,16 +17,19 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from gpuwrap import intervals, runtimes
+from gpuwrap import intervals, runtimes, this_job
 from gpuwrap.allocate.attempt import Attempt
 from gpuwrap.console import Console
-from gpuwrap.errors import OutOfTime, Unavailable, as_refusal
+from gpuwrap.ending import KILLED, Ending
+from gpuwrap.errors import OutOfTime, Refusal, Unavailable, as_refusal
 from gpuwrap.gpus import probe
 from gpuwrap.queue import wakeup
 from gpuwrap.queue.blockers import Blockers
 from gpuwrap.queue.progress import WaitMessage
+from gpuwrap.settings import Settings
 from gpuwrap.state import fifo, recovery
 from gpuwrap.state.lifecycle import OwnedLease
+from gpuwrap.system import signals
 from gpuwrap.system.watch import wait_for_events
 
 _SHORT_PAUSE = 0.05
@@ -40,12 +43,13 @@ class Wait:
     """What the latest try found in the way."""
 
     def __init__(
-        self, attempt: Attempt, deadline: float, console: Console, environment: dict[str, str]
+        self, attempt: Attempt, deadline: float, console: Console, settings: Settings, hint: str
     ) -> None:
+        environment, self._timeout_status = settings.environment, settings.timeout_status
         self._attempt, self._entry, self._view = attempt, attempt.entry, attempt.view
         self._ledger, self._cancellation = attempt.ledger, attempt.cancellation
         self._deadline, self._console, self._environment = deadline, console, environment
-        self._message = WaitMessage(console, environment)
+        self._message = WaitMessage(console, environment, hint)
         self._woke_on_timer = False
         self._fault_pause = _FIRST_FAULT_PAUSE
         self._leftovers_since = self._giving_up_since = 0.0
@@ -55,12 +59,18 @@ class Wait:
         """Return a lease, or raise if there is none by the deadline on the monotonic clock."""
         state: Step | OwnedLease = self._try
         try:
-            while not isinstance(state, OwnedLease):
-                try:
-                    state = state()
-                except (Unavailable, OSError) as error:
-                    state = self._outlast_fault(error)
+            with signals.before_dying(lambda number: self._leave(Ending(KILLED, 128 + number))):
+                while not isinstance(state, OwnedLease):
+                    try:
+                        state = state()
+                    except (Unavailable, OSError) as error:
+                        state = self._outlast_fault(error)
             return state
+        except Refusal as refusal:
+            if isinstance(refusal, OutOfTime):
+                refusal.status = self._timeout_status
+            self._leave(Ending.of_refusal(refusal))
+            raise
         finally:
             self._entry.remove()
             self._message.clear()
@@ -74,6 +84,7 @@ class Wait:
         self._blockers = outcome
         if in_time:
             self._cancellation.announce()
+            this_job.current.queued()
             probe.load()  # Import now: by our turn, an upgrade may have replaced gpuwrap's files.
             runtimes.load_trackers()
         if self._attempt.offered:
@@ -153,6 +164,12 @@ class Wait:
         return self._try
 
     # Helpers of the states.
+
+    def _leave(self, ending: Ending) -> None:
+        if self._entry.fifo is not None:
+            why = self._blockers.describe(queue=False) if hasattr(self, "_blockers") else ""
+            self._entry.leave(ending, why)
+            this_job.current.gave_up(ending)
 
     def _refresh_view(self) -> bool:
         """Ask the driver if cards have changed or strangers left. Returns whether it was asked."""

@@ -16,10 +16,11 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gpuwrap.allocate.allocation import new_caller
+from gpuwrap.ending import FAILED, FINISHED, Ending
 from gpuwrap.errors import Refusal
 from gpuwrap.gpus.device import NVIDIA, NVIDIA_LIST
 from gpuwrap.gpus.grant import GrantedCards
-from gpuwrap.request import WHOLE
+from gpuwrap.request import LONGEST_NAME, WHOLE
 from gpuwrap.runtimes import limits
 from gpuwrap.runtimes.container import LABEL, Container, labels_for
 from gpuwrap.runtimes.docker import settings as docker
@@ -154,6 +155,7 @@ def lease(
     }
     words = [f"--{key}={_text(value)}" for key, value in options.items() if value is not None]
     caller = new_caller(os.path.basename(sys.argv[0]).lstrip("-") or "python", name)
+    caller = caller._replace(name=name[:LONGEST_NAME] or os.environ.get("GPUWRAP_NAME", "").strip())
     caller = caller._replace(by_variable=True)  # A tag would be on all the program's threads.
     variables = dict(os.environ)
     state = folder.locate(variables)
@@ -169,12 +171,17 @@ def lease(
             start_new_session=True,
         )
     assert agent.stdin and agent.stdout
+    ending = Ending(FAILED)
     try:
         _held.add(caller.id)
         pickle.dump((caller, words), agent.stdin)
         grant = Grant(_answer(agent.stdout.read()), state, variables)
         try:
             yield grant
+            ending = Ending(FINISHED)
+        except SystemExit as leaving:
+            ending = Ending(FAILED if leaving.code else FINISHED)
+            raise
         finally:
             grant._has_ended = True
     finally:
@@ -183,7 +190,7 @@ def lease(
             try:
                 # The lease then ends with the agent, even if that has been killed.
                 successor = Process.find(agent.pid) or Process(agent.pid, 0, caller.process.view)
-                _amend(state, caller.id, caller=caller._replace(process=successor))
+                _amend(state, caller.id, caller=caller._replace(process=successor), ending=ending)
             finally:
                 with suppress(BrokenPipeError):
                     agent.stdin.write(b"!")  # Closing is not enough: a child may have a copy.

@@ -8,6 +8,7 @@ from gpuwrap import intervals, keeper
 from gpuwrap.allocate.allocation import Allocation
 from gpuwrap.cli import options, settings
 from gpuwrap.console import Console
+from gpuwrap.ending import Ending
 from gpuwrap.errors import Cancelled, OutOfTime, Refusal, Unavailable, as_refusal
 from gpuwrap.queue.cancel import Cancellation
 from gpuwrap.runtimes.docker.tracker import Daemon
@@ -71,7 +72,9 @@ def _as_recorded(ledger: Ledger, owned: OwnedLease) -> OwnedLease:
 
 def _finish(ledger: Ledger, owned: OwnedLease) -> None:
     """Release the lease, or leave it to a keeper if containers or children may still use it."""
-    lease = owned.lease
+    # If the program has died, how this agent then ends says nothing about the job.
+    lease = owned.lease._replace(ending=owned.lease.ending or Ending())
+    owned = owned._replace(lease=lease)
     if lease.container or liveness.of_descendants(lease, has_keeper=False).survivor:
         keeper.start(ledger, owned, Daemon(lease.container.place) if lease.container else None)
     else:

@@ -1,6 +1,5 @@
 """An agent of the private socket: it serves a call of Docker's API as a shim serves a command."""
 
-import json
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
@@ -21,7 +20,7 @@ from gpuwrap.runtimes.docker import body, replica
 from gpuwrap.runtimes.docker import settings as docker
 from gpuwrap.runtimes.docker.api_job import ApiJob
 from gpuwrap.runtimes.docker.body import Body
-from gpuwrap.runtimes.docker.tracker import Daemon
+from gpuwrap.runtimes.docker.tracker import Daemon, PatientDaemon
 from gpuwrap.runtimes.job import Invocation
 from gpuwrap.runtimes.oci.start import as_target
 from gpuwrap.settings import Settings
@@ -61,13 +60,13 @@ class _Agent:
         self._task.caller = _STDIN
 
     def serve(self, call: Call) -> Reply:
-        self._context, self._daemon = call.context, Daemon(call.context.daemon)
+        self._context, self._daemon = call.context, PatientDaemon(call.context.daemon)
         step = {"create": self._create, "service": self._check_service}.get(call.action)
         try:
             return (step or self._start)(call)
         except (Refusal, OSError, MemoryError) as error:
             # Compose shows the error itself, but a pipeline's client may keep it in a file.
-            if "notices" in call.context.stored and not isinstance(error, Cancelled):
+            if call.context.is_pipeline and not isinstance(error, Cancelled):
                 console.fail(error)
             return http.refused(as_refusal(error))
 
@@ -77,7 +76,7 @@ class _Agent:
         if self._is_served(asked.labels):
             return self._forward(call)
         # A client pulls the image after this answer, and should not have to queue a second time.
-        if not self._daemon.image(asked.image):
+        if asked.image and not self._daemon.image(asked.image):
             return http.error(404, f"No such image: {asked.image}")
         job = ApiJob(asked, self._daemon, self._context.variables)
         job.only_creates = self._context.only_creates
@@ -126,8 +125,10 @@ class _Agent:
     def _check_service(self, call: Call) -> Reply:
         """The daemon starts a Swarm service's containers by itself, where nothing can step in."""
         assert call.request
-        text = json.dumps(body.parse(call.request.body)).casefold()
-        asks = '"genericresources": [{' in text or "_visible_devices" in text
+        resources: object = body.parse(call.request.body)
+        for key in "TaskTemplate", "Resources", "Reservations", "GenericResources":
+            resources = body.named(resources, key).get(key)
+        asks = resources or b"_VISIBLE_DEVICES" in call.request.body
         if asks or docker.DEFAULT_RUNTIME in docker.vendors_by_runtime(self._daemon.info):
             raise Refusal(
                 "this Swarm service could use GPUs that it does not hold",

@@ -55,6 +55,13 @@ SUBCOMMANDS = {
             " status, and its first four characters will do. Root may name anyone's.",
         ),
         Subcommand(
+            "wait",
+            "ID...",
+            "return when those jobs have ended",
+            details="It exits with the status of the first that failed, or with 125 if one's is"
+            " unknown. They may have ended already. --timeout limits the wait.",
+        ),
+        Subcommand(
             "status",
             "",
             "list the GPUs, who holds them and who waits",
@@ -64,18 +71,20 @@ SUBCOMMANDS = {
                 "idle-after DURATION",
                 "mark a GPU as idle only once it has been held this long (default: 5m)",
             ),
+            Entry("user USER", "only this user's jobs"),
             _JSON,
             Entry("prometheus", "print metrics for node_exporter's textfile collector"),
         ),
         Subcommand(
             "history",
-            "",
-            "show the finished leases, and who used how much",
+            "[ID]",
+            "show how jobs have ended, and who used how much",
+            Entry("failed", "only the jobs that failed, were killed or gave up"),
             Entry("since WHEN", "from this long ago, or this date: 7d, 2026-03-01"),
-            Entry("user USER", "only this user's leases"),
-            Entry("last N", "how many leases the screen lists (default: 20)"),
+            Entry("user USER", "only this user's jobs"),
+            Entry("last N", "how many jobs the screen lists (default: 20)"),
             _JSON,
-            Entry("csv", "print a line for each lease, for a spreadsheet"),
+            Entry("csv", "print a line for each job, for a spreadsheet"),
         ),
         Subcommand(
             "doctor",
@@ -108,6 +117,7 @@ SUBCOMMANDS = {
             details="GPU is an index or a UUID; commas separate several.",
         ),
         Subcommand("resume", "GPU", "put a drained GPU back in service"),
+        Subcommand("help", "[COMMAND]", "print the help for gpuwrap, or for one command"),
     )
 }
 

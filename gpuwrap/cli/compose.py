@@ -1,8 +1,9 @@
 """`gpuwrap docker compose up` and its like, and the same behind a shim."""
 
+import json
 from typing import NoReturn
 
-from gpuwrap import console
+from gpuwrap import console, this_job
 from gpuwrap.cli import api_call, settings, shim
 from gpuwrap.compose.grant import ProjectGrant
 from gpuwrap.compose.line import Line
@@ -21,7 +22,7 @@ from gpuwrap.runtimes.docker.api_job import ApiJob
 from gpuwrap.runtimes.docker.body import Body
 from gpuwrap.runtimes.docker.replica import Replica
 from gpuwrap.runtimes.docker.settings import Remote, find_socket, socket_of
-from gpuwrap.runtimes.docker.tracker import Daemon
+from gpuwrap.runtimes.docker.tracker import Daemon, PatientDaemon
 from gpuwrap.settings import Settings
 from gpuwrap.system import programs
 from gpuwrap.task import Task
@@ -72,6 +73,7 @@ def _serve(
         context = context._replace(slots=slots)
     if chosen.dry_run:
         raise SystemExit(0)
+    this_job.current.about_to_start()
     command.execute(*((command.words, {}) if is_dry else line.through(server.start(context))))
 
 
@@ -79,7 +81,7 @@ def _daemon(command: Command) -> Daemon:
     client = command.client()
     client.options = [each for each in client.options if each.name in ("config", "context", "host")]
     is_plugin = "compose" in command.name.split()
-    daemon = Daemon(
+    daemon = PatientDaemon(
         socket_of(client) if is_plugin else find_socket(client.options, client.environment)
     )
     daemon.check()
@@ -115,10 +117,9 @@ def _lease_running(plan: Plan, context: Context) -> None:
             reply = agent.ask(Call(context, "start", container.id, None))
             agent.dismiss()
             if not reply or reply.body:
-                raise Refusal(
-                    f"{console.quoted(container.name)} runs without a lease, and cannot get one",
-                    "Stop it, and try again.",
-                )
+                cause = json.loads(reply.body)["message"].splitlines() if reply else []
+                fault = f"{console.quoted(container.name)} runs without a lease, and cannot get one"
+                raise Refusal(fault, details=tuple(cause))
 
 
 def _changes(plan: Plan, slots: dict[Replica, Slot]) -> list[str]:

@@ -1,16 +1,16 @@
-"""`gpuwrap history`: the finished leases, and who used how much."""
+"""`gpuwrap history`: how jobs have ended, and who used how much."""
 
 import gc
-import pwd
 import re
 import time
 from contextlib import suppress
 from datetime import datetime
 
 from gpuwrap import console, units
-from gpuwrap.cli import settings
+from gpuwrap.cli import ids, settings
 from gpuwrap.cli.commands import Call
 from gpuwrap.console import quoted
+from gpuwrap.ending import FAILURES
 from gpuwrap.errors import Refusal
 from gpuwrap.gpus import probe
 from gpuwrap.gpus.device import NO_DRIVER
@@ -23,7 +23,7 @@ def run(call: Call) -> None:
     form, given = call.switch("json", "csv"), call.options
     settings.gather(call.given, call.environment)  # Only to refuse a mistake in the settings.
     since = _since(given["since"]) if "since" in given else 0
-    uid = _uid(given["user"]) if "user" in given else None
+    uid = ids.uid(given["user"]) if "user" in given else None
     if form and "last" in given:
         raise Refusal(f"--last is for the screen, and --{form} lists every lease", "Use --since.")
     if not re.fullmatch("[0-9]{1,4}", (last := given.get("last", "20")).strip()):
@@ -33,6 +33,13 @@ def run(call: Call) -> None:
 
     gc.disable()  # It would scan a large history's million objects many times, and find no cycle.
     found = history_data.read(folder.locate(call.environment), since, uid)
+    if call.operands:
+        key = ids.complete(
+            call.operands[0], (each.id for each in found.finished), "job that has ended"
+        )
+        found = found._replace(finished=[each for each in found.finished if each.id == key])
+    if only_failed := call.switch("failed"):
+        found = found._replace(finished=[e for e in found.finished if e.ending.outcome in FAILURES])
     if form:
         console.report((history_export.as_csv if form == "csv" else history_export.as_json)(found))
     else:
@@ -41,7 +48,12 @@ def run(call: Call) -> None:
         node = NO_DRIVER
         with suppress(Refusal):  # Without the driver, cards are shown by their UUIDs.
             node = probe.discover()
-        console.report(history_screen.draw(found, node.devices, int(last)).render())
+        if call.operands and found.finished:
+            screen = history_screen.draw_job(found.finished[0], node.devices)
+        else:
+            draw = history_screen.draw_failures if only_failed else history_screen.draw
+            screen = draw(found, node.devices, int(last))
+        console.report(screen.render())
     if lost := found.unreadable:
         console.say(f"left out {count(lost, 'record')}, damaged or from a newer gpuwrap")
 
@@ -59,16 +71,3 @@ def _since(text: str) -> int:
             "Give one such as 12h, 7d, 2026-03-01 or '2026-03-01 09:30'.",
         ) from None
     return max(int(moment * 1000), 0)
-
-
-def _uid(text: str) -> int:
-    name = text.strip()
-    for spelling in name, name.lower():
-        with suppress(KeyError):
-            return pwd.getpwnam(spelling).pw_uid
-    if found := re.fullmatch("(?:uid *)?([0-9]{1,10})", name.lower()):
-        return int(found[1])
-    raise Refusal(
-        f"--user: this machine has no user {quoted(text)}",
-        "Give a login name, or the number of an account that is gone.",
-    )

@@ -71,6 +71,11 @@ TABLE = (
         "time",
     ),
     Entry("priority LEVEL", "low, normal or high: its order among your own jobs", "priority"),
+    Entry(
+        "name TEXT", "what status and history call it (default: its container or script)", "name"
+    ),
+    Entry("detach", "join the queue, print the job's ID and return; the job outlives a logout"),
+    Entry("log FILE", "with --detach, add the job's output to this file (default: gpuwrap-ID.out)"),
     Entry("ignore-type", "ignore the GPU type that a pipeline's task names", "ignore_type"),
     Entry("cdi", "have Docker attach GPUs by their CDI names", "cdi"),
     Entry(
@@ -83,6 +88,19 @@ TABLE = (
     Entry("h,help", "print this help"),
 )
 
+REQUESTING = "gpus", "memory", "model", "compute-capability", "cuda-version"
+"""The options that ask for cards."""
+_OF_OTHER_TOOLS = {
+    "--gres": "Give Slurm's spelling to -n: gpuwrap -n gpu:2 ...",
+    **dict.fromkeys(
+        ["--gpu-ids", "--gpu_indices", "--device", "--devices"],
+        "For those very GPUs, write: gpuwrap --pool 1,3 -n 2 ...",
+    ),
+    **dict.fromkeys(["--job-name", "-J", "--label", "-L"], "Write: gpuwrap --name TEXT ..."),
+    **dict.fromkeys(["--output", "-o"], "Write: gpuwrap --detach --log FILE ..."),
+    **dict.fromkeys(["-d", "--background"], "Write: gpuwrap --detach ..."),
+}
+
 
 class OwnGrammar(Grammar):
     """Unlike a runtime's table, gpuwrap's own is complete, so any other option is a mistake."""
@@ -94,6 +112,8 @@ class OwnGrammar(Grammar):
     def unknown(self, flag: str, command: str, *, has_value: bool) -> None:
         from difflib import get_close_matches
 
+        if remedy := _OF_OTHER_TOOLS.get(flag):
+            raise Refusal(f"unknown option {flag}", remedy)
         close = get_close_matches(flag.lstrip("-").lower()[:40], self.takes_value, n=1)
         hint = f"Did you mean --{close[0]}? " if close else ""
         raise Refusal(f"unknown option {quoted(flag)}", f"{hint}See {command} --help.")

@@ -3,7 +3,7 @@
 import os
 from importlib import import_module
 
-from gpuwrap import intervals
+from gpuwrap import intervals, this_job
 from gpuwrap.cli import settings, shim
 from gpuwrap.cli.commands import Call
 from gpuwrap.console import Console
@@ -57,6 +57,7 @@ def _start(
         pipeline.install_shims(for_script=program not in ENGINES)
         if program in ENGINES:
             import_module(f"gpuwrap.engines.{ENGINES[program]}").prepare(pipeline)
+        this_job.current.about_to_start()
         _serve_dockers_api(pipeline)
         pipeline.start()
     except (Refusal, OSError):
@@ -76,5 +77,6 @@ def _serve_dockers_api(pipeline: Pipeline) -> None:
         from gpuwrap.proxy.agent import Context
 
         variables = call.context(pipeline.stored, variables)
-        context = Context(daemon, pipeline.stored, variables, start_within=intervals.START_WITHIN)
+        context = Context(daemon, pipeline.stored, variables, is_pipeline=True)
+        context = context._replace(start_within=intervals.START_WITHIN)
         pipeline.environment["DOCKER_HOST"] = server.start(context, is_default=not is_named)

@@ -7,6 +7,7 @@ from gpuwrap import config, console, units
 from gpuwrap.allocate.allocation import Allocation, new_caller
 from gpuwrap.cli import settings
 from gpuwrap.cli.commands import Call
+from gpuwrap.cli.options import REQUESTING
 from gpuwrap.console import Console, duration
 from gpuwrap.errors import Refusal
 from gpuwrap.gpus.device import labels
@@ -15,7 +16,7 @@ from gpuwrap.state import folder
 from gpuwrap.state.ledger import Ledger, read_snapshot
 from gpuwrap.state.records import Lease
 
-_CHOOSE_CARDS = "gpus", "memory", "model", "compute-capability", "cuda-version", "pool"
+_CHOOSE_CARDS = *REQUESTING, "pool"
 _EXAMPLE = "For example: gpuwrap -n 2 reserve --for 2h"
 
 

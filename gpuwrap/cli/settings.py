@@ -47,6 +47,7 @@ _PARSERS: dict[str, Callable[[str, str], object]] = {
     "timeout": units.parse_duration,
     "timeout_status": _parse_status,
     "time": request.parse_time,
+    "name": request.parse_name,
     "priority": request.parse_priority,
 }
 _SETTINGS = [entry for entry in TABLE if entry.variable]

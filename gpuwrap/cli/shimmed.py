@@ -39,6 +39,9 @@ def main() -> int:
         if "real" in stored and not programs.locate(words[0], environment):
             words[0] = stored["real"]
         command = _read(words, environment)
+        if command.action == Action.ENTER:
+            asks = command.runtime.asks_on_entering(command)
+            command.action = Action.LAUNCH if asks else Action.PASS
         is_launch = command.action == Action.LAUNCH
         task = _task(command) if is_launch and "borrows" not in stored else None
         if not _is_for_gpuwrap(command, words, task):

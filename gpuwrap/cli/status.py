@@ -3,10 +3,9 @@
 import os
 import select
 from collections.abc import Callable
-from functools import partial
 
 from gpuwrap import console, units
-from gpuwrap.cli import settings
+from gpuwrap.cli import ids, settings
 from gpuwrap.cli.commands import Call
 from gpuwrap.errors import Refusal
 from gpuwrap.reports import status_data, status_json
@@ -19,7 +18,14 @@ def run(call: Call) -> None:
     chosen = settings.gather(call.given, call.environment)
     idle_after = units.parse_duration(call.options.get("idle-after", "5m"), "--idle-after")
     interval = units.parse_duration(call.options.get("interval", "2s"), "--interval")
-    read = partial(status_data.read, folder.locate(call.environment), chosen, idle_after)
+    state = folder.locate(call.environment)
+    uid = ids.uid(call.options["user"]) if "user" in call.options else None
+    if uid is not None and form == "prometheus":
+        raise Refusal("--prometheus is for all users", "Leave --user out.")
+
+    def read() -> NodeStatus:
+        return status_data.read(state, chosen, idle_after)._replace(uid=uid)
+
     if call.switch("watch") or "interval" in call.options:
         _watch(read, form, interval)
     elif form == "prometheus":

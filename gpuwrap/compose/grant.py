@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from gpuwrap import keeper
+from gpuwrap import keeper, this_job
 from gpuwrap.allocate.allocation import Allocation, new_caller
 from gpuwrap.compose.line import Line
 from gpuwrap.compose.plan import Plan
@@ -16,7 +16,7 @@ from gpuwrap.errors import Refusal
 from gpuwrap.gpus.pool import PoolChoice
 from gpuwrap.launch import create
 from gpuwrap.launch.job_request import JobRequest
-from gpuwrap.launch.project import Slot, give_up
+from gpuwrap.launch.project import Slot
 from gpuwrap.placement.matching import Impossible
 from gpuwrap.queue.cancel import Cancellation
 from gpuwrap.request import WHOLE, Part, Request, Share, show_share
@@ -26,6 +26,7 @@ from gpuwrap.runtimes.docker.replica import Replica
 from gpuwrap.settings import Settings
 from gpuwrap.state import folder
 from gpuwrap.state.ledger import read_snapshot
+from gpuwrap.state.lifecycle import give_up
 from gpuwrap.state.records import Lease
 from gpuwrap.task import Task
 
@@ -108,6 +109,13 @@ class ProjectGrant:
         before = self._own(leases)
         cancellation = _CancelIfOutdated(self._task, lambda: self._own(self._leases()) != before)
         allocation = self._allocation(parts, cancellation)
+        if plan.stopped:
+            allocation.hint = (
+                "a stopped container can only have the GPUs that it was made for; for any free"
+                " ones, use `up --force-recreate`"
+            )
+        elif before:
+            allocation.hint = "the project's own running containers hold some"
         if self._settings.dry_run:
             return _slots(parts, allocation.preview().parts)
         owned = allocation.take()
@@ -130,7 +138,8 @@ class ProjectGrant:
             replaces=tuple(lease.caller.id for lease in leaving),
             timeout=max(self._deadline - time.monotonic(), 0),
         )
-        caller = new_caller(os.path.basename(self._line.command.words[0]), self._project.name)
+        program, key = os.path.basename(self._line.command.words[0]), this_job.current.id
+        caller = new_caller(program, self._project.name, key=key, name=settings.name)
         asked = Request(origin, parts=tuple(parts.values()))
         allocation = Allocation(asked, settings, caller, self._console, cancellation)
         try:

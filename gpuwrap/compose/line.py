@@ -51,6 +51,11 @@ class Line:
     def is_on(self, switch: str) -> bool:
         return flags.switched_on([*self.command.options, *self._options], switch)
 
+    @property
+    def removes_orphans(self) -> bool:
+        by_variable = self.command.environment.get("COMPOSE_REMOVE_ORPHANS", "") in flags.TRUE
+        return self.creates and (self.is_on("remove-orphans") or by_variable)
+
     def acts_on(self, service: str) -> bool:
         """For a service that the line names, or that one of those depends on."""
         if self.is_on("no-up"):

@@ -40,7 +40,7 @@ class Plan:
                 self._add(Replica(project.name, service, 0))
             else:
                 self._converge(service, [e for e in existing if e.replica.service == service])
-        if line.is_on("remove-orphans"):
+        if line.removes_orphans:
             self.leaving += filter(project.is_orphan, filter(self.lease_of, existing))
 
     def lease_of(self, container: Existing) -> Lease | None:

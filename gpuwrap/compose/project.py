@@ -82,6 +82,11 @@ class Project:
         return 0 if "provider" in fields else self._line.scales.get(service, int(configured))
 
     def has_changed(self, container: Existing) -> bool:
+        """False if that cannot be told: a hash covers the ids of the containers referred to."""
+        service = self.services[container.replica.service]
+        shared = (service.get(key, "") for key in ("ipc", "network_mode", "pid"))
+        if service.get("volumes_from") or any(each.startswith("service:") for each in shared):
+            return False
         return self._hashes.get(container.replica.service) != container.config_hash
 
     def is_orphan(self, container: Existing) -> bool:

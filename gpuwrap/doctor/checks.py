@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from gpuwrap import runtimes
-from gpuwrap.doctor import cards, state
+from gpuwrap.doctor import cards, logout, state
 from gpuwrap.errors import Refusal
 from gpuwrap.finding import Finding, Level, error, ok, refused, warning
 from gpuwrap.gpus import pool, probe, vendors
@@ -59,6 +59,8 @@ class Checks:
             path = folder.locate(environment)
             found.extend(state.folder(path, environment))
             snapshot = read_snapshot(path)
+        with self.step("logout", "See logind.conf(5).") as found:
+            found.extend(logout.check())
         if node:
             with self.step("pool", "Correct the pool.") as found:
                 allowed = pool.resolve(node, environment, settings.pool)

@@ -11,7 +11,7 @@ from contextlib import suppress
 from gpuwrap import config
 from gpuwrap.errors import Refusal
 from gpuwrap.finding import Finding, error, ok, refused, warning
-from gpuwrap.state import crash, recovery
+from gpuwrap.state import crash, recovery, unleased
 from gpuwrap.state.folder import LOCK, Folder, new_id
 from gpuwrap.state.ledger import Ledger, open_ledger
 from gpuwrap.state.liveness import State
@@ -84,6 +84,8 @@ def _existing(ledger: Ledger, environment: dict[str, str]) -> Iterator[Finding]:
                 f"lease {key} has no keeper, so its release may be late",
                 "The next launch releases it once its work has ended. Do not kill gpuwrap-keeper.",
             )
+    for each in unleased.find(ledger, environment):
+        yield warning(f"the container {each.name} runs on GPUs without a lease", each.remedy)
     if crashed := crash.describe(ledger.folder):
         yield warning(
             crashed, f"No GPU is lost by that. Report it, then delete {path}/{crash.NAME}"

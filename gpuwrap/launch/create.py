@@ -1,6 +1,7 @@
 """`create`: choose a container's cards, which its runtime cannot change later, and hold none."""
 
 from collections import Counter
+from contextlib import suppress
 
 from gpuwrap.allocate.allocation import Allocation
 from gpuwrap.gpus.grant import GrantedCards
@@ -8,9 +9,10 @@ from gpuwrap.launch.project import Slot
 from gpuwrap.placement.need import LeaseSummary, Need, WaiterSummary
 from gpuwrap.placement.planner import Plan
 from gpuwrap.request import WHOLE, Share
+from gpuwrap.runtimes.container import Made, Unreachable
 from gpuwrap.runtimes.job import Job
 from gpuwrap.settings import Settings
-from gpuwrap.state import folder, strangers
+from gpuwrap.state import folder, strangers, ties
 from gpuwrap.state.ledger import read_snapshot
 from gpuwrap.state.snapshot import Snapshot
 
@@ -22,6 +24,11 @@ def grant(job: Job, allocation: Allocation, settings: Settings, slot: Slot | Non
         chosen = allocation.grant(slot.cards)
     else:
         chosen = allocation.grant(choose(allocation, job.earmarked(), settings).cards)
+    if not settings.dry_run and (container := job.container()) and (tracker := job.tracker()):
+        own = Made("", "", dict.fromkeys(chosen.uuids.split(","), WHOLE), is_running=False)
+        with suppress(Unreachable):
+            containers = [*tracker.made(), own]
+            ties.note(allocation.ledger.folder, container.runtime, container.place, containers)
     # No lease ever has this id. It marks the container, for the leases that `start` will take.
     return chosen if settings.dry_run else chosen._replace(lease=folder.new_id())
 

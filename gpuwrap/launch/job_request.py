@@ -8,6 +8,7 @@ import os
 import time
 from contextlib import suppress
 
+from gpuwrap import this_job
 from gpuwrap.allocate.allocation import Allocation, new_caller
 from gpuwrap.console import Console, gpus
 from gpuwrap.gpus.grant import GrantedCards
@@ -42,11 +43,15 @@ class JobRequest:
     def allocation(self, cancellation: Cancellation | None = None) -> Allocation:
         """Raises `Impossible` if the pool can never meet the request."""
         job, task, console = self._job, self._task, self._console
-        caller = new_caller(os.path.basename(job.command.words[0]), task.name, task.folder)
+        program, name = os.path.basename(job.command.words[0]), self._settings.name or job.title
+        key = this_job.current.id
+        caller = new_caller(program, task.name, task.folder, key=key, name=task.name or name)
         settings = self._settings = self._settings._replace(replaces=self._replaced_leases())
 
         def allocation_for(asked: Request) -> Allocation:
             allocation = Allocation(asked, settings, caller, console, cancellation)
+            if not job.is_attached and console.live and os.isatty(2):
+                allocation.hint = "to queue and return at once, put --detach after gpuwrap"
             usable = len(allocation.view.match.pool.usable)
             if self._note:
                 console.note(self._note)
@@ -80,7 +85,7 @@ class JobRequest:
                 owned = allocation.take(self._container)
                 if task.after_wait():
                     return allocation, owned
-                lifecycle.release(allocation.ledger, owned.lease)
+                lifecycle.give_up(allocation.ledger, owned)
                 self._console.note(
                     "other tasks have this one's memory; it will queue again after them"
                 )

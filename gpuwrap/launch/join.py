@@ -1,27 +1,99 @@
-"""A command that enters a running container, as `exec instance://NAME` does, and shares its lease.
+"""A command that enters a running container: `docker exec`, or Apptainer's `exec instance://NAME`.
 
-Its variables come from the caller and not from the container, so it has to be told the cards again.
+It can have only cards that the container has, and must be told them as they are numbered in there.
+If the container holds a lease, the command's own lease is inside that one.
 """
 
 import math
 import os
+from typing import NamedTuple
 
-from gpuwrap.console import Console, gpus
+from gpuwrap.console import Console, gpus, quoted
 from gpuwrap.errors import Refusal
-from gpuwrap.gpus import probe
+from gpuwrap.gpus import pool, probe, schedulers, vendors, visibility
 from gpuwrap.gpus.device import Device, Node
-from gpuwrap.gpus.grant import GrantedCards
+from gpuwrap.gpus.grant import GrantedCards, cannot_hide
 from gpuwrap.request import Request
-from gpuwrap.runtimes.job import Job
+from gpuwrap.runtimes.job import Box, Job
 from gpuwrap.settings import Settings
 from gpuwrap.state import folder
 from gpuwrap.state.card_cache import CardCache
 from gpuwrap.state.ledger import read_snapshot
 from gpuwrap.state.records import Lease
 
+_ADD_CARDS = "A running container cannot be given more. Make it anew, with --gpus all."
 
-def grant(job: Job, asked: Request, settings: Settings) -> GrantedCards | None:
-    """None if the container holds no cards. The command is then a launch like any other."""
+
+class Entered(NamedTuple):
+    name: str
+    grant: GrantedCards
+    """All the container's cards, as it numbers them. It has the lease's mark, if it holds one."""
+
+    def limit(self, settings: Settings) -> Settings:
+        """The settings for a launch on this container's cards."""
+        enclosing = {"GPUWRAP_LEASE": self.grant.lease} if self.grant.lease else {}
+        return settings._replace(
+            environment=settings.environment | enclosing,
+            reach=(quoted(self.name), tuple(card.uuid for card in self.grant.cards)),
+        )
+
+    def renumber(self, part: GrantedCards) -> GrantedCards:
+        inside = {card.uuid: card.ordinal for card in self.grant.cards}
+        return part._replace(cards=tuple(c._replace(ordinal=inside[c.uuid]) for c in part.cards))
+
+
+def find(job: Job, settings: Settings) -> Entered | None:
+    """None for an instance that holds no cards. The command is then a launch like any other."""
+    if box := job.box():
+        return Entered(box.name, _of_box(box, settings.environment))
+    grant = _of_instance(job, settings)
+    return grant and Entered(job.joins, grant)
+
+
+def takes_all(entered: Entered, job: Job, asked: Request, settings: Settings) -> bool:
+    """Whether a command simply shares all of an instance's cards, and needs no lease."""
+    if job.container():
+        return False
+    count = len(entered.grant.cards)
+    if asked.named or (asked.size or 0) > count:
+        Console(settings.verbosity).note(
+            f"the instance {job.joins} has {gpus(count)}, and what enters it gets the same,"
+            f" whatever {asked.origin} asks for"
+        )
+        return True
+    return not (settings.request or settings.memory or settings.models)
+
+
+def _of_box(box: Box, environment: dict[str, str]) -> GrantedCards:
+    node = CardCache(folder.locate(environment), environment).load() or probe.discover()
+    if box.cards is None:
+        cards, cut = node.devices or pool.resolve(node, environment, None).devices, ""
+    else:
+        cards, cut = visibility.select(list(box.cards), node)
+    if cut or not cards:
+        why = f"its GPU {cut}" if cut else "it was started with no GPU"
+        raise Refusal(f"cannot give a GPU to a command in {quoted(box.name)}: {why}", _ADD_CARDS)
+    # A scheduler's job may see only some of the node's cards, which a container is not confined to.
+    is_confined = not all(vendors.device_files().values()) or bool(schedulers.job(environment))
+    if is_confined and box.cards and any(map(str.isdigit, box.cards)):
+        raise Refusal(
+            f"{quoted(box.name)} numbers its GPUs as the node does, and this job does not"
+        )
+    if (
+        box.is_exposed
+        or (is_confined and box.cards is None)
+        or any(c.ordinal is None for c in cards)
+    ):
+        cards = tuple(card._replace(ordinal=None) for card in cards)
+    elif not cannot_hide(cards):
+        in_order = sorted(cards, key=lambda card: card.ordinal or 0)
+        cards = tuple(card._replace(ordinal=at) for at, card in enumerate(in_order))
+    leases = read_snapshot(folder.locate(environment), queue=False).leases
+    is_held = any(lease.mark == box.mark for lease in leases)
+    return GrantedCards(cards, vendors=node.vendors, lease=box.mark if is_held else "")
+
+
+def _of_instance(job: Job, settings: Settings) -> GrantedCards | None:
     if not (lease := lease_of(job, settings.environment)):
         return None
     node = probe.discover() if settings.dry_run else _confirmed(lease, settings.environment)
@@ -32,11 +104,6 @@ def grant(job: Job, asked: Request, settings: Settings) -> GrantedCards | None:
             "Enter it from the job that started it, or give gpuwrap -n 0 to do without its GPUs.",
         )
     cards = tuple(seen.get(uuid, Device(uuid)) for uuid in lease.cards)
-    if asked.named or (asked.size or 0) > len(cards):
-        Console(settings.verbosity).note(
-            f"the instance {job.joins} has {gpus(len(cards))}, and what enters it gets the same,"
-            f" whatever {asked.origin} asks for"
-        )
     assert lease.container
     held = GrantedCards(cards, min(lease.cards.values()), node.vendors, lease.caller.id)
     return job.as_seen_inside(lease.container, held)

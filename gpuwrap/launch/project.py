@@ -1,6 +1,5 @@
 """Divide the lease of a Compose project, which has all its cards, among its containers."""
 
-import os
 import time
 from typing import NamedTuple
 
@@ -48,14 +47,6 @@ def take(
         time.sleep(_PAUSE)  # The project's keeper is about to restore its record.
     ledger.flush(own)
     return owned
-
-
-def give_up(ledger: Ledger, owned: OwnedLease) -> None:
-    """Free cards that were never used, and so have no place in the history."""
-    with ledger.locked():
-        ledger.remove(owned.lease)
-        os.close(owned.keeper_fifo)
-        ledger.wake(ledger.sweep())
 
 
 def await_replaced(ledger: Ledger, key: str, environment: dict[str, str]) -> None:

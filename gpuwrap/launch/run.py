@@ -2,7 +2,7 @@
 
 from typing import NoReturn
 
-from gpuwrap import keeper
+from gpuwrap import keeper, this_job
 from gpuwrap.allocate.allocation import Allocation
 from gpuwrap.console import Console
 from gpuwrap.gpus import vendors
@@ -15,7 +15,7 @@ from gpuwrap.queue.cancel import Cancellation
 from gpuwrap.runtimes import limits
 from gpuwrap.runtimes.job import Invocation, Job
 from gpuwrap.settings import Settings
-from gpuwrap.state.lifecycle import OwnedLease
+from gpuwrap.state.lifecycle import OwnedLease, give_up
 from gpuwrap.system import programs
 from gpuwrap.task import Task
 
@@ -27,6 +27,9 @@ class Launch:
         """`slot` has the cards that the job's Compose project has set aside for it, if any."""
         self.lease, self._slot = "", slot
         job.prefers_cdi = settings.cdi
+        wants_cards = not settings.request or settings.request.size != 0
+        self._entered = join.find(job, settings) if job.joins and wants_cards else None
+        settings = self._entered.limit(settings) if self._entered else settings
         self._job, self._settings, self._task = job, settings, task or Task({})
         self._console = Console(settings.verbosity, self._task.relay, live=task is None)
         self._wanted = JobRequest(job, settings, self._task, self._console)
@@ -35,7 +38,9 @@ class Launch:
     def run(self) -> NoReturn:
         command = self._job.command
         programs.require(command.words[0], command.environment)
-        command.execute(*self.invocation())
+        invocation = self.invocation()
+        this_job.current.about_to_start()
+        command.execute(*invocation)
 
     def invocation(self) -> Invocation:
         """The rewritten command. Except in a dry run, this process holds its cards on return."""
@@ -45,14 +50,14 @@ class Launch:
                 grant = self._grant()
             except Impossible as refusal:
                 self._do_without_cards(refusal)
-        return self._rewrite(grant)
+        return self._rewrite(self._entered.renumber(grant) if self._entered else grant)
 
     def _grant(self) -> GrantedCards:
         job, task = self._job, self._task
         if job.only_creates:
             return create.grant(job, self._wanted.allocation(), self._settings, self._slot)
-        if job.joins and (grant := join.grant(job, self._request, self._settings)):
-            return grant
+        if self._entered and join.takes_all(self._entered, job, self._request, self._settings):
+            return self._entered.grant
         if self._settings.dry_run:
             allocation = self._wanted.allocation()
             return allocation.grant(allocation.preview().cards)
@@ -76,7 +81,7 @@ class Launch:
         """A slot that does not meet the request is given up, or the job could wait for it."""
         owned = project.take(allocation.ledger, slot, allocation.caller, self._job.container())
         if owned and not allocation.view.need.as_part().is_met_by(slot.cards):
-            project.give_up(allocation.ledger, owned)
+            give_up(allocation.ledger, owned)
             return None
         return owned
 

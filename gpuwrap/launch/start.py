@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from gpuwrap import keeper
+from gpuwrap import keeper, this_job
 from gpuwrap.allocate.allocation import Allocation, new_caller
 from gpuwrap.console import Console, quoted
 from gpuwrap.errors import Refusal
@@ -26,7 +26,7 @@ from gpuwrap.settings import Settings
 from gpuwrap.state import folder
 from gpuwrap.state.ledger import Ledger, read_snapshot
 from gpuwrap.state.lifecycle import OwnedLease
-from gpuwrap.state.records import Lease
+from gpuwrap.state.records import Caller, Lease
 from gpuwrap.state.snapshot import Snapshot
 from gpuwrap.system import programs
 from gpuwrap.task import Task
@@ -113,17 +113,19 @@ class Start:
                 snapshot = ledger.sweep()
                 wanting = containers.without_lease(snapshot)
                 enough = not wanting or (combined and combined.lease.cards == _total(wanting))
-                leases = self._lease_each(ledger, containers, snapshot, combined) if enough else []
                 if combined:
                     ledger.remove(combined.lease)
                     os.close(combined.keeper_fifo)
+                leases = self._lease_each(ledger, containers, snapshot, combined) if enough else []
                 ledger.wake(ledger.sweep())
             if enough:
                 break
             with _CancelIfStarted(ledger, containers, wanting, self._task) as cancellation:
                 combined = None
                 with suppress(_StartedElsewhere):
-                    combined = self._allocation(wanting, cancellation).take()
+                    allocation = self._allocation(wanting, cancellation)
+                    allocation.ledger = ledger  # A lease lock is dropped where it was taken.
+                    combined = allocation.take()
                 containers = self._inspect()  # During a wait, a name can pass to another container.
                 Cancellation.check(cancellation)  # Only for a `stop`: the loop sees other starts.
 
@@ -158,14 +160,24 @@ class Start:
         if any(target.phase is Phase.ACTIVE for target in wanting):
             settings = settings._replace(tolerance=None)  # Do not wait for its own processes.
         names = ", ".join(each.container.name for each in wanting)
-        caller = new_caller(self._program, self._task.name or names)
-        return Allocation(asked, settings, caller, self._console, cancel)
+        caller = self._caller(this_job.current.id, names)._replace(task=self._task.name or names)
+        allocation = Allocation(asked, settings, caller, self._console, cancel)
+        allocation.hint = (
+            "a stopped container is tied to the GPUs that it was made for; for any free ones,"
+            " remove it and run it again (`commit` keeps its files)"
+        )
+        return allocation
+
+    def _caller(self, key: str, container: str) -> Caller:
+        name = self._task.name or self._settings.name or container
+        return new_caller(self._program, self._task.name, key=key, name=name)
 
     def _lease_each(
         self, ledger: Ledger, now: _Containers, snapshot: Snapshot, combined: OwnedLease | None
     ) -> list[tuple[Target, OwnedLease]]:
         """Give each container a lease, from its last or the combined one. The lock is held."""
-        leases, passed_on = [], set()
+        leases: list[tuple[Target, OwnedLease]] = []
+        passed_on = set()
         for target in now.targets:
             if not (source := now.lease_of(target, snapshot)):
                 assert combined
@@ -180,7 +192,9 @@ class Start:
                     source = source._replace(within=(*source.within, source.caller.id))
                 source = source._replace(waited=0)
             lease = source._replace(
-                caller=new_caller(self._program, self._task.name),
+                caller=self._caller("" if leases else this_job.current.id, target.container.name),
+                ending=None,
+                keeper_records=True,
                 cards=target.cards,
                 since=time.time_ns(),
                 container=target.container,

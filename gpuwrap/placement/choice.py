@@ -42,6 +42,7 @@ def choose(need: Need, rooms: dict[int, Share], capacities: dict[int, Share]) ->
             -len(shares),
             sum(cards[at].has_display for at in chosen),
             sum(rooms[at] - cards[at].share for at in shares),
+            sum(cards[at].ties for at in chosen),
             sum(len(peers[at].difference(chosen)) for at in chosen),
             *chosen,
         )

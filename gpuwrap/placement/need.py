@@ -25,6 +25,8 @@ class Candidate(NamedTuple):
     """Whether it is an integrated GPU, or a small card beside much larger ones."""
     is_busy: bool = False
     """Whether the waiter has found a stranger on it."""
+    ties: int = 0
+    """As in `Plan`, which fills this in."""
 
 
 class Need(NamedTuple):

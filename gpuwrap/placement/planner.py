@@ -14,6 +14,7 @@ class Plan:
     """Goes through the waiters in order, and serves each that fits and that `backfill` lets pass.
 
     `loads` is the memory that strangers use on each card, and `now` the clock, in nanoseconds.
+    `ties` has the number of stopped containers that can have no other card than each.
     """
 
     def __init__(
@@ -23,12 +24,13 @@ class Plan:
         loads: Mapping[str, float],
         drained: Collection[str] = (),
         now: int = 0,
+        ties: Mapping[str, int] | None = None,
     ) -> None:
         self.grants: dict[str, LeaseSummary] = {}
         """The lease that each waiter can have now, by the waiter's id."""
         self.kept_from: dict[str, Claim] = {}
         """For each waiter that would fit the free cards, the claim that keeps it off them."""
-        self._now = now
+        self._now, self._ties = now, ties or {}
         self._usage = Usage(leases, loads, drained)
         self._backfill = Backfill(self._usage, now)
         for entry in queue:
@@ -80,6 +82,9 @@ class Plan:
         need, usage = entry.need, self._usage
         inside, uuids = usage.scope(need.within), need.uuids
         capacities = {at: usage.capacity(inside, uuids[at]) for at in free}
+        if self._ties:
+            tied = (c._replace(ties=self._ties.get(c.uuid, 0)) for c in need.candidates)
+            need = need._replace(candidates=tuple(tied))
         if need.parts:
             return pack(need, free, capacities)
         if usage.account(need) != inside:  # Other jobs are no obstacle, but idle cards are better.

@@ -4,10 +4,12 @@ An agent is the process that its container's lease names. So it stays from `crea
 sent the daemon that container's `start`, and from then on the container holds the lease.
 """
 
+import os
 import select
+import socket
 import subprocess
 from contextlib import suppress
-from multiprocessing.connection import Pipe
+from multiprocessing.connection import Connection
 from typing import NamedTuple
 
 from gpuwrap import intervals
@@ -26,6 +28,7 @@ class Context(NamedTuple):
     """gpuwrap's options, in the form that a shim stores."""
     variables: dict[str, str]
     slots: dict[Replica, Slot] = {}  # noqa: RUF012 (it is never changed)
+    is_pipeline: bool = False
     only_creates: bool = False
     """Whether the client is known to start nothing."""
     start_within: float | None = None
@@ -46,7 +49,8 @@ class Call(NamedTuple):
 
 class Agent:
     def __init__(self) -> None:
-        self._connection, theirs = Pipe()
+        self._socket, theirs = socket.socketpair()
+        self._connection = Connection(os.dup(self._socket.fileno()))
         with theirs:
             self._process = subprocess.Popen(
                 children.python("gpuwrap.cli.api_call"),
@@ -80,7 +84,13 @@ class Agent:
     def wait(self) -> int:
         return self._process.wait()
 
+    def cancel(self) -> None:
+        """End its wait for cards or for a `start`. It finishes a request that it has sent."""
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
+
     def dismiss(self) -> int:
-        """This also cancels its wait, but lets it finish a request that it has sent the daemon."""
+        self.cancel()
+        self._socket.close()
         self._connection.close()
         return self.wait()

@@ -10,7 +10,7 @@ import tempfile
 import threading
 import time
 from contextlib import suppress
-from urllib.parse import parse_qs, unquote, urlsplit
+from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 import h11
 
@@ -27,6 +27,10 @@ from gpuwrap.system.watch import Watch, wait_for_any
 _SERVED = re.compile(
     r"(?P<version>/v[0-9.]+)?/(?:containers/(?P<create>create)"
     r"|containers/(?P<name>.*)/(?P<start>(?:re)?start)|services/(?:create|.*/update))"
+)
+_ENDING = re.compile(
+    r"POST (?:/v[0-9.]+)?/containers/(?P<stopped>.+)/(?:kill|stop)"
+    r"|DELETE (?:/v[0-9.]+)?/containers/(?P<removed>.+)"
 )
 _AGENT_DIED = http.error(500, "gpuwrap: the process that served this request has ended")
 
@@ -57,6 +61,8 @@ class _Server:
         self._context, self._listener = context, listener
         self._created: dict[str, Agent] = {}
         """By container id, the agents that wait for a `start`."""
+        self._starting: dict[Agent, str] = {}
+        """The agents that may wait for cards to start a container, with that one's id."""
 
     def run(self, command: Watch, terminal: int, folder: str) -> None:
         try:
@@ -94,6 +100,8 @@ class _Server:
     def _route(self, client: Client) -> None:
         request = client.read_head()
         url = urlsplit(request.target.decode("ascii"))
+        if ending := _ENDING.fullmatch(f"{request.method.decode()} {unquote(url.path)}"):
+            self._cancel(ending["stopped"] or ending["removed"])
         if not (request.method == b"POST" and (route := _SERVED.fullmatch(unquote(url.path)))):
             client.pass_on(self._context.daemon)
             return
@@ -106,11 +114,22 @@ class _Server:
             call = Call(context, route["start"], "", request)
             client.reply(self._start(client, call, url.path.rpartition("/")[0], url.query))
         else:
-            client.reply(_through_agent(client, Call(context, "service", "", request)))
+            client.reply(self._through_agent(client, Call(context, "service", "", request)))
+
+    def _cancel(self, name: str) -> None:
+        """A container that is stopped or removed is no longer to be started, or held for."""
+        if not (
+            agents := {agent: key for key, agent in self._created.copy().items()} | self._starting
+        ):
+            return
+        target = f"/containers/{quote(name)}/json".encode()
+        found = json.loads(http.ask(self._context.daemon, Request(b"GET", target, [])).body)
+        for agent in (each for each, key in agents.items() if key == found.get("Id")):
+            agent.cancel()
 
     def _own(self, client: Client) -> dict[str, str]:
         """A pipeline's client may have options of its own, or run inside a lease."""
-        if "notices" not in self._context.stored:
+        if not self._context.is_pipeline:
             return {}
         pid = client.socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED)
         found = programs.parse_environment(processes.read(pid, "environ"))
@@ -156,12 +175,12 @@ class _Server:
                 status = agent.dismiss()
             if was_waiting and status:  # It may have started the container before it died.
                 return _AGENT_DIED
-        return _through_agent(client, call)
+        return self._through_agent(client, call)
 
-
-def _through_agent(client: Client, call: Call) -> Reply:
-    agent = Agent()
-    try:
-        return agent.ask(call, client) or _AGENT_DIED
-    finally:
-        agent.dismiss()
+    def _through_agent(self, client: Client, call: Call) -> Reply:
+        self._starting[agent := Agent()] = call.subject
+        try:
+            return agent.ask(call, client) or _AGENT_DIED
+        finally:
+            del self._starting[agent]
+            agent.dismiss()

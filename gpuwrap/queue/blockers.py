@@ -141,7 +141,7 @@ class Blockers:
 
 def _holder(status: LeaseStatus) -> str:
     caller = status.lease.caller
-    job = caller.task or caller.program
+    job = status.lease.name
     if status.verdict.survivor:
         job = f"{status.survivor_name}, left running by {job}"
     is_doubtful = status.verdict.state is State.UNSURE and not status.has_keeper

@@ -1,9 +1,12 @@
 """A waiter's own entry in the queue: its record and its FIFO in the ledger."""
 
 import os
+from contextlib import suppress
 
-from gpuwrap.errors import Cancelled
-from gpuwrap.state.ledger import Ledger
+from gpuwrap.ending import Ending
+from gpuwrap.errors import Cancelled, Refusal
+from gpuwrap.state import history
+from gpuwrap.state.ledger import Ledger, record_name
 from gpuwrap.state.records import Waiter
 
 
@@ -24,6 +27,13 @@ class QueueEntry:
             self.was_ever_saved = True
         elif stored != self.waiter:
             self._ledger.rewrite(self.waiter)
+        else:  # If this process is killed, the record's time tells how long it had waited.
+            with suppress(OSError):
+                os.utime(
+                    record_name(stored),
+                    dir_fd=self._ledger.folder.descriptor,
+                    follow_symlinks=False,
+                )
 
     def refresh(self) -> None:
         """Learn what other calls have done to this entry. The caller holds the lock."""
@@ -32,6 +42,12 @@ class QueueEntry:
         stored = self._ledger.find_waiter(self.waiter.caller.id) if self.was_ever_saved else None
         if stored and stored.caller == self.waiter.caller:
             self.waiter = self.waiter._replace(turn=stored.turn, moved=stored.moved)
+
+    def leave(self, ending: Ending, why: str) -> None:
+        """Leave the queue without cards, and enter the history. `why` says what was in the way."""
+        with suppress(Refusal), self._ledger.locked(deadline=0):
+            history.record(self._ledger.folder, [history.of_waiter(self.waiter, ending, why)])
+            self.remove()
 
     def remove(self) -> None:
         """This needs no lock: closing the FIFO wakes the next waiter, who reads the ledger anew."""

@@ -18,9 +18,7 @@ def expected(start: int) -> str:
 def kept_for(snapshot: Snapshot, claim: Claim, kept: Waiter) -> str:
     """For whom the free cards are kept, and what would let the `kept` waiter have them."""
     caller = next(each.caller for each in snapshot.queue if each.caller.id == claim.waiter.id)
-    whom = (
-        f"{user_name(caller.uid)} ({caller.task or caller.program}, {claim.waiter.need.describe()})"
-    )
+    whom = f"{user_name(caller.uid)} ({caller.title()}, {claim.waiter.need.describe()})"
     if caller.uid == kept.caller.uid and claim.waiter.need.priority > kept.need.priority:
         hint = "it has a lower --priority"
     elif claim.until is None:

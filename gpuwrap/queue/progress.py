@@ -18,8 +18,8 @@ _ERASE = "\r\x1b[K"
 
 
 class WaitMessage:
-    def __init__(self, output: Console, environment: dict[str, str]) -> None:
-        self._console = output
+    def __init__(self, output: Console, environment: dict[str, str], hint: str) -> None:
+        self._console, self._hint = output, hint
         self._may_be_live = output.live and environment.get("TERM", "dumb") != "dumb"
         self._began = time.monotonic()
         self._said: set[str] = set()
@@ -31,13 +31,16 @@ class WaitMessage:
         if damage := blockers.snapshot.damage:
             self._once("damage", *damage[0].lines)
         elif self._may_be_live and (columns := _columns()):
+            if self._hint:  # The live line has no room for it.
+                self._once("hint", f"waiting for {wanted}; {self._hint}")
             progress = f"place {len(blockers.ahead) + 1}, {console.duration(waited)}"
             line = f"gpuwrap: waiting for {wanted} ({progress}): {_why(blockers, queue=False)}"
             console.draw(_ERASE + console.fit(line, columns - 1))
             self._drawn = True
             return 1 - waited % 1 + len(blockers.ahead) // 4  # A redraw reads the queue ahead.
         elif "wait" not in self._said:
-            self._once("wait", f"waiting for {wanted}: {_why(blockers)}")
+            hint = f"; {self._hint}" if self._hint else ""
+            self._once("wait", f"waiting for {wanted}: {_why(blockers)}{hint}")
 
         if "long" in self._said or self._console.live:
             return math.inf

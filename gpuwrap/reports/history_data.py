@@ -1,4 +1,4 @@
-"""Read the finished leases, and add up their GPU time by user and by card.
+"""Read the jobs that have ended, and add up their GPU time by user and by card.
 
 Any user may have written the history files, so every field is checked. They can have 200,000
 lines, so the loops here are written for speed. Every time is in milliseconds.
@@ -12,11 +12,13 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from gpuwrap.ending import OUTCOMES, UNKNOWN, Ending
 from gpuwrap.state import history
 from gpuwrap.state.folder import Folder
-from gpuwrap.state.ledger import open_ledger
+from gpuwrap.state.ledger import Ledger, open_ledger
 
 HOUR = 3_600_000
+_KEEPER_SECONDS = 3
 _LATEST = 2**47  # Thousands of years away, and still a valid date.
 
 
@@ -37,6 +39,9 @@ class PastLease:
     within: list[str]
     kind: str
     estimated: bool
+    name: str
+    ending: Ending
+    waited_for: str
     counted: int = 0
     """The time that it counts for: within the report's period, and outside any enclosing lease."""
 
@@ -47,13 +52,16 @@ class PastLease:
 
 @dataclass(slots=True)
 class Total:
+    jobs: int = 0
     leases: int = 0
+    """The jobs that held a card."""
     gpu_time: float = 0
     waited: int = 0
     longest_wait: int = 0
 
     def add(self, lease: PastLease, gpus: float) -> None:
-        self.leases += 1
+        self.jobs += 1
+        self.leases += bool(lease.cards)
         self.gpu_time += lease.counted * gpus
         self.waited += lease.waited
         if lease.waited > self.longest_wait:
@@ -92,7 +100,10 @@ def read(state: str, since: int, uid: int | None) -> History:
     with open_ledger(state) as ledger:
         if ledger:
             ledger.try_sweep()  # This records any job that has only just ended.
-            live = json.dumps([history.fields(x, has_keeper=True) for x in ledger.read().leases])
+            _await_keepers(ledger)
+            live = json.dumps(
+                [history.of_lease(x, None, has_keeper=True) for x in ledger.read().leases]
+            )
             running += filter(None, map(_checked, json.loads(live)))
             with ledger.folder.explained():
                 for name in history.files(ledger.folder):
@@ -112,6 +123,20 @@ def read(state: str, since: int, uid: int | None) -> History:
         running = [each for each in running if each.uid == uid]
     unreadable = sum(each is None for each in lines)
     return History(since, time.time_ns() // 10**6, uid, finished, running, unreadable)
+
+
+def _await_keepers(ledger: Ledger) -> None:
+    """A keeper adds its job's line a moment after the job has ended."""
+    deadline = time.monotonic() + _KEEPER_SECONDS
+    with ledger.folder.explained():
+        for name in ledger.folder.names():
+            key = name.removesuffix(".ended")
+            while key != name and ledger.folder.status(name) and ledger.folder.lease_locks.has(key):
+                if time.monotonic() > deadline or not getattr(
+                    ledger.find(key, "ended"), "cards", 0
+                ):
+                    break
+                time.sleep(0.01)
 
 
 def _read_file(folder: Folder, name: str, since: int) -> list[object]:
@@ -148,7 +173,8 @@ def _checked(fields: Any) -> PastLease | None:
         key, uid, program, cards = fields["id"], fields["uid"], fields["program"], fields["cards"]
         started, ended, waited = fields["started_ms"], fields["ended_ms"], fields["waited_ms"]
         task, folder, container = get("task", ""), get("folder", ""), get("container", "")
-        within = get("within", [])
+        within, waited_for = get("within", []), get("waited_for", "")
+        name, status = get("name") or task or container or program, get("exit_status")
         if not (
             fields["format"] == history.FORMAT
             and type(uid) is type(started) is type(ended) is type(waited) is int
@@ -156,6 +182,8 @@ def _checked(fields: Any) -> PastLease | None:
             and 0 <= started <= ended < _LATEST
             and 0 <= waited < _LATEST
             and 0 <= uid < 2**32
+            and type(name) is type(waited_for) is str
+            and (status is None or (type(status) is int and 0 <= status < 2**32))
             and type(within) is list
             and (not within or all(type(outer) is str for outer in within))
         ):
@@ -166,6 +194,20 @@ def _checked(fields: Any) -> PastLease | None:
     except (AttributeError, KeyError, TypeError):
         return None
     marks = "reservation" if get("reservation") is True else "job", get("estimated") is True
+    ending = Ending(outcome if (outcome := get("outcome")) in OUTCOMES else UNKNOWN, status)
+    texts = task, folder, container
     return PastLease(
-        key, uid, program, cards, started, ended, waited, task, folder, container, within, *marks
+        key,
+        uid,
+        program,
+        cards,
+        started,
+        ended,
+        waited,
+        *texts,
+        within,
+        *marks,
+        name,
+        ending,
+        waited_for,
     )

@@ -14,7 +14,7 @@ VERSION = 1
 
 _COLUMNS = (
     "id,user,uid,kind,program,container,task,folder,devices,gpus,"
-    "started,ended,end_estimated,waited_seconds,gpu_hours,within"
+    "started,ended,end_estimated,waited_seconds,gpu_hours,within,name,outcome,exit_status,waited_for"
 )
 
 
@@ -44,6 +44,10 @@ def as_json(history: History) -> str:
                 "waited_seconds": lease.waited / 1000,
                 "gpu_hours": lease.gpu_hours,
                 "within": lease.within,
+                "name": lease.name,
+                "outcome": lease.ending.outcome,
+                "exit_status": lease.ending.status,
+                "waited_for": lease.waited_for or None,
             }
             for lease in history.finished
         ],
@@ -69,6 +73,9 @@ def as_csv(history: History) -> str:
             lease.waited / 1000,
             round(lease.gpu_hours, 6),
             _escaped(" ".join(lease.within)),
+            _escaped(lease.name),
+            *lease.ending,
+            _escaped(lease.waited_for),
         )
         for lease in history.finished
     )
@@ -77,6 +84,7 @@ def as_csv(history: History) -> str:
 
 def _total(total: Total) -> dict[str, float]:
     return {
+        "jobs": total.jobs,
         "leases": total.leases,
         "gpu_hours": total.gpu_time / HOUR,
         "waited_seconds": total.waited / 1000,

@@ -10,12 +10,13 @@ from gpuwrap.gpus.device import NO_DRIVER, Device, Node
 from gpuwrap.gpus.pool import Pool
 from gpuwrap.request import WHOLE, Share
 from gpuwrap.settings import Settings
-from gpuwrap.state import crash, recovery, strangers
+from gpuwrap.state import crash, recovery, strangers, unleased
 from gpuwrap.state.card_cache import CardCache
 from gpuwrap.state.ledger import Ledger, open_ledger
 from gpuwrap.state.records import Drain
 from gpuwrap.state.snapshot import LeaseStatus, Snapshot
 from gpuwrap.state.strangers import GpuProcess
+from gpuwrap.state.unleased import Unleased
 
 STATES = "failed", "drained", "held", "reserved", "stranger", "unknown", "free"
 
@@ -49,6 +50,12 @@ class NodeStatus(NamedTuple):
     driver_fault: Refusal | None
     crash: str
     """A sentence about a keeper's recent crash, if there was one."""
+    unleased: list[Unleased]
+    uid: int | None = None
+    """The one user whose jobs are to be listed, if any."""
+
+    def shows(self, uid: int | None) -> bool:
+        return self.uid in (None, uid)
 
     @property
     def faults(self) -> list[Refusal]:
@@ -68,6 +75,7 @@ def read(state: str, settings: Settings, idle_after: float) -> NodeStatus:
     allowed = Pool((), "unknown") if fault else pool.resolve(node, environment, settings.pool)
     with open_ledger(state) as ledger:
         snapshot = _snapshot(ledger, environment) if ledger else Snapshot.blank()
+        containers = unleased.find(ledger, environment) if ledger else []
         crashed = crash.describe(ledger.folder) if ledger else ""
     now = time.time_ns()
 
@@ -76,9 +84,9 @@ def read(state: str, settings: Settings, idle_after: float) -> NodeStatus:
     mentioned = {*snapshot.drains, *(card for lease in snapshot.leases for card in lease.cards)}
     devices += map(Device, sorted(mentioned - {device.uuid for device in devices}))
 
-    unleased = strangers.among(strangers.identify(node.uses, snapshot.leases), snapshot.leases)
-    loads = strangers.loads(unleased)
-    busy = [each for each in unleased if tolerance is not None and loads[each.card] > tolerance]
+    others = strangers.among(strangers.identify(node.uses, snapshot.leases), snapshot.leases)
+    loads = strangers.loads(others)
+    busy = [each for each in others if tolerance is not None and loads[each.card] > tolerance]
     confusable = snapshot.confusable(device.uuid for device in devices)
     live = {lease.caller.id for lease in snapshot.leases}
 
@@ -86,10 +94,10 @@ def read(state: str, settings: Settings, idle_after: float) -> NodeStatus:
         uuid = device.uuid
         statuses = [status for status in snapshot.statuses if uuid in status.lease.cards]
         leases = [status.lease for status in statuses]
-        others = [each for each in busy if each.card == uuid]
+        here = [each for each in busy if each.card == uuid]
         working = any(lease.until is None for lease in leases)
         unknown = snapshot.damage or uuid in confusable
-        facts = device.fault, uuid in snapshot.drains, working, leases, others, unknown, True
+        facts = device.fault, uuid in snapshot.drains, working, leases, here, unknown, True
         settled = bool(leases) and now - max(each.since for each in leases) >= idle_after * 10**9
         held = sum(lease.cards[uuid] for lease in leases if live.isdisjoint(lease.within))
         return CardStatus(
@@ -99,14 +107,14 @@ def read(state: str, settings: Settings, idle_after: float) -> NodeStatus:
             # Containers that outlive the job that started them may each hold its whole share.
             min(held, WHOLE) if any(lease.borrows for lease in leases) else held,
             statuses,
-            others,
+            here,
             snapshot.drains.get(uuid),
             *node.activity.get(uuid, (None, None)),
             idle=settled and _is_idle(node, uuid),
         )
 
     host, cards = os.uname().nodename, list(map(describe, devices))
-    return NodeStatus(now, host, node, allowed, snapshot, cards, loads, fault, crashed)
+    return NodeStatus(now, host, node, allowed, snapshot, cards, loads, fault, crashed, containers)
 
 
 def _snapshot(ledger: Ledger, environment: dict[str, str]) -> Snapshot:

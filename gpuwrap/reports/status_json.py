@@ -28,8 +28,17 @@ def render(now: NodeStatus, indent: int | None) -> str:
         "cuda": now.node.cuda and show_version(now.node.cuda),
         "pool": now.pool.source,
         "devices": list(map(_device, now.cards)),
-        "leases": [_lease(status, now.time) for status in now.snapshot.statuses],
-        "queue": [_waiter(place, *pair) for place, pair in enumerate(waiting, start=1)],
+        "leases": [
+            _lease(e, now.time) for e in now.snapshot.statuses if now.shows(e.lease.caller.uid)
+        ],
+        "queue": [
+            _waiter(place, *pair)
+            for place, pair in enumerate(waiting, start=1)
+            if now.shows(pair[0].caller.uid)
+        ],
+        "unleased": [
+            {"runtime": e.runtime, "name": e.name, "devices": e.cards} for e in now.unleased
+        ],
         "warnings": [*now.pool.warnings, *filter(None, [now.crash])],
         "errors": [fault.fault for fault in now.faults],
     }
@@ -76,6 +85,7 @@ def _lease(status: LeaseStatus, now: int) -> _Object:
     container = lease.container
     return {
         **_caller(lease.caller),
+        "name": lease.name,
         "pid": status.process.pid if lease.until is None else None,
         "kind": "job" if lease.until is None else "reservation",
         "devices": {uuid: share / WHOLE for uuid, share in lease.cards.items()},
@@ -120,6 +130,7 @@ def _caller(caller: Caller) -> _Object:
         **_user(caller.uid),
         "pid": caller.process.pid,
         "program": caller.program,
+        "name": caller.title(),
         "task": caller.task or None,
         "folder": caller.folder or None,
     }

@@ -63,7 +63,7 @@ def draw(now: NodeStatus) -> Screen:
     screen.say(_heading(now))
     if now.cards:
         _cards(screen, now)
-    if now.snapshot.queue:
+    if any(now.shows(waiter.caller.uid) for waiter in now.snapshot.queue):
         _queue(screen, now)
     screen.gap()
     _notes(screen, now)
@@ -112,9 +112,13 @@ def _occupants(now: NodeStatus, card: CardStatus, *, wide: bool) -> Iterator[_Ro
     if drain := card.drain:
         who = [text(user_name(drain.uid)), Text(), Text(), _age(now, drain.since)]
         yield [_state("drained"), *who], _drain_remark(now, card, drain)
-    for status in card.statuses:
+    statuses = [status for status in card.statuses if now.shows(status.lease.caller.uid)]
+    strangers = [stranger for stranger in card.strangers if now.shows(stranger.uid)]
+    if card.state in ("held", "reserved", "stranger") and not (statuses or strangers):
+        yield [_state(card.state)], ""
+    for status in statuses:
         yield _lease(now, card, status, wide=wide)
-    for stranger in card.strangers:
+    for stranger in strangers:
         user = "?" if stranger.uid is None else user_name(stranger.uid)
         cells = user, str(stranger.pid or "?"), stranger.name or "(unseen)"
         yield [_state("stranger"), *map(text, cells)], ""
@@ -156,9 +160,10 @@ def _queue(screen: Screen, now: NodeStatus) -> None:
         return [text(f"#{place}"), key, wants, *who, _age(now, waiter.since)]
 
     # The reason can take several lines, so it is laid out apart from the table.
-    queue = now.snapshot.queue
+    every = enumerate(zip(now.snapshot.queue, wait_reasons.of_queue(now), strict=True), start=1)
+    queue = [(place, *pair) for place, pair in every if now.shows(pair[0].caller.uid)]
     spare = _ROOM_FOR_WHY + 2 if screen.width >= _WIDE else 0
-    heading, *lines = screen.rows(_QUEUE, map(cells, range(1, len(queue) + 1), queue), spare)
+    heading, *lines = screen.rows(_QUEUE, (cells(place, w) for place, w, _ in queue), spare)
     margin = Segment.get_line_length(heading) + 2 if spare else 7
 
     def add(line: list[Segment], why: Text) -> None:
@@ -171,7 +176,7 @@ def _queue(screen: Screen, now: NodeStatus) -> None:
 
     screen.gap()
     add(heading, text("WHY", "bold"))
-    for line, waiter, reason in zip(lines, queue, wait_reasons.of_queue(now), strict=True):
+    for line, (_, waiter, reason) in zip(lines, queue, strict=True):
         add(line, text(reason.text))
         if remark := _task_remark(waiter.caller):
             screen.say(remark, "dim", indent=7)
@@ -194,7 +199,7 @@ def _notes(screen: Screen, now: NodeStatus) -> None:
         screen.say(f"{names.explain(pairs)}.", "yellow")
     if idle := [card.device.label for card in now.cards if card.idle]:
         screen.say(f"Held but idle: GPU {phrases.runs(idle)}.", "yellow")
-    for status in now.snapshot.statuses:
+    for status in (each for each in now.snapshot.statuses if now.shows(each.lease.caller.uid)):
         key, verdict = status.lease.caller.id, status.verdict
         if verdict.survivor:
             left = f"{status.survivor_name} (PID {verdict.survivor.pid})"
@@ -206,6 +211,10 @@ def _notes(screen: Screen, now: NodeStatus) -> None:
             screen.say(f"If its work is over: gpuwrap release {key}", indent=2)
         elif status.lacks_keeper:
             screen.say(f"Lease {key} has no keeper, so its release may be late.", "yellow")
+    for each in now.unleased:
+        on = phrases.runs(card.device.label for card in now.cards if card.device.uuid in each.cards)
+        screen.say(f"The container {each.name} runs on GPU {on} without a lease.", "yellow")
+        screen.say(each.remedy, indent=2)
     if now.crash:
         screen.say(f"A{now.crash[1:]}.", "yellow")
 
@@ -215,7 +224,7 @@ def _state(name: str) -> Text:
 
 
 def _who(caller: Caller, pid: int, container: str = "") -> list[Text]:
-    job = phrases.job_name(caller.task, container, caller.program)
+    job = phrases.short_name(caller.title(container))
     return [text(user_name(caller.uid)), text(str(pid)), text(job)]
 
 

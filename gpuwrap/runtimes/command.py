@@ -14,10 +14,11 @@ if TYPE_CHECKING:
     from gpuwrap.runtimes.client import Client
     from gpuwrap.runtimes.runtime import Runtime
 
-# Those of gpuwrap's options that no runtime's launch has.
+# Where a runtime does not know one of these, it is gpuwrap's option, in the wrong place.
 OWN_OPTIONS = """
-    -n --busy-above --cdi --compute-capability --cuda-version --dry-run --model --no-wait --optional
-    --pass-env --pool --priority --time --timeout --timeout-status
+    -n --busy-above --cdi --compute-capability --cuda-version --detach --dry-run --gpus --log
+    --memory --model --name --no-wait --optional --pass-env --pool --priority --time --timeout
+    --timeout-status
 """.split()  # noqa: SIM905
 
 
@@ -26,6 +27,8 @@ class Action:
 
     PASS = "pass"
     LAUNCH = "launch"
+    ENTER = "enter"
+    """It runs a command in a container. That is a launch only if cards are asked for."""
     START = "start"
     """It starts existing containers, which first wait for any cards that gpuwrap gave them."""
     STOP = "stop"
@@ -36,7 +39,7 @@ class Action:
 
 
 class LaunchGrammar(Grammar):
-    """A launch's options, old and hidden ones included. A test checks them against --help."""
+    """A runtime's options, old and hidden ones included. A test checks them against --help."""
 
     def unknown(self, flag: str, command: str, *, has_value: bool) -> None:
         if flag in OWN_OPTIONS:
@@ -68,6 +71,7 @@ class Command:
         self.name = os.path.basename(words[0])
         """The program and its subcommands, for messages: `docker container run`."""
         self.action = Action.LAUNCH
+        self.only_help = False
         self.options: list[Option] = []
         """The options before the subcommand."""
         self.rest = words[1:]
@@ -106,8 +110,8 @@ class Command:
             self.rest = rest[1:]
             self.name += f" {word}"
             choice = choice.subcommands.get(word, Action.PASS)
-        only_help = self.rest[:1] == ["--help"] or "true" in values(self.options, "help")
-        self.action = Action.PASS if only_help else choice
+        self.only_help = self.rest[:1] == ["--help"] or "true" in values(self.options, "help")
+        self.action = Action.PASS if self.only_help else choice
         return self
 
     def scan(self, grammar: Grammar, words: list[str]) -> tuple[list[Option], list[str]]:

@@ -34,6 +34,10 @@ class Container(NamedTuple):
     """In clock ticks since boot. A container of this name that started earlier is another one."""
     may_start_later: bool = False
     """Whether its creator is a client of the API, which may want it even if it is not started."""
+    is_attached: bool = False
+    """Whether the client exits with the container's own status."""
+    is_entered: bool = False
+    """Whether the lease is for one command that `exec` runs in it. `process` is that command's."""
 
 
 class Phase(Enum):
@@ -55,6 +59,16 @@ class ContainerStatus(NamedTuple):
     """The lease whose launch created it."""
     safe_policy: str = ""
     """The restart policy that it needs, if its own would start it again after a reboot."""
+    exit_code: int | None = None
+
+
+class Made(NamedTuple):
+    """A container that gpuwrap once gave cards."""
+
+    name: str
+    mark: str
+    cards: dict[str, Share]
+    is_running: bool
 
 
 class Unreachable(Refusal):
@@ -83,6 +97,14 @@ class Tracker(ABC):
 
     def set_policy(self, container_id: str, policy: str) -> None:
         raise Unreachable("it has no restart policies")
+
+    def made(self) -> list[Made]:
+        """Those that can be started again, if they do not run."""
+        return []
+
+    def last_exit_code(self, lease: str) -> int | None:
+        """That of a lease's container which has been removed, if the runtime remembers it."""
+        return None
 
     def at(self, container: Container) -> "Tracker":
         """The tracker for `container.place`. A launch can be sent elsewhere while it waits."""

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from gpuwrap import runtimes
+from gpuwrap import runtimes, scripts
 from gpuwrap.errors import Refusal
 from gpuwrap.finding import Finding
 from gpuwrap.flags import Grammar, Option, operands, switched_on
@@ -26,6 +26,18 @@ class Invocation(NamedTuple):
     """Changes to the runtime's own environment. None removes a variable."""
 
 
+class Box(NamedTuple):
+    """A running container that a command enters."""
+
+    name: str
+    cards: tuple[str, ...] | None
+    """The names of the cards that were attached to it. None stands for all."""
+    is_exposed: bool = False
+    """Whether it may see others too, so that only a UUID is certain to mean one of them."""
+    mark: str = ""
+    """Its GPUWRAP_LEASE, if gpuwrap made it."""
+
+
 class Job(ABC):
     def __init__(self, command: Command) -> None:
         self.command = command
@@ -36,6 +48,9 @@ class Job(ABC):
         """Where the runtime is to write the container's id."""
         self.only_creates = False
         """Whether the container is left for a later `start`."""
+        self.is_attached = True
+        """Whether the command returns only when its work has ended."""
+        self.needs_terminal = False
         self.joins = ""
         """The name of the running container that the command enters, if it enters one."""
         self.payload: list[str] = []
@@ -47,6 +62,11 @@ class Job(ABC):
         self.asked = Asked()
         self.tail: list[str] = []
         """The words after the options, with any `--`. They are never changed."""
+
+    @property
+    def title(self) -> str:
+        """What tells the job from others, if anything does."""
+        return self.name or scripts.name(self.payload[1:] if self.payload else self.command.words)
 
     def scan(self, grammar: Grammar) -> list[Option]:
         """Read the subcommand's options, and note the words after them."""
@@ -115,6 +135,10 @@ class Job(ABC):
     def earmarked(self) -> list[dict[str, Share]]:
         """The cards of each container that has been created and not yet started."""
         return []
+
+    def box(self) -> Box | None:
+        """The container that the command `joins`, if its runtime tells which cards that has."""
+        return None
 
     def find_joined(self, containers: dict[str, Container]) -> tuple[str, Container] | None:
         """Which of these containers, listed by lease id, is the one that the command `joins`."""

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from gpuwrap.runtimes.job import Job
     from gpuwrap.system.processes import Process
 
+REQUEST_VARIABLES = "GPUWRAP_GPUS", "GPUWRAP_MEMORY", "GPUWRAP_MODEL"
+
 
 class Runtime:
     """Used as it is, it stands for no runtime: the command runs on the host."""
@@ -29,6 +31,8 @@ class Runtime:
     """...or if one of these variables is set."""
     env_prefixes: tuple[str, ...] = ()
     """If its containers inherit the client's variables: the prefixes that override those."""
+    preparations: tuple[str, ...] = ()
+    """Subcommands that take no card, but that an engine runs with the same prefix as a launch."""
     restarts_containers = True
     """If not, a container has ended when its first process has, and /proc alone can show that."""
 
@@ -42,10 +46,16 @@ class Runtime:
         return True
 
     def job(self, command: Command) -> "Job":
-        """For a command with the action LAUNCH."""
+        """For a command with the action LAUNCH or ENTER."""
         from gpuwrap.runtimes.host import HostJob
 
         return HostJob(command)
+
+    def asks_on_entering(self, command: Command) -> bool:
+        """For the action ENTER: whether the line's own options ask gpuwrap for cards."""
+        if not any("GPUWRAP_" in word for word in command.rest):
+            return False
+        return any(name in REQUEST_VARIABLES for name in self.job(command).variables)
 
     def targets(self, command: Command) -> "list[Target]":
         """For a command with the action START: ask which of gpuwrap's containers it will start."""

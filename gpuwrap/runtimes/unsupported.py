@@ -22,7 +22,28 @@ _OTHERS = {
 }
 
 
+# What people type who know Slurm, task-spooler, canhazgpu or Docker.
+_COMMANDS = {
+    **dict.fromkeys(
+        ["jobs", "list", "ls", "ps", "qstat", "queue", "sinfo", "squeue", "top"],
+        "To see the jobs and the queue: gpuwrap status",
+    ),
+    **dict.fromkeys(
+        ["batch", "qsub", "sbatch", "submit"], "To queue a job: gpuwrap --detach exec COMMAND"
+    ),
+    **dict.fromkeys(
+        ["run", "srun", "start"],
+        "Write gpuwrap -n 1 exec COMMAND for a program, or gpuwrap -n 1 docker run ...",
+    ),
+    **dict.fromkeys(["kill", "qdel", "scancel"], "For a job that waits: gpuwrap cancel ID"),
+    **dict.fromkeys(["report", "sacct"], "To see the jobs that have ended: gpuwrap history"),
+    **dict.fromkeys(["log", "logs"], "A detached job's output is in the file gpuwrap-ID.out."),
+}
+
+
 def refusal(program: str, known: list[str]) -> Refusal:
+    if remedy := _COMMANDS.get(program.lower()):
+        return Refusal(f"{quoted(program)} is not a gpuwrap command", remedy)
     if program in ("sudo", "doas"):
         return Refusal(
             f"`{program}` would start the container out of gpuwrap's sight",

@@ -1,4 +1,4 @@
-"""The finished leases: a line of JSON each, in a few files of bounded size that anyone appends to.
+"""The jobs that have ended: a line of JSON each, in a few bounded files that anyone appends to.
 
 Every launch loads this module, so whatever only a reader needs is in `reports/`.
 """
@@ -11,9 +11,10 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 
+from gpuwrap.ending import FINISHED, KILLED, Ending
 from gpuwrap.request import WHOLE
 from gpuwrap.state.folder import SPARED, Folder
-from gpuwrap.state.records import Lease
+from gpuwrap.state.records import Caller, Lease, Waiter
 
 FORMAT = 1
 CURRENT = "history.jsonl"
@@ -23,40 +24,79 @@ OLD_FILES = 7
 _OLD = re.compile(r"history\.([0-9]{1,18})\.jsonl")
 _LONGEST_TEXT = 512
 
+Row = dict[str, object]
 
-def record(folder: Folder, ended: Iterable[tuple[Lease, bool]]) -> None:
-    """Add leases, each with whether its keeper still lived. The caller holds the lock.
 
-    A project's lease that has given all its cards to its containers is left out.
-    A failure loses these lines and nothing else: history must never cost anyone a job.
-    """
-    rows = (fields(lease, has_keeper=has_keeper) for lease, has_keeper in ended if lease.cards)
+def record(folder: Folder, rows: Iterable[Row]) -> None:
+    """The caller holds the lock. A failure loses these lines, and must never cost anyone a job."""
     with suppress(OSError):
         if text := "".join(json.dumps(row, separators=(",", ":")) + "\n" for row in rows):
             _append(folder, text.encode())
 
 
-def fields(lease: Lease, *, has_keeper: bool) -> dict[str, object]:
-    """The line for a lease that has just been found ended. Empty optional fields are left out."""
-    caller = lease.caller
-    ended, exact = _end(lease, has_keeper=has_keeper)
-    occasional = {
-        "task": caller.task[:_LONGEST_TEXT],
-        "folder": caller.folder[:_LONGEST_TEXT],
-        "container": lease.container and lease.container.name[:_LONGEST_TEXT],
+def of_lease(lease: Lease, ending: Ending | None, *, has_keeper: bool, at: int = 0) -> Row:
+    """The line for a lease that was found ended `at` that time, or just now.
+
+    Without an `ending`, that of the caller's own process counts, if it is also the work's.
+    """
+    container, own = lease.container, lease.ending
+    ended, exact = _end(lease, at or time.time_ns(), has_keeper=has_keeper)
+    if lease.until is not None:
+        ending = Ending(FINISHED)
+    elif (
+        own and not ending and (not container or (container.is_attached and own.outcome != KILLED))
+    ):
+        ending = own
+    occasional: Row = {
+        "container": container and container.name[:_LONGEST_TEXT],
         "within": lease.within,
         "reservation": lease.until is not None,
         "estimated": not exact,
+        "waited_for": lease.wanted,
     }
+    cards = {uuid: share / WHOLE for uuid, share in lease.cards.items()}
+    times = lease.since, max(ended, lease.since), lease.waited
+    return _row(lease.caller, cards, times, ending or Ending(), occasional)
+
+
+def of_waiter(waiter: Waiter, ending: Ending, why: str = "", *, last_seen: int = 0) -> Row:
+    """The line for a launch that never got its cards. One that was killed was `last_seen`."""
+    left = max(last_seen or time.time_ns(), waiter.since)
+    waited_for = ": ".join(filter(None, [waiter.need.describe(), why[:_LONGEST_TEXT]]))
+    occasional = {"estimated": bool(last_seen), "waited_for": waited_for}
+    return _row(waiter.caller, {}, (left, left, left - waiter.since), ending, occasional)
+
+
+def ending_fields(ending: Ending) -> Row:
+    return {"outcome": ending.outcome, "exit_status": ending.status}
+
+
+def latest(folder: Folder, key: str) -> Row | None:
+    """The last line with this id, if it is recent enough to be in the current file."""
+    with suppress(OSError, ValueError), open(folder.open(CURRENT, os.O_RDONLY), "rb") as file:
+        text = file.read(2 * FILE_BYTES) or b""
+        start = text.rindex(b'{"format":%d,"id":"%s"' % (FORMAT, key.encode()))
+        return dict(json.loads(text[start:].partition(b"\n")[0]))
+    return None
+
+
+def _row(
+    caller: Caller, cards: dict[str, float], times: tuple[int, int, int], ending: Ending, more: Row
+) -> Row:
+    """Empty optional fields are left out."""
+    texts = {"name": caller.name, "task": caller.task, "folder": caller.folder}
+    occasional = {key: text[:_LONGEST_TEXT] for key, text in texts.items()} | more
+    started, ended, waited = (nanoseconds // 10**6 for nanoseconds in times)
     return {
         "format": FORMAT,
         "id": caller.id,
         "uid": caller.uid,
         "program": caller.program[:_LONGEST_TEXT],
-        "cards": {uuid: share / WHOLE for uuid, share in lease.cards.items()},
-        "started_ms": lease.since // 10**6,
-        "ended_ms": max(ended, lease.since) // 10**6,
-        "waited_ms": lease.waited // 10**6,
+        "cards": cards,
+        "started_ms": started,
+        "ended_ms": ended,
+        "waited_ms": waited,
+        **ending_fields(ending),
         **{key: value for key, value in occasional.items() if value},
     }
 
@@ -66,9 +106,8 @@ def files(folder: Folder) -> list[str]:
     return [*(name for _, name in _old(folder)[-OLD_FILES:]), CURRENT]
 
 
-def _end(lease: Lease, *, has_keeper: bool) -> tuple[int, bool]:
+def _end(lease: Lease, now: int, *, has_keeper: bool) -> tuple[int, bool]:
     """The latest time at which the lease can have ended, and whether that time is exact."""
-    now = time.time_ns()
     if lease.until is not None:
         return min(now, lease.until), True
     if lease.caller.boot.is_over and not (lease.container and lease.container.restarts):

@@ -9,15 +9,16 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 from gpuwrap import intervals
+from gpuwrap.ending import CANCELLED, KILLED, Ending
 from gpuwrap.errors import Refusal
-from gpuwrap.state import fifo, history, liveness, lock, records
+from gpuwrap.state import fifo, history, liveness, lock, records, ties
 from gpuwrap.state.folder import Folder, Vanished
 from gpuwrap.state.liveness import State, Verdict
 from gpuwrap.state.records import Caller, Drain, Lease, Place, Waiter
 from gpuwrap.state.snapshot import LeaseStatus, RestorableDamage, Snapshot
 from gpuwrap.system.processes import Life
 
-_KINDS = "lease|ended|keeper|wait|bell|cancel|drain|draft|name-[0-9a-f]{16}"
+_KINDS = "lease|ended|keeper|wait|bell|job|cancel|drain|draft|name-[0-9a-f]{16}"
 _ENTRY = re.compile(rf"([0-9a-f]{{16}})\.({_KINDS})")
 _LEASES_AND_DRAINS = ".lease", ".ended", ".drain"
 _LONG_LIVED = re.compile(r"lock|history(\.[0-9]+)?\.jsonl|[0-9a-f]{16}\.(lease|drain)")
@@ -27,7 +28,7 @@ _RESTORE = "Its keeper writes it again within seconds. If not, continue a stoppe
 class Ledger:
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
-        self._known_ended: set[str] = set()
+        self._known_ended: dict[str, Ending | None] = {}
         self._has_protected = False
         self._places: dict[str, Place] = {}
         """The place of each waiter seen so far, which can only move back. See `read`."""
@@ -54,6 +55,7 @@ class Ledger:
             names = {name for name in listed if name.endswith(_LEASES_AND_DRAINS)}
             names |= {name for name in listed if queue and name[:16] not in behind}
             self._read_files(names, snapshot)
+            snapshot.ties.update(ties.by_card(self.folder) if ties.NAME in listed else {})
         if queue:
             self._places = behind | {waiter.caller.id: waiter.place for waiter in snapshot.queue}
         snapshot.statuses.sort(key=lambda status: status.lease.since)
@@ -83,9 +85,9 @@ class Ledger:
             return snapshot
         return None
 
-    def mark_ended(self, lease: Lease | str) -> None:
+    def mark_ended(self, lease: Lease | str, ending: Ending | None = None) -> None:
         """Have the next sweep remove a lease (or its id) that was found ended without the lock."""
-        self._known_ended.add(lease if isinstance(lease, str) else lease.caller.id)
+        self._known_ended[lease if isinstance(lease, str) else lease.caller.id] = ending
 
     def find_waiter(self, key: str) -> Waiter | None:
         """The record of a waiter, dead or not, if it can be read."""
@@ -100,10 +102,10 @@ class Ledger:
         # With a second link it could be some file of theirs that another user has put here.
         return bool(found and found.st_uid in (0, caller.uid) and found.st_nlink == 1)
 
-    def find(self, key: str) -> Lease | None:
-        """The record of a lease, ended or not, if it can be read."""
+    def find(self, key: str, kind: str = "lease") -> Lease | None:
+        """The record of a lease, ended or not, if it can be read. See `_discard` for `kind`."""
         with suppress(OSError, ValueError):
-            data, status = self.folder.read(f"{key}.lease", listed=False)
+            data, status = self.folder.read(f"{key}.{kind}", listed=False)
             return records.decode_lease(data, key, status.st_uid)
         return None
 
@@ -158,16 +160,39 @@ class Ledger:
     # The caller of these holds the lock, except to remove a waiter.
 
     def sweep(self, *, queue: bool = True, up_to: Place | None = None) -> Snapshot:
-        """Read the ledger, remove its stale files, and add the ended leases to the history."""
+        """Read the ledger, remove its stale files, and add the ended jobs to the history."""
         snapshot = self.read(queue=queue, up_to=up_to)
         if self._lacks_a_record(snapshot):
             deleted = f"a job's lease has been deleted from {self.folder.path}"
             snapshot.damage.append(RestorableDamage(deleted, _RESTORE))
+        rows = dict(self._history_of(snapshot))
         self._discard(*snapshot.stale_files)
         # A record that could not be removed will be met again, and must not be counted twice.
-        gone = [(e.lease, e.has_keeper) for e in snapshot.ended if not self.has(e.lease)]
-        history.record(self.folder, gone)
+        history.record(self.folder, (rows[name] for name in rows if not self.folder.status(name)))
         return snapshot
+
+    def _history_of(self, snapshot: Snapshot) -> Iterator[tuple[str, history.Row]]:
+        """The line for each stale record, by the name of its file."""
+        for lease, _, has_keeper in snapshot.ended:
+            key = lease.caller.id
+            is_kept = lease.keeper_records and self.folder.lease_locks.has(key)
+            if lease.cards and not is_kept:  # A project's lease ends by giving all its cards away.
+                ending = self._known_ended.get(key)
+                yield record_name(lease), history.of_lease(lease, ending, has_keeper=has_keeper)
+        for name in snapshot.stale_files:
+            key, _, kind = name.partition(".")
+            if not (kind in ("ended", "wait") and (file := self.folder.status(name))):
+                continue
+            ended = self.find(key, kind) if kind == "ended" else None
+            if ended and ended.keeper_records and ended.cards:
+                ending, at = self._known_ended.get(key), file.st_ctime_ns
+                yield name, history.of_lease(ended, ending, has_keeper=True, at=at)
+            waiter = (
+                self.find_waiter(key) if kind == "wait" and key not in snapshot.recorded else None
+            )
+            if waiter and not waiter.caller.process.life().alive:  # Or only its FIFO is gone.
+                ending = Ending(CANCELLED if self.is_cancelled(waiter.caller) else KILLED)
+                yield name, history.of_waiter(waiter, ending, last_seen=file.st_mtime_ns)
 
     def add(self, record: Lease | Waiter) -> int:
         """Write a record and make its FIFO. Returns the owner's end of the FIFO."""
@@ -199,7 +224,10 @@ class Ledger:
         self._discard(record_name(record), fifo_name(record))
 
     def _discard(self, *names: str) -> None:
-        """A lease that is still locked leaves an ID.ended, or it would pass for deleted."""
+        """A lease that is still locked becomes ID.ended, or it would pass for deleted.
+
+        It enters the history once its keeper has dropped the lock.
+        """
         for name in names:
             if name.endswith(".lease") and self.folder.lease_locks.has(name):
                 here = self.folder.descriptor
@@ -228,7 +256,9 @@ class Ledger:
                     snapshot.stale_files.append(name)
             elif kind == "draft" or (kind == "bell" and f"{key}.wait" not in names):
                 snapshot.stale_files.append(name)
-            elif kind.startswith("name-") or (kind == "keeper" and f"{key}.lease" not in names):
+            elif kind.startswith(("job", "name-")) or (
+                kind == "keeper" and f"{key}.lease" not in names
+            ):
                 early_fifos.append(name)
         live = {e.caller.id for e in snapshot.leases} | {e.caller.id for e in snapshot.queue}
         for name in early_fifos:

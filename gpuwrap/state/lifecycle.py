@@ -1,13 +1,15 @@
 """Release a lease, or restore its record. Only the lease's owner or its keeper does these."""
 
+import os
 from contextlib import suppress
 from typing import NamedTuple
 
+from gpuwrap.ending import UNKNOWN, Ending
 from gpuwrap.errors import Refusal
 from gpuwrap.request import Share
-from gpuwrap.state import fifo
+from gpuwrap.state import fifo, history, records
 from gpuwrap.state.ledger import Ledger, fifo_name
-from gpuwrap.state.records import Lease
+from gpuwrap.state.records import Caller, Lease
 
 
 class OwnedLease(NamedTuple):
@@ -19,12 +21,13 @@ class OwnedLease(NamedTuple):
     """The cards of each part of its request."""
 
 
-def release(ledger: Ledger, lease: Lease) -> None:
+def release(ledger: Ledger, lease: Lease, ending: Ending | None = None) -> None:
     with suppress(OSError):
         ledger.folder.refresh(create=False)
-    if ledger.has(lease):
+    if ledger.has(lease) or ledger.is_released(lease):
         with ledger.locked():
-            ledger.mark_ended(lease)
+            ledger.folder.lease_locks.drop(lease.caller.id)
+            ledger.mark_ended(lease, ending)
             ledger.sweep(queue=False)
     ledger.folder.lease_locks.drop(lease.caller.id)
     ledger.folder.remove(f"{lease.caller.id}.ended")
@@ -34,6 +37,31 @@ def release(ledger: Ledger, lease: Lease) -> None:
     if snapshot.stale_files:
         with ledger.locked():
             ledger.wake(ledger.sweep())
+
+
+def give_up(ledger: Ledger, owned: OwnedLease) -> None:
+    """Free cards that were never used, and so have no place in the history."""
+    with ledger.locked():
+        ledger.remove(owned.lease)
+        os.close(owned.keeper_fifo)
+        ledger.wake(ledger.sweep())
+
+
+def record_ending(ledger: Ledger, caller: Caller, began: int, ending: Ending) -> None:
+    """For a job's parent: see that the history gets this ending, even if the job had no lease."""
+    with ledger.locked():
+        for kind in "lease", "ended":
+            if (lease := ledger.find(caller.id, kind)) and lease.cards:
+                amended = records.encode(lease._replace(ending=ending))
+                ledger.folder.write(f"{caller.id}.{kind}", amended)
+                return
+        if not (row := history.latest(ledger.folder, caller.id)):
+            without_cards = Lease(caller, {}, (), 0, began, None)
+            history.record(
+                ledger.folder, [history.of_lease(without_cards, ending, has_keeper=True)]
+            )
+        elif row.get("outcome") == UNKNOWN and "container" not in row:  # Its keeper was killed.
+            history.record(ledger.folder, [row | history.ending_fields(ending)])
 
 
 def restore(ledger: Ledger, lease: Lease) -> None:

@@ -12,6 +12,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from gpuwrap import runtimes
+from gpuwrap.ending import Ending
 from gpuwrap.runtimes.container import (
     Container,
     ContainerStatus,
@@ -41,6 +42,8 @@ class Verdict(NamedTuple):
     """The container as the runtime has just shown it."""
     survivor: Process | None = None
     """The descendant that holds the cards, now that the job's own process has ended."""
+    ending: Ending | None = None
+    """How its container ended, if that has ended and its runtime still has it."""
 
 
 _BUSY, _ENDED = Verdict(State.BUSY), Verdict(State.ENDED)
@@ -91,7 +94,7 @@ def from_outside(lease: Lease, tracker: Tracker | None, *, has_keeper: bool) -> 
         return _BUSY
     if lease.container:
         verdict = from_runtime(lease, tracker, client_ended=True, may_use_proc=not has_keeper)
-        if verdict.state is not State.ENDED:
+        if verdict.state is not State.ENDED or not lease.covers_descendants:
             return verdict
     follows = lease.covers_descendants and not caller.boot.is_over
     return of_descendants(lease, has_keeper=has_keeper) if follows else _ENDED
@@ -156,7 +159,11 @@ def from_runtime(
         except Unreachable as error:
             why = f"its restart policy would start it again; remove its container ({error})"
             return Verdict(State.UNSURE, why)
-    return _ENDED
+    if not seen or seen.exit_code is None:
+        return _ENDED
+    return Verdict(
+        State.ENDED, container=seen.container, ending=Ending.of_container(seen.exit_code)
+    )
 
 
 def _still_belongs(survivor: Process, lease: Lease) -> bool:

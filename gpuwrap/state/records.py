@@ -1,12 +1,14 @@
 """The ledger's records, and their form on disk.
 
-They hold no arguments and no variable's value, since those may be secrets and everyone reads them.
+They hold no arguments but a script's name, and no variable's value: those may be secrets, and
+everyone reads these.
 """
 
 import json
 from types import UnionType
 from typing import Any, NamedTuple, get_origin
 
+from gpuwrap.ending import Ending
 from gpuwrap.placement.need import MOST_CARDS, MOST_PARTS, LeaseSummary, Need, WaiterSummary
 from gpuwrap.request import PRIORITIES, WHOLE, Share
 from gpuwrap.runtimes.container import Container
@@ -26,6 +28,7 @@ _RANGES = {
 _OPTIONAL = {
     *("borrows", "by_variable", "is_busy", "is_minor", "job", "preferred", "replaces", "survivor"),
     *("due", "may_start_later", "moved", "parts", "passed", "priority", "time"),
+    *("ending", "is_attached", "is_entered", "keeper_records", "name", "ties", "wanted"),
 }
 
 Place = tuple[int, int, str]
@@ -48,6 +51,11 @@ class Caller(NamedTuple):
     """Where that engine runs it."""
     by_variable: bool = False
     """Whether its descendants are found by GPUWRAP_LEASE and not by a tag (see `descendants`)."""
+    name: str = ""
+    """What tells the job from others: its --name, its task, its container or its script."""
+
+    def title(self, container: str = "") -> str:
+        return self.name or self.task or container or self.program
 
 
 class Waiter(NamedTuple):
@@ -89,6 +97,16 @@ class Lease(NamedTuple):
     """When its job expects to end."""
     passed: dict[str, int] = {}  # noqa: RUF012 (it is never changed)
     """As in `LeaseSummary`."""
+    wanted: str = ""
+    """What it asked for, in words."""
+    ending: Ending | None = None
+    """How the caller's own process ended, or its `with` block, if the caller itself has said."""
+    keeper_records: bool = False
+    """Whether its line of the history is left to its keeper, who knows how the work ended."""
+
+    @property
+    def name(self) -> str:
+        return self.caller.title(self.container.name if self.container else "")
 
     @property
     def covers_descendants(self) -> bool:

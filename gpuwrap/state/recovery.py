@@ -36,7 +36,7 @@ def investigate(
                     tracker.deadline = deadlines.setdefault(container.place, limit)
             verdict = liveness.from_outside(lease, tracker, has_keeper=status.has_keeper)
         if verdict.state is State.ENDED:
-            ledger.mark_ended(lease)
+            ledger.mark_ended(lease, verdict.ending)
         else:
             seen = lease._replace(container=verdict.container or lease.container)
             remaining.append(LeaseStatus(seen, verdict, status.has_keeper))

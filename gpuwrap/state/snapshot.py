@@ -64,10 +64,12 @@ class Snapshot(NamedTuple):
     """The ended leases among the stale files, for the history."""
     recorded: set[str]
     """The ids of all the leases that have a file, ended and damaged ones included."""
+    ties: dict[str, int]
+    """By card, how many stopped containers can have no other."""
 
     @classmethod
     def blank(cls) -> "Snapshot":
-        return cls([], [], set(), [], [], {}, [], set())
+        return cls([], [], set(), [], [], {}, [], set(), {})
 
     @property
     def leases(self) -> list[Lease]:
@@ -99,7 +101,8 @@ class Snapshot(NamedTuple):
     def plan(self, loads: dict[str, float]) -> Plan:
         """Who can be granted what now, given strangers' memory by card."""
         held, waiting = self._summaries()
-        return Plan(held, [] if self.damage else waiting, loads, self._withheld(), time.time_ns())
+        waiting = [] if self.damage else waiting
+        return Plan(held, waiting, loads, self._withheld(), time.time_ns(), self.ties)
 
     def expected_starts(self, loads: dict[str, float]) -> dict[str, int]:
         """By waiter, for those that cannot start now and whose start the stated times show."""

@@ -21,7 +21,7 @@ def fork(work: Callable[[], None], keep: Collection[int]) -> int:
     status = 1
     try:
         os.setsid()
-        _drop_descriptors(keep)
+        drop_descriptors(keep)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         for number in signal.SIGALRM, signal.SIGCHLD, signal.SIGTERM:
             signal.signal(number, signal.SIG_DFL)
@@ -82,7 +82,7 @@ def reap(pid: int) -> int:
     return status
 
 
-def _drop_descriptors(keep: Collection[int]) -> None:
+def drop_descriptors(keep: Collection[int]) -> None:
     null = os.open(os.devnull, os.O_RDWR)
     for standard in range(3):
         os.dup2(null, standard)

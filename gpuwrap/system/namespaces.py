@@ -1,7 +1,5 @@
 """Tell whether a process lives that runs in a PID namespace below ours."""
 
-import os
-
 from gpuwrap.system import processes
 from gpuwrap.system.processes import Life, Process
 
@@ -22,7 +20,7 @@ def life(process: Process, uid: int) -> Life:
     namespace, same_clock = theirs[1], theirs[2:] == ours[2:]
     is_below = ours[1] == _INITIAL
     for pid in processes.pids():
-        home = _namespace_of(pid)
+        home = processes.namespace(pid, "pid")
         is_below |= home == namespace
         may_be_it = home in (namespace, "") and _inner_pid(pid) == process.pid
         if may_be_it and (found := processes.stat(pid)) and found.life.alive:
@@ -31,14 +29,6 @@ def life(process: Process, uid: int) -> Life:
             if found.start == process.start:
                 return found.life
     return Life.DEAD if is_below else Life.UNSEEN
-
-
-def _namespace_of(pid: int) -> str:
-    """Empty where we may not look, as at another user's process."""
-    try:
-        return os.readlink(f"/proc/{pid}/ns/pid")
-    except OSError:
-        return ""
 
 
 def _inner_pid(pid: int) -> int | None:

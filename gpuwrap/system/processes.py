@@ -2,6 +2,7 @@
 
 import os
 import pwd
+import time
 from collections.abc import Iterator
 from enum import Enum, auto
 from functools import cache
@@ -143,6 +144,19 @@ def ancestry(pid: int) -> list[int]:
     while (found := stat(chain[-1])) and found.parent:
         chain.append(found.parent)
     return chain
+
+
+def namespace(pid: int, kind: str) -> str:
+    """Empty where we may not look, as at another user's process."""
+    try:
+        return os.readlink(f"/proc/{pid}/ns/{kind}")
+    except OSError:
+        return ""
+
+
+def ticks_since_boot() -> int:
+    """The present, on the clock of `Process.start`."""
+    return time.clock_gettime_ns(time.CLOCK_BOOTTIME) // (10**9 // os.sysconf("SC_CLK_TCK"))
 
 
 def is_subshell(pid: int) -> bool:

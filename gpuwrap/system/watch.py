@@ -1,15 +1,19 @@
 """Wait for processes that are not our children."""
 
+import fcntl
 import os
 import select
+import struct
 import time
 from contextlib import suppress
 
+from gpuwrap.ending import Ending
 from gpuwrap.errors import is_shortage
 from gpuwrap.system.processes import Life, Process, Stat
 
 # Only for kernels before 5.3, which have no pidfd to announce a process's end.
 _POLL_SECONDS = 0.1
+_PIDFD_GET_INFO, _PIDFD_INFO_EXIT, _PIDFD_INFO = 0xC040FF0B, 8, struct.Struct("Q52xi")
 
 
 class Watch:
@@ -49,6 +53,22 @@ class Watch:
             return Stat.parse(os.pread(self._stat, 4096, 0)).life is Life.DEAD
         except ProcessLookupError:
             return True
+
+    def ending(self) -> Ending | None:
+        """How the process has ended, if the kernel tells."""
+        with suppress(OSError, IndexError):  # Until its parent reaps it, /proc has its status.
+            line = os.pread(self._stat, 4096, 0)
+            fields = line.rpartition(b") ")[2].split()
+            # For a caller who may not see them, both the status and the wait channel are 0.
+            status, channel = int(fields[49]), int(fields[32])
+            if Stat.parse(line).life is Life.DEAD and (status or channel):
+                return Ending.of_process(status)
+        if self.pidfd is not None:
+            with suppress(OSError):  # After that only the pidfd has it, since Linux 6.15.
+                asked = _PIDFD_INFO.pack(_PIDFD_INFO_EXIT, 0)
+                mask, status = _PIDFD_INFO.unpack(fcntl.ioctl(self.pidfd, _PIDFD_GET_INFO, asked))
+                return Ending.of_process(status) if mask & _PIDFD_INFO_EXIT else None
+        return None
 
     def close(self) -> None:
         for descriptor in self.descriptors:

@@ -35,7 +35,7 @@ def tripwire(machine):
         ("--bogus=1 docker ps", {}, "unknown option '--bogus'"),
         ("-n", {}, "needs a value"),
         ("-n two docker run img", {}, "-n: 'two' is not"),
-        ("-n -1 docker ps", {}, "-n: '-1' is not"),
+        ("-n -1 docker run img", {}, "-n: '-1' is not"),
         ("-n ² docker run img", {}, "is not"),
         (f"-n {'9' * 5000} docker run img", {}, "...' is not"),
         ("-n 0,1 docker run img", {}, "use --pool"),
@@ -106,12 +106,12 @@ def test_the_daemon_is_chosen_as_the_client_chooses_it(machine, docker):
 
 @pytest.mark.parametrize(
     "line",
-    ["docker ps -a", "-n 2 podman pull img", "docker run --rm --help", "apptainer --version"],
+    ["docker ps -a", "--pool 2 podman pull img", "docker run --rm --help", "apptainer --version"],
 )
 def test_other_subcommands_pass_through_with_no_driver_and_no_lock(machine, tripwire, line):
     machine.cards(4, crash=1)
     machine.output(*line.split())
-    assert tripwire.read_text() == f"{machine.folder}/bin/{line.removeprefix('-n 2 ')}\n"
+    assert tripwire.read_text() == f"{machine.folder}/bin/{line.removeprefix('--pool 2 ')}\n"
     assert not machine.state.exists()
 
 
@@ -194,3 +194,34 @@ def test_the_manual_has_every_option_and_whitelisted_variable():
 @pytest.mark.parametrize(("typed", "meant"), [("stauts", "status"), ("Dokcer", "docker")])
 def test_a_mistyped_command_gets_a_suggestion(machine, typed, meant):
     assert f"Did you mean {meant}?" in machine.refusal(typed)
+
+
+@pytest.mark.parametrize(
+    ("line", "hint"),
+    [
+        ("queue", "gpuwrap status"),
+        ("ps", "gpuwrap status"),
+        ("submit job.sh", "gpuwrap --detach"),
+        ("run --gpus 1 -- train", "gpuwrap -n 1 exec"),
+        ("--gres=gpu:2 exec train", "-n gpu:2"),
+        ("--gpu-ids 1,3 exec train", "--pool 1,3"),
+        ("docker -n 2 run image", "Put it before the runtime"),
+        ("apptainer --gpus 2 exec image true", "Put it before the runtime"),
+        ("-n 2 docker ps", "-n would be ignored"),
+        ("--model a100 docker stop box", "--model would be ignored"),
+        ("status -n 2", "-n would be ignored"),
+        ("--log out exec true", "--detach"),
+        ("wait 1234", "is not the id of one job"),
+    ],
+)
+def test_a_first_guess_is_told_the_right_form(machine, line, hint):
+    assert hint in machine.refusal(*line.split())
+
+
+def test_help_is_a_command_too(machine):
+    assert machine.output("help") == machine.output("--help")
+    assert machine.output("help", "wait") == machine.output("wait", "--help")
+
+
+def test_miniwdl_may_keep_its_request_before_a_version_check(machine, apptainer):
+    assert "version" in machine.output("-n", "0.5", "apptainer", "--version")

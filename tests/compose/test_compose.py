@@ -208,6 +208,14 @@ def test_run_is_granted_with_what_it_depends_on(machine, project):
     assert "never fit" in machine.refusal(*project.words, "run", "-e", "GPUWRAP_GPUS=4", "job")
 
 
+def test_a_stopped_service_on_anothers_network_waits_for_its_own_card(machine, project):
+    project.write(a={}, b=ALL | {"network_mode": "service:a"}).up()
+    project.bare("stop")
+    machine.hold("--pool=0")
+    machine.refusal("--no-wait", *project.words, "up", "-d", status=75)
+    assert project.cards() == {}
+
+
 def test_a_dry_run_shows_the_changes_and_makes_none(machine, project):
     project.write(a=ALL | {"scale": 2}).up()
     ids = project.ids()

@@ -222,3 +222,20 @@ def test_podman_as_docker_and_a_card_without_a_cdi_name(machine, podman):
 def test_apptainer_and_singularity(machine, hpc_runtime):
     found = examine(machine, hpc_runtime.name)
     assert found["ok"] and " version " in said(found, hpc_runtime.name, "ok")
+
+
+@pytest.mark.parametrize(
+    ("main", "drop_in", "warns"),
+    [
+        ("#KillUserProcesses=no", "", False),
+        ("#KillUserProcesses=yes", "", True),
+        ("KillUserProcesses=no", " KillUserProcesses = True\r\n", True),
+        ("KillUserProcesses=yes", "KillExcludeUsers=ada root", False),
+    ],
+)
+def test_a_system_that_kills_processes_at_logout(machine, system_config, main, drop_in, warns):
+    system_config("")
+    (folder := machine.folder / "etc/systemd/logind.conf.d").mkdir(parents=True)
+    folder.with_suffix("").write_text(f"[Login]\n{main}\n")
+    (folder / "site.conf").write_text(f"[Login]\n{drop_in}")
+    assert ("enable-linger" in machine.run("doctor", "--json").stdout) == warns

@@ -214,6 +214,22 @@ def test_a_container_that_is_not_started_lets_go_and_waits_again(one_card, docke
     assert not one_card.is_free()
 
 
+def test_removing_a_container_frees_its_card_and_stopping_one_cancels_its_start(
+    one_card, docker, background
+):
+    set_intervals(one_card, START_WITHIN=600)
+    api = Socket(one_card)
+    api.create(**EVERY_GPU).remove()
+    container = api.run(**EVERY_GPU)
+    container.kill()
+    one_card.hold()
+    pending = background(container.start)
+    has_waiter(one_card)
+    api.client().api.stop(container.name)
+    with pytest.raises(sdk.errors.APIError, match="no longer waits"):
+        pending.result(PATIENCE)
+
+
 @pytest.mark.parametrize("prefix", ["docker", "REAL", 'docker -H "$DOCKER_HOST"', "GPUWRAP REAL"])
 def test_the_docker_command_is_served_once(machine, docker, prefix):
     prefix = prefix.replace("REAL", shutil.which("docker")).replace("GPUWRAP", machine.program[0])

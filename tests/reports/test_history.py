@@ -125,7 +125,7 @@ def test_the_history_is_bounded_and_keeps_the_newest(machine, monkeypatch):
     folder = Folder(str(machine.state), create=True)
     leases = [Lease(new_caller("sh"), {"a": WHOLE}, (), 0, 0, None) for _ in range(200)]
     for lease in leases:
-        history.record(folder, [(lease, True)])
+        history.record(folder, [history.of_lease(lease, None, has_keeper=True)])
     sizes = [path.stat().st_size for path in machine.state.glob("history*")]
     assert len(sizes) == 8 and max(sizes) <= 1000
     kept = [each["id"] for each in document(machine)["leases"]]

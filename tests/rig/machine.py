@@ -23,7 +23,9 @@ SHOW = ["sh", "-c", 'echo "$GPUWRAP_GRANTED"']
 def job_files(state_folder):
     """The names in a state folder, apart from the files that outlast every job."""
     names = os.listdir(state_folder) if state_folder.exists() else []
-    return [name for name in names if not re.fullmatch(r"lock|history.*|.*\.cards", name)]
+    return [
+        name for name in names if not re.fullmatch(r"lock|history.*|ties\.json|.*\.cards", name)
+    ]
 
 
 def set_intervals(machine, **seconds):

@@ -133,6 +133,14 @@ def test_what_enters_has_its_share_or_none_and_is_told_of_a_request_unmet(machin
     assert result.stdout.strip() == uuid(2) and "has 1 GPU, and what enters it" in result.stderr
 
 
+def test_a_request_divides_its_lease(machine, on_apptainer):
+    machine.output("--pool=1,3", "-n2", *on_apptainer.start())
+    first = machine.start("-n1", *on_apptainer.enter(), *HOLD)
+    assert first.line() == uuid(1)
+    assert machine.output("-n1", *on_apptainer.enter(), *SEEN) == f"{uuid(3)} 3"
+    assert machine.run("--no-wait", "-n2", *on_apptainer.enter(), "true").returncode == 75
+
+
 def test_entering_from_where_its_card_is_not_shown_is_refused(machine, on_apptainer):
     machine.output("--pool=2", *on_apptainer.start())
     machine.cards([card(0)])

@@ -1,7 +1,7 @@
 """Apptainer and Singularity. `job` rewrites a launch, and `tracker` follows an instance."""
 
 from gpuwrap.flags import Grammar
-from gpuwrap.runtimes.command import Action, Command, Menu
+from gpuwrap.runtimes.command import Action, Command, LaunchGrammar, Menu
 from gpuwrap.runtimes.runtime import Runtime
 
 TYPE_CHECKING = False  # `typing` is too slow to load.
@@ -18,7 +18,7 @@ PRODUCTS = "APPTAINER", "SINGULARITY"
 class Apptainer(Runtime):
     name = "apptainer"
     menu = Menu(
-        Grammar(
+        LaunchGrammar(
             "build-config d,debug h,help nocolor q,quiet s,silent v,verbose version", "c,config"
         ),
         {
@@ -29,6 +29,7 @@ class Apptainer(Runtime):
     gpu_words = "--gpus", "--nv", "--rocm", "instance://"
     gpu_variables = tuple(f"{a}_{b}" for a in PRODUCTS for b in ("NV", "NVCCLI", "ROCM"))
     env_prefixes = tuple(f"{product}ENV_" for product in PRODUCTS)
+    preparations = "", "pull"  # As miniwdl's `exe` does. The first is for --version.
     restarts_containers = False
 
     def job(self, command: Command) -> "Job":

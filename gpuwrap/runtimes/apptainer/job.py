@@ -50,6 +50,10 @@ class ApptainerJob(Job):
         self.variables, self.asked = self._line.variables, self._line.asked()
         self._is_contained = self._line.is_on("contain", "containall", "compat")
 
+    @property
+    def title(self) -> str:
+        return self._instance or super().title
+
     def container(self) -> Container | None:
         return expected(self._instance) if self._instance else None
 

@@ -2,14 +2,11 @@
 
 import os
 import re
-import time
 
 from gpuwrap.runtimes.client import documents
 from gpuwrap.runtimes.container import Container, ContainerStatus, Phase, Tracker, Unreachable
 from gpuwrap.system import processes
 from gpuwrap.system.processes import Process
-
-_TICK_NANOSECONDS = 10**9 // os.sysconf("SC_CLK_TCK")
 
 
 class Instances(Tracker):
@@ -56,8 +53,7 @@ class Instances(Tracker):
 
 def expected(name: str) -> Container:
     """The instance that this process is about to start."""
-    now = time.clock_gettime_ns(time.CLOCK_BOOTTIME) // _TICK_NANOSECONDS
-    return Container("apptainer", "", name=name, not_before=now)
+    return Container("apptainer", "", name=name, not_before=processes.ticks_since_boot())
 
 
 def _is_of(lease: str, container: Container, process: Process) -> bool:

@@ -6,7 +6,7 @@ from gpuwrap import runtimes
 from gpuwrap.errors import Refusal
 from gpuwrap.flags import Grammar
 from gpuwrap.runtimes import oci
-from gpuwrap.runtimes.command import Action, Command, Menu
+from gpuwrap.runtimes.command import Action, Command, LaunchGrammar, Menu
 from gpuwrap.runtimes.docker import nvidia_docker, private
 from gpuwrap.runtimes.runtime import Runtime
 from gpuwrap.system import programs
@@ -28,7 +28,7 @@ STANDALONE_MENU = Menu(
 class Docker(Runtime):
     name = "docker"
     menu = Menu(
-        Grammar(_SWITCHES, _VALUED),
+        LaunchGrammar(_SWITCHES, _VALUED),
         {
             **oci.CONTAINER_SUBCOMMANDS,
             "container": Menu(Grammar("h,help"), oci.CONTAINER_SUBCOMMANDS),
@@ -51,6 +51,10 @@ class Docker(Runtime):
         return name != nvidia_docker.NAME or not nvidia_docker.adds_cards(path)
 
     def job(self, command: Command) -> "Job":
+        if command.subcommand == "exec":
+            from gpuwrap.runtimes.docker.exec import DockerExec
+
+            return DockerExec(command)
         from gpuwrap.runtimes.docker.job import DockerJob
 
         return DockerJob(command)
@@ -96,7 +100,8 @@ def _starts_nothing(unread: Command, program: str) -> bool:
     runtime = runtimes.get(program)
     command = Command(runtime, unread.words, unread.environment)
     try:
-        return command.follow(runtime.menu, may_ask=False).action in (Action.PASS, Action.STOP)
+        action = command.follow(runtime.menu, may_ask=False).action
+        return action in (Action.ENTER, Action.PASS, Action.STOP)
     except Refusal:
         return False
 

@@ -20,7 +20,7 @@ class ApiJob(DockerJob):
         return self._daemon
 
     def container(self) -> Container:
-        return super().container()._replace(may_start_later=True)
+        return super().container()._replace(may_start_later=True, is_attached=False)
 
     def implicit_request(self) -> str:
         """A Compose service gets cards only if it asks. See `unasked_cards`."""

@@ -90,7 +90,9 @@ class DockerJob(OciJob):
         self.tracker().check()
 
     def container(self) -> Container:
-        return Container("docker", self.tracker().place, self.restarts)
+        return Container(
+            "docker", self.tracker().place, self.restarts, is_attached=self.is_attached
+        )
 
     def tracker(self) -> Daemon:
         # Look each time: `docker context use` during a wait sends the client to another daemon.

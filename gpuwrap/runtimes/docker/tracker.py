@@ -3,6 +3,7 @@
 import _socket
 import json
 import os
+import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import cached_property
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from gpuwrap.errors import Refusal
 from gpuwrap.runtimes.client import Inspection, labels
-from gpuwrap.runtimes.container import Container, Phase, Unreachable
+from gpuwrap.runtimes.container import LABEL, Container, Made, Phase, Unreachable, label
 from gpuwrap.runtimes.docker.settings import connected, is_down
 from gpuwrap.runtimes.oci.tracker import OciTracker, is_restart_policy, restart_policy
 from gpuwrap.system import processes
@@ -20,10 +21,10 @@ from gpuwrap.system.programs import parse_environment
 if TYPE_CHECKING:
     from docker import APIClient
 
-_ANSWER_SECONDS = 10
-
 
 class Daemon(OciTracker):
+    answer_seconds = 10
+
     def __init__(self, socket: str) -> None:
         self.place = socket
 
@@ -47,7 +48,7 @@ class Daemon(OciTracker):
     def info(self) -> dict[str, Any]:
         """What `docker info` shows. Launches ask this, so it avoids the slow `docker` package."""
         with suppress(OSError, ValueError):
-            with connected(self.place, _ANSWER_SECONDS) as connection:
+            with connected(self.place, self.answer_seconds) as connection:
                 # In HTTP/1.0 an answer is not chunked, and ends with the connection.
                 connection.sendall(b"GET /info HTTP/1.0\r\nHost: docker\r\n\r\n")
                 answer = b"".join(iter(lambda: connection.recv(1 << 16), b""))
@@ -72,8 +73,28 @@ class Daemon(OciTracker):
         with self._client() as client, _unless_absent():
             client.update_container(container_id, restart_policy=changed)
 
-    def having(self, label: str) -> list[Inspection]:
-        return list(filter(None, map(self.inspect, self._list("label", label))))
+    def last_exit_code(self, lease: str) -> int | None:
+        wanted = {"event": "die", "label": label(lease)}
+        with self._client() as client:  # The daemon keeps its last 256 events.
+            events = list(client.events(1, f"{time.time():.9f}", wanted, decode=True))  # type: ignore[call-overload]
+            return int(events[-1]["Actor"]["Attributes"]["exitCode"]) if events else None
+
+    def made(self) -> list[Made]:
+        with self._client() as client:
+            return self._made(client.containers(all=True, filters={"label": LABEL}))
+
+    def commands(self, box: Inspection) -> dict[int, bytes]:
+        """The variables of a container's processes are hidden from its user, but not from `top`."""
+        with self._client() as client, _unless_absent():
+            for key in box["ExecIDs"] or ():
+                with _unless_absent():
+                    client.exec_inspect(key)  # This waits for one that is starting.
+            rows = client.top(box["Id"], "eww -o pid,args")["Processes"] or ()
+            return {int(pid): f" {text} ".encode(errors="replace") for pid, text in rows}
+        return {}
+
+    def having(self, pair: str) -> list[Inspection]:
+        return list(filter(None, map(self.inspect, self._list("label", pair))))
 
     def image(self, name: str) -> Inspection | None:
         with self._client() as client, _unless_absent():
@@ -116,7 +137,7 @@ class Daemon(OciTracker):
     def _client(self) -> Iterator["APIClient"]:
         # A new connection each time. A daemon that is shutting down accepts none, but on an old one
         # it would report as exited the containers that it will restart when it returns.
-        seconds = self._timeout(_ANSWER_SECONDS)
+        seconds = self._timeout(self.answer_seconds)
         try:
             with closing(_connect(self.place, seconds)) as client:
                 yield client
@@ -124,6 +145,15 @@ class Daemon(OciTracker):
             raise Unreachable(f"the Docker daemon at {self.place} does not answer") from error
         except Exception as error:  # Python may even have imported a docker.py of the user's.
             raise Unreachable(f"Python's docker package failed: {error!r}") from error
+
+
+class PatientDaemon(Daemon):
+    """For a caller that stands in for a client, which would outlast a daemon that hangs."""
+
+    answer_seconds = 600
+
+    def at(self, container: Container) -> Daemon:
+        return Daemon(container.place)
 
 
 def _connect(socket: str, seconds: float) -> "APIClient":

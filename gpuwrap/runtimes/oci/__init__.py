@@ -6,6 +6,7 @@ GPU_WORDS = "--gpus", "--runtime", "--requires", "container:"
 
 CONTAINER_SUBCOMMANDS = {
     **dict.fromkeys(["create", "run"], Action.LAUNCH),
+    "exec": Action.ENTER,
     **dict.fromkeys(["restart", "start"], Action.START),
     **dict.fromkeys(["kill", "remove", "rm", "stop"], Action.STOP),
 }

@@ -21,6 +21,13 @@ RUN_VALUED = """
     volumes-from w,workdir
 """
 
+EXEC = LaunchGrammar(
+    f"{LATE_SWITCHES} d,detach i,interactive l,latest no-session privileged t,tty",
+    f"""{LATE_VALUED}
+    cidfile detach-keys e,env env-file preserve-fd preserve-fds u,user wait w,workdir
+    """,
+)
+
 # Their -a differ in meaning, but neither takes a value.
 STARTS: dict[str, Grammar] = {
     "start": LaunchGrammar(

@@ -33,6 +33,10 @@ class OciJob(Job):
         self.name = flags.last(self.options, "name")
         self.cidfile = flags.last(self.options, "cidfile")
         self.only_creates = command.subcommand == "create"
+        self.is_attached = not flags.switched_on(self.options, "detach")
+        self.needs_terminal = all(
+            flags.switched_on(self.options, n) for n in ("interactive", "tty")
+        )
         self.restarts = is_restart_policy(flags.last(self.options, "restart"))
         self.oci_runtime = flags.last(self.options, "runtime")
         """The value of --runtime."""

@@ -1,11 +1,26 @@
 """Find a lease's container by its label, and read its state from `inspect`."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import cache
+from typing import Any
 
 from gpuwrap.runtimes.client import Inspection, labels
-from gpuwrap.runtimes.container import LABEL, Container, ContainerStatus, Phase, Tracker, label
+from gpuwrap.runtimes.container import (
+    CARDS_LABEL,
+    LABEL,
+    Container,
+    ContainerStatus,
+    Made,
+    Phase,
+    Tracker,
+    label,
+    labelled_cards,
+)
+from gpuwrap.system import processes
 from gpuwrap.system.processes import Process
+
+_RUNNING = "paused", "restarting", "running"
 
 
 class OciTracker(Tracker):
@@ -16,6 +31,8 @@ class OciTracker(Tracker):
 
     def find(self, lease: str, container: Container) -> ContainerStatus | None:
         known = self.inspect(container.id) if container.id else None
+        if container.is_entered:
+            return self._find_command(lease, container, known) if known else None
         seen = self.status_of(known, container) if known else None
         if seen and seen.phase is Phase.ACTIVE:
             return seen
@@ -39,7 +56,35 @@ class OciTracker(Tracker):
             name=name_of(found),
         )
         safe_policy = "" if phase is Phase.ACTIVE else self._safe_policy(found)
-        return ContainerStatus(seen, phase, labels(found).get(LABEL, ""), safe_policy)
+        code = found["State"].get("ExitCode") if phase is Phase.OVER else None
+        return ContainerStatus(seen, phase, labels(found).get(LABEL, ""), safe_policy, code)
+
+    def _find_command(
+        self, lease: str, container: Container, box: Inspection
+    ) -> ContainerStatus | None:
+        """The oldest process that the lease's `exec` has started, known by its GPUWRAP_LEASE."""
+        commands = self.commands(box) if box["State"]["Running"] else {}
+        own = [pid for pid, text in commands.items() if f"GPUWRAP_LEASE={lease}".encode() in text]
+        if not (own or container.process):  # It may be one that has cleared its variables.
+            stats = (
+                (pid, processes.stat(pid)) for pid in commands if b"PATH=" not in commands[pid]
+            )
+            own = [pid for pid, its in stats if its and its.start >= container.not_before]
+        if own:
+            seen = min(filter(None, map(Process.find, own)), key=lambda e: e.start, default=None)
+            return ContainerStatus(container._replace(process=seen), Phase.ACTIVE)
+        # One that has never been seen may be about to start, and so gets a second look.
+        return None if container.process else ContainerStatus(container, Phase.OVER)
+
+    def _made(self, listed: Iterable[dict[str, Any]]) -> list[Made]:
+        """From the runtime's list of containers. One whose image has its label does not count."""
+        image_labels, found = cache(self._image_labels), []
+        for each in listed:
+            mark, cards = (each["Labels"].get(key, "") for key in (LABEL, CARDS_LABEL))
+            if image_labels(each["ImageID"]).get(LABEL) != mark:
+                name, is_running = each["Names"][0].lstrip("/"), each["State"] in _RUNNING
+                found.append(Made(name, mark, labelled_cards(cards), is_running))
+        return found
 
     def inherits_label(self, found: Inspection) -> bool:
         """`commit` copies a label to an image, whose containers do not count as having it."""
@@ -62,6 +107,10 @@ class OciTracker(Tracker):
         state = found["State"]
         unstarted = state["StartedAt"].startswith("0001-") and not state.get("Error")
         return Phase.UNSTARTED if unstarted else Phase.OVER
+
+    @abstractmethod
+    def commands(self, box: Inspection) -> dict[int, bytes]:
+        """By PID, the variables of each process in a running container."""
 
     @abstractmethod
     def _list(self, key: str, value: str) -> list[str]:

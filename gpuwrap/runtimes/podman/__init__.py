@@ -2,7 +2,7 @@
 
 from gpuwrap.flags import Grammar
 from gpuwrap.runtimes import oci
-from gpuwrap.runtimes.command import Action, Command, Menu
+from gpuwrap.runtimes.command import Action, Command, LaunchGrammar, Menu
 from gpuwrap.runtimes.runtime import Runtime
 
 TYPE_CHECKING = False  # `typing` is too slow to load.
@@ -17,7 +17,7 @@ _LATE = Grammar(f"{oci.LATE_SWITCHES} h,help", oci.LATE_VALUED)
 class Podman(Runtime):
     name = "podman"
     menu = Menu(
-        Grammar(
+        LaunchGrammar(
             f"{oci.LATE_SWITCHES} D,debug h,help noout r,remote v,version",
             f"""{oci.LATE_VALUED} config c,connection context H,host identity module out ssh tls-ca
             tls-cert tls-details tls-key url""",
@@ -45,6 +45,10 @@ class Podman(Runtime):
     gpu_words = oci.GPU_WORDS
 
     def job(self, command: Command) -> "Job":
+        if command.subcommand == "exec":
+            from gpuwrap.runtimes.podman.exec import PodmanExec
+
+            return PodmanExec(command)
         from gpuwrap.runtimes.podman.job import PodmanJob
 
         return PodmanJob(command)

@@ -116,7 +116,9 @@ class PodmanJob(OciJob):
 
     def container(self) -> Container:
         self._check_dependencies()  # Check again: a dependency can stop during a wait.
-        return Container("podman", self.tracker().place, self.restarts)
+        return Container(
+            "podman", self.tracker().place, self.restarts, is_attached=self.is_attached
+        )
 
     def replaced(self) -> Container | None:
         if not (self.name and flags.switched_on(self.options, "replace")):

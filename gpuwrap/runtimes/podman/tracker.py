@@ -7,8 +7,8 @@ import json
 import os
 from contextlib import suppress
 
-from gpuwrap.runtimes.client import Client, Inspection, labels
-from gpuwrap.runtimes.container import LABEL, Container, Phase, Unreachable
+from gpuwrap.runtimes.client import Client, Inspection, documents, labels
+from gpuwrap.runtimes.container import LABEL, Container, Made, Phase, Unreachable, label
 from gpuwrap.runtimes.oci.tracker import OciTracker, name_of, restart_policy
 from gpuwrap.runtimes.podman import settings
 from gpuwrap.system import processes, programs
@@ -40,6 +40,26 @@ class PodmanTracker(OciTracker):
             raise Unreachable("the machine is shutting down")
         words = "update", f"--restart={policy}", container_id[:_SHORT_ID]
         self._client.ask(*words, seconds=self._seconds)
+
+    def last_exit_code(self, lease: str) -> int | None:
+        words = "events", "--stream=false", "--format=json", "--filter=event=died"
+        printed = self._client.ask(*words, f"--filter=label={label(lease)}", seconds=self._seconds)
+        codes = [event.get("ContainerExitCode") for event, _ in documents(printed) if "ID" in event]
+        return codes[-1] if codes else None
+
+    def made(self) -> list[Made]:
+        words = "ps", "--all", "--format=json", f"--filter=label={LABEL}"
+        for listed, _ in documents(self._client.ask(*words, seconds=self._seconds)):
+            with suppress(LookupError, TypeError):
+                return self._made(listed)
+        raise self._client.unreadable(*words)
+
+    def commands(self, box: Inspection) -> dict[int, bytes]:
+        """A user can read the variables in their own containers, whoever has them in there."""
+        inside = processes.namespace(box["State"]["Pid"], "mnt")
+        pids = (pid for pid in processes.pids() if processes.namespace(pid, "mnt") == inside != "")
+        found = {pid: processes.read(pid, "environ") for pid in pids}
+        return {pid: text for pid, text in found.items() if Process.find(pid)}
 
     def named(self, name: str) -> Container | None:
         """The container of exactly that name, unless another active one has the same lease."""
