@@ -138,7 +138,8 @@ def _follow_container(
 
 def _note_ties(ledger: Ledger, container: Container, tracker: Tracker) -> None:
     with suppress(Unreachable):
-        ties.note(ledger.folder, container.runtime, container.place, tracker.made())
+        made, leases = tracker.made(), ledger.read(queue=False).leases
+        ties.note(ledger.folder, container.runtime, container.place, made, leases)
 
 
 def _of_removed(

@@ -90,9 +90,14 @@ class Resolution:
     def _narrowed(self, snapshot: Snapshot, parent: LeaseSummary | None) -> Pool:
         allowed = self.pool
         if parent:
-            allowed = allowed.inside(parent.id, tuple(parent.cards))
-            if not parent.reserved:
-                return allowed
+            inside = allowed.inside(parent.id, tuple(parent.cards))
+            if not parent.reserved:  # A container's own lease is no news to one who enters it.
+                return (
+                    allowed
+                    if self._settings.reach and inside.devices == allowed.devices
+                    else inside
+                )
+            allowed = inside
             allowed = allowed._replace(
                 source=f"your reservation {parent.id}",
                 remedy="Ask for no more than is reserved, or end it with `gpuwrap release`.",

@@ -159,7 +159,7 @@ class Call:
 
     def check_operands(self) -> None:
         name, shape = self.subcommand.name, self.subcommand.operands
-        example = f"Write: gpuwrap {name} {shape}. " if shape else ""
+        example = f"Write: gpuwrap {name} {shape}\n" if shape else ""
         usage = f"{example}See gpuwrap {name} --help."
         extra = [] if "..." in shape else self.operands[len(shape.split()) :]
         if extra:

@@ -4,6 +4,7 @@ The child waits as any launch does. When its job is about to start it forks once
 as the job's parent, to record how the job ends.
 """
 
+import math
 import os
 import signal
 import time
@@ -20,7 +21,7 @@ from gpuwrap.ending import Ending
 from gpuwrap.errors import Refusal, as_refusal
 from gpuwrap.flags import Option
 from gpuwrap.runtimes import Command
-from gpuwrap.state import fifo, folder, lifecycle
+from gpuwrap.state import fifo, folder, history, lifecycle, recovery
 from gpuwrap.state.ledger import Ledger
 from gpuwrap.state.records import Caller
 from gpuwrap.system import children
@@ -134,13 +135,24 @@ class _Detached(this_job.Job):
             end = os.waitid(os.P_PID, job, os.WEXITED | os.WNOWAIT)
             assert end
             ending = Ending.of_process(end.si_status << (8 if end.si_code == os.CLD_EXITED else 0))
-            self._say(f"ended: {ending.outcome}, with status {ending.status}")
-            with folder.Folder(self._state, create=True) as place:
-                lifecycle.record_ending(Ledger(place), self._caller, began, ending)
-                place.remove(f"{self.id}.job")
+            with suppress(Refusal, OSError):
+                self._ledger = Ledger(folder.Folder(self._state, create=True))
+                lifecycle.record_ending(self._ledger, self._caller, began, ending)
+                ending = self._await_work(ending)
+            status = "" if ending.status is None else f", with status {ending.status}"
+            self._say(f"ended: {ending.outcome}{status}")
+            self._ledger.folder.remove(f"{self.id}.job")
         finally:
             os.waitpid(job, 0)
             os._exit(0)
+
+    def _await_work(self, own: Ending) -> Ending:
+        """A container, as after `-d`, can outlive the job's process, and has its own status."""
+        recovery.await_keepers(self._ledger, [self.id], math.inf)
+        if row := history.latest(self._ledger.folder, self.id):
+            return history.ending_of(row)
+        lease = self._ledger.find(self.id)  # Its keeper was killed.
+        return Ending() if lease and lease.container and not lease.container.is_attached else own
 
     def _say(self, text: str) -> None:
         console.say(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}")

@@ -16,7 +16,12 @@ from gpuwrap.gpus import probe
 from gpuwrap.gpus.device import NO_DRIVER
 from gpuwrap.phrases import count
 from gpuwrap.reports import history_data, history_export
-from gpuwrap.state import folder
+from gpuwrap.state import folder, recovery
+from gpuwrap.state.ledger import open_ledger
+from gpuwrap.state.liveness import State
+from gpuwrap.system.processes import Life
+
+_KEEPER_SECONDS = 2
 
 
 def run(call: Call) -> None:
@@ -32,11 +37,13 @@ def run(call: Call) -> None:
         )
 
     gc.disable()  # It would scan a large history's million objects many times, and find no cycle.
-    found = history_data.read(folder.locate(call.environment), since, uid)
+    state = folder.locate(call.environment)
+    live = _live_jobs(state)
+    found = history_data.read(state, since, uid)
     if call.operands:
-        key = ids.complete(
-            call.operands[0], (each.id for each in found.finished), "job that has ended"
-        )
+        ended = {each.id for each in found.finished}
+        if (key := ids.complete(call.operands[0], ended | live, "job")) not in ended:
+            raise Refusal(f"{key} has not ended", "`gpuwrap status` shows it, and `wait` waits.")
         found = found._replace(finished=[each for each in found.finished if each.id == key])
     if only_failed := call.switch("failed"):
         found = found._replace(finished=[e for e in found.finished if e.ending.outcome in FAILURES])
@@ -56,6 +63,21 @@ def run(call: Call) -> None:
         console.report(screen.render())
     if lost := found.unreadable:
         console.say(f"left out {count(lost, 'record')}, damaged or from a newer gpuwrap")
+
+
+def _live_jobs(state: str) -> set[str]:
+    """Their ids. A job that has just ended is given a moment, for its keeper to record how."""
+    with suppress(Refusal), open_ledger(state) as ledger:
+        if ledger:
+            snapshot = ledger.read()
+            doubts = (each for each in snapshot.statuses if each.verdict.state is State.UNSURE)
+            callers = (each.lease.caller for each in (*snapshot.ended, *doubts))
+            ending = [each.id for each in callers if each.process.life() is Life.DEAD]
+            recovery.await_keepers(ledger, ending, time.monotonic() + _KEEPER_SECONDS)
+            return {each.caller.id for each in snapshot.leases} | {
+                each.caller.id for each in snapshot.queue
+            }
+    return set()
 
 
 def _since(text: str) -> int:

@@ -2,7 +2,7 @@
 
 import os
 
-from gpuwrap import console, runtimes
+from gpuwrap import console, runtimes, this_job
 from gpuwrap.cli import settings
 from gpuwrap.errors import Refusal
 from gpuwrap.flags import Option
@@ -76,6 +76,7 @@ def carry_out(
 
         stop.run(command, chosen.environment)
     else:
+        this_job.current.about_to_start()
         command.execute(command.words, {})
 
 

@@ -27,8 +27,9 @@ def grant(job: Job, allocation: Allocation, settings: Settings, slot: Slot | Non
     if not settings.dry_run and (container := job.container()) and (tracker := job.tracker()):
         own = Made("", "", dict.fromkeys(chosen.uuids.split(","), WHOLE), is_running=False)
         with suppress(Unreachable):
-            containers = [*tracker.made(), own]
-            ties.note(allocation.ledger.folder, container.runtime, container.place, containers)
+            ledger, made = allocation.ledger, [*tracker.made(), own]
+            leases = ledger.read(queue=False).leases
+            ties.note(ledger.folder, container.runtime, container.place, made, leases)
     # No lease ever has this id. It marks the container, for the leases that `start` will take.
     return chosen if settings.dry_run else chosen._replace(lease=folder.new_id())
 

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 
-from gpuwrap.ending import FINISHED, KILLED, Ending
+from gpuwrap.ending import FINISHED, KILLED, OUTCOMES, UNKNOWN, Ending
 from gpuwrap.request import WHOLE
 from gpuwrap.state.folder import SPARED, Folder
 from gpuwrap.state.records import Caller, Lease, Waiter
@@ -69,6 +69,12 @@ def of_waiter(waiter: Waiter, ending: Ending, why: str = "", *, last_seen: int =
 
 def ending_fields(ending: Ending) -> Row:
     return {"outcome": ending.outcome, "exit_status": ending.status}
+
+
+def ending_of(row: Row) -> Ending:
+    status = row.get("exit_status")
+    outcome = next((each for each in OUTCOMES if each == row.get("outcome")), UNKNOWN)
+    return Ending(outcome, status if isinstance(status, int) else None)
 
 
 def latest(folder: Folder, key: str) -> Row | None:

@@ -5,7 +5,7 @@ import time
 
 from gpuwrap import runtimes
 from gpuwrap.state import fifo, liveness
-from gpuwrap.state.ledger import Ledger, fifo_name
+from gpuwrap.state.ledger import Ledger
 from gpuwrap.state.liveness import State
 from gpuwrap.state.snapshot import LeaseStatus
 from gpuwrap.system.watch import wait_for_events
@@ -50,9 +50,14 @@ def last_look(ledger: Ledger, statuses: list[LeaseStatus], env: dict[str, str]) 
     if len(remaining) < len(statuses):
         return True
     # Perhaps only its keeper can tell that the work has just ended. Give the keeper a moment.
-    doubts = [status for status in remaining if status.verdict.state is State.UNSURE]
-    for status in doubts:
-        if (keeper := fifo.open_writer(ledger.folder, fifo_name(status.lease))) is not None:
+    doubts = [each.lease.caller.id for each in remaining if each.verdict.state is State.UNSURE]
+    await_keepers(ledger, doubts, deadline)
+    return bool(doubts)
+
+
+def await_keepers(ledger: Ledger, keys: list[str], deadline: float) -> None:
+    """Sleep until the keepers of these leases have gone, or until `deadline` (monotonic)."""
+    for key in keys:
+        if (keeper := fifo.open_writer(ledger.folder, f"{key}.keeper")) is not None:
             wait_for_events([keeper], deadline - time.monotonic())
             os.close(keeper)
-    return bool(doubts)

@@ -1,4 +1,4 @@
-"""The cards that stopped containers are tied to. New jobs take other cards, if those are as good.
+"""The cards of containers that hold no lease. New jobs take other cards, if those are as good.
 
 It is only a guide, so a file that is lost or out of date does no harm. It has, by runtime and by
 its daemon or store, how many containers each card has.
@@ -11,6 +11,7 @@ from contextlib import suppress
 from gpuwrap.errors import Refusal
 from gpuwrap.runtimes.container import Made
 from gpuwrap.state.folder import Folder
+from gpuwrap.state.records import Lease
 
 NAME = "ties.json"
 _MOST_PLACES = 64
@@ -30,9 +31,13 @@ def by_card(folder: Folder) -> Counter[str]:
     return sum(map(Counter, read(folder).values()), Counter[str]())
 
 
-def note(folder: Folder, runtime: str, place: str, containers: list[Made]) -> None:
+def note(
+    folder: Folder, runtime: str, place: str, containers: list[Made], leases: list[Lease]
+) -> None:
     """Save what a runtime has just shown. Of two callers at once, one's news may be lost."""
-    cards = Counter(card for each in containers if not each.is_running for card in each.cards)
+    held = {lease.mark for lease in leases}
+    tied = (each for each in containers if not (each.is_running and each.mark in held))
+    cards = Counter(card for each in tied for card in each.cards)
     if (known := read(folder)).get((runtime, place)) != cards and (containers or known):
         known.pop((runtime, place), None)
         entries = [[*key, own] for key, own in known.items()]

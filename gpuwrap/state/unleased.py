@@ -34,8 +34,9 @@ def find(ledger: Ledger, environment: dict[str, str]) -> list[Unleased]:
         with suppress(Unreachable):
             # A container may start or end while the runtime answers, so read before and after.
             before, containers = ledger.read(queue=False).leases, tracker.made()
-            held = {lease.mark for lease in (*before, *ledger.read(queue=False).leases)}
-            ties.note(ledger.folder, runtime, place, containers)
+            leases = before + ledger.read(queue=False).leases
+            ties.note(ledger.folder, runtime, place, containers, leases)
+            held = {lease.mark for lease in leases}
             running = (each for each in containers if each.is_running and each.mark not in held)
             found += [Unleased(runtime, each.name, tuple(each.cards)) for each in running]
     return found

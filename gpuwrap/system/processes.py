@@ -31,6 +31,7 @@ class Stat(NamedTuple):
     start: int
     parent: int
     flags: int
+    session: int
 
     @classmethod
     def parse(cls, line: bytes) -> "Stat":
@@ -44,7 +45,8 @@ class Stat(NamedTuple):
         else:
             life = Life.STOPPED if state == b"T" else Life.RUNNING
         name = os.fsdecode(head.partition(b"(")[2])
-        return cls(name, life, start, parent=int(fields[1]), flags=int(fields[6]))
+        parent, session, flags = int(fields[1]), int(fields[3]), int(fields[6])
+        return cls(name, life, start, parent, flags, session)
 
 
 class Process(NamedTuple):

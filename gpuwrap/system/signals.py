@@ -15,6 +15,7 @@ def before_dying(action: Callable[[int], None]) -> Iterator[None]:
 
     def handle(number: int, _frame: object) -> None:
         try:
+            signal.pthread_sigmask(signal.SIG_BLOCK, caught)  # A hang-up comes twice.
             restore()
             if os.getpid() == pid:  # A fork inherits this handler.
                 action(number)

@@ -1,6 +1,7 @@
 """Wait for processes that are not our children."""
 
 import fcntl
+import math
 import os
 import select
 import struct
@@ -96,4 +97,5 @@ def ready(descriptors: list[int], seconds: float) -> set[int]:
     poll = select.poll()
     for descriptor in descriptors:
         poll.register(descriptor, select.POLLIN)
-    return {descriptor for descriptor, _ in poll.poll(max(seconds, 0) * 1000)}
+    timeout = None if seconds == math.inf else max(seconds, 0) * 1000
+    return {descriptor for descriptor, _ in poll.poll(timeout)}

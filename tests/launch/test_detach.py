@@ -133,6 +133,21 @@ def test_a_detached_container_has_its_own_status(machine, oci_runtime, options):
     key = machine.output("--detach", *oci_runtime.launch(*options), "sh", "-c", script)
     assert machine.run("wait", key).returncode == 4
     assert (uuid(0) in log(machine, key)) == ("-d" not in options)
+    assert log(machine, key).endswith("ended: failed, with status 4\n")
+
+
+def test_a_start_that_needs_no_card_is_detached_too(machine, docker):
+    docker("create", "--name=plain", "--network=none", docker.image, "sh", "-c", "echo hi; exit 3")
+    key = machine.output("--detach", "docker", "start", "-a", "plain")
+    assert machine.run("wait", key).returncode == 3 and "\nhi\n" in log(machine, key)
+
+
+def test_the_history_has_a_container_as_soon_as_its_client_returns(machine, docker):
+    held = machine.hold()
+    assert "has not ended" in machine.refusal("history", machine.status()["leases"][0]["id"])
+    held.finish()
+    machine.run(*docker.launch("--rm"), "false")
+    assert len(json.loads(machine.output("history", "--failed", "--json"))["leases"]) == 1
 
 
 def test_a_start_keeps_its_id_from_the_queue_to_the_history(one_card, docker):

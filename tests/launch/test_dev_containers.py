@@ -1,5 +1,6 @@
 """A container that is kept for weeks: commands that enter it, and stopping and starting it."""
 
+import json
 import os
 
 import pytest
@@ -51,7 +52,7 @@ def test_a_container_with_no_card_is_refused_and_a_bare_exec_passes(machine, oci
     assert machine.output("-q", *inside(oci_runtime, SEEN)) == "7" and not machine.leases()
 
 
-@pytest.mark.parametrize("how", ["killed", "detached", "cleared", "left"])
+@pytest.mark.parametrize("how", ["killed", "detached", "cleared", "reset", "left"])
 def test_the_cards_are_held_while_the_command_runs_in_there(one_card, oci_runtime, how):
     bare_box(oci_runtime, 0)
     work = "touch /began; until [ -e /end ]; do sleep 0.1; done"
@@ -62,7 +63,7 @@ def test_the_cards_are_held_while_the_command_runs_in_there(one_card, oci_runtim
     elif how == "left":
         one_card.output("-n1", *inside(oci_runtime, f"({work}) >/dev/null 2>&1 &"))
     else:
-        prefix = ["env", "-i"] * (how == "cleared")
+        prefix = {"cleared": ["env", "-i"], "reset": ["env", "-i", "PATH=/bin"]}.get(how, [])
         one_card.output(
             "-n1", oci_runtime.name, "exec", "-d", "box", *prefix, "/bin/sh", "-c", work
         )
@@ -71,6 +72,19 @@ def test_the_cards_are_held_while_the_command_runs_in_there(one_card, oci_runtim
     waiter = one_card.queue()
     oci_runtime("exec", "box", "touch", "/end")
     assert waiter.line() == uuid(0)
+
+
+def test_a_child_that_has_reset_its_variables_holds_the_cards_too(one_card, oci_runtime):
+    bare_box(oci_runtime, 0)
+    script = "env -i PATH=/bin tail -f /dev/null >/dev/null 2>&1 & echo; read line"
+    client = one_card.start("-n1", *inside(oci_runtime, script, "-i"))
+    client.line()
+    (record,) = one_card.state.glob("*.lease")
+    eventually(lambda: json.loads(record.read_text())["container"]["process"])
+    client.finish()
+    assert not one_card.is_free()
+    oci_runtime("exec", "box", "killall", "tail")
+    eventually(one_card.is_clean)
 
 
 def test_a_user_who_cannot_see_into_the_container_is_served_too(one_card, docker, user):
@@ -125,5 +139,6 @@ def test_a_container_that_runs_without_a_lease_is_shown_until_it_gets_one(machin
     assert "The container box runs on GPU 0 without a lease" in machine.output("status")
     assert "box runs on GPUs without a lease" in machine.run("doctor", env={"COLUMNS": 200}).stdout
     assert machine.status()["unleased"][0]["devices"] == [uuid(0)]
+    assert machine.hold().granted == uuid(1)
     machine.output(oci_runtime.name, "start", "box")
     assert not machine.status()["unleased"] and not machine.is_free("--pool=0")

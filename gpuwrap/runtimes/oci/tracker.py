@@ -62,14 +62,12 @@ class OciTracker(Tracker):
     def _find_command(
         self, lease: str, container: Container, box: Inspection
     ) -> ContainerStatus | None:
-        """The oldest process that the lease's `exec` has started, known by its GPUWRAP_LEASE."""
+        """The oldest process that the lease's `exec` has started."""
         commands = self.commands(box) if box["State"]["Running"] else {}
         own = [pid for pid, text in commands.items() if f"GPUWRAP_LEASE={lease}".encode() in text]
-        if not (own or container.process):  # It may be one that has cleared its variables.
-            stats = (
-                (pid, processes.stat(pid)) for pid in commands if b"PATH=" not in commands[pid]
-            )
-            own = [pid for pid, its in stats if its and its.start >= container.not_before]
+        own = own or [
+            pid for pid in commands if _may_have_lost_mark(pid, commands[pid], container, box)
+        ]
         if own:
             seen = min(filter(None, map(Process.find, own)), key=lambda e: e.start, default=None)
             return ContainerStatus(container._replace(process=seen), Phase.ACTIVE)
@@ -132,6 +130,17 @@ class OciTracker(Tracker):
     @abstractmethod
     def _process(self, found: Inspection) -> Process | None:
         """Its first process, if it has one that this process can see."""
+
+
+def _may_have_lost_mark(pid: int, variables: bytes, command: Container, box: Inspection) -> bool:
+    """Whether a process may be a command's own, with its variables reset by `su -` or `env -i`."""
+    if not (its := processes.stat(pid)):
+        return False
+    if command.process:  # A runtime gives each command a session of its own.
+        return its.session == command.process.pid
+    usual = ["HOSTNAME", *(entry.partition("=")[0] for entry in box["Config"]["Env"] or ())]
+    is_reset = any(f"{name}=".encode() not in variables for name in usual)
+    return is_reset and its.start >= command.not_before
 
 
 def name_of(found: Inspection) -> str:
