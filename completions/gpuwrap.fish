@@ -51,7 +51,7 @@ function _shtab_gpuwrap_using
 end
 
 set -g _shtab_gpuwrap_commands exec pipeline shim cancel wait status history doctor reserve release drain resume help docker podman apptainer singularity
-set -g _shtab_gpuwrap_opts_with_value --busy-above --compute-capability --cuda-version --for --gpus --idle-after --interval --last --log --memory --model --name --pass-env --pool --priority --reason --since --time --timeout --timeout-status --user -n
+set -g _shtab_gpuwrap_opts_with_value --busy-above --compute-capability --cuda-version --for --gpus --idle-after --image --interval --last --log --memory --model --name --pass-env --pool --priority --reason --since --time --timeout --timeout-status --user -n
 
 complete -c gpuwrap -e
 complete -c gpuwrap -f
@@ -102,6 +102,8 @@ complete -c gpuwrap -n '_shtab_gpuwrap_using history' -l last -x -d 'how many jo
 complete -c gpuwrap -n '_shtab_gpuwrap_using history' -l json -d 'print JSON'
 complete -c gpuwrap -n '_shtab_gpuwrap_using history' -l csv -d 'print a line for each job, for a spreadsheet'
 complete -c gpuwrap -n '_shtab_gpuwrap_using; and test $_shtab_gpuwrap_npos -eq 0' -a doctor -d 'check the driver, the runtimes and the state folder'
+complete -c gpuwrap -n '_shtab_gpuwrap_using doctor' -l launch -d 'also run a CUDA program on each free GPU, on the host and in each runtime'
+complete -c gpuwrap -n '_shtab_gpuwrap_using doctor' -l image -x -d 'for --launch, an image with python3 (default: python:3-slim)'
 complete -c gpuwrap -n '_shtab_gpuwrap_using doctor' -l json -d 'print JSON'
 complete -c gpuwrap -n '_shtab_gpuwrap_using doctor; and test $_shtab_gpuwrap_npos -eq 0' -ka "docker podman apptainer singularity" -d RUNTIME
 complete -c gpuwrap -n '_shtab_gpuwrap_using; and test $_shtab_gpuwrap_npos -eq 0' -a reserve -d 'keep GPUs for your later launches'

@@ -90,6 +90,11 @@ SUBCOMMANDS = {
             "doctor",
             "[RUNTIME]",
             "check the driver, the runtimes and the state folder",
+            Entry(
+                "launch",
+                "also run a CUDA program on each free GPU, on the host and in each runtime",
+            ),
+            Entry("image IMAGE", "for --launch, an image with python3 (default: python:3-slim)"),
             _JSON,
             details="It lists errors first, and exits with 1 if a launch would fail. Unless a"
             " RUNTIME is named, one that works is enough. With -v it lists every setting.",

@@ -22,6 +22,9 @@ def run(call: Call) -> None:
     if call.operands and runtime not in runtimes.main_names():
         names = ", ".join(runtimes.main_names())
         raise Refusal(f"{quoted(call.operands[0])} is not a runtime", f"Give one of {names}.")
+    launches, image = call.switch("launch"), call.options.get("image", "").strip()
+    if image and not launches:
+        raise Refusal("--image is for --launch", "Add that, or leave --image out.")
 
     checks, chosen, effective = Checks(), None, []
     with checks.step("settings", "Correct the setting, or remove it."):
@@ -31,6 +34,8 @@ def run(call: Call) -> None:
         defaults = _defaults(chosen)
         effective = [(key, text or defaults.get(key, ""), at) for key, text, at in effective]
         checks.run(chosen, runtime)
+        if launches:
+            checks.launch(chosen, image)
 
     if as_json:
         console.report(_as_json(checks, effective))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from gpuwrap import runtimes
-from gpuwrap.doctor import cards, logout, state
+from gpuwrap.doctor import cards, launches, logout, state
 from gpuwrap.errors import Refusal
 from gpuwrap.finding import Finding, Level, error, ok, refused, warning
 from gpuwrap.gpus import pool, probe, vendors
@@ -23,6 +23,7 @@ class Checks:
         """By the name of the check."""
         self.excused: list[str] = []
         """The runtimes whose errors count as warnings, because another runtime works."""
+        self._usable: tuple[Device, ...] = ()
 
     @property
     def passed(self) -> bool:
@@ -47,8 +48,7 @@ class Checks:
     def run(self, settings: Settings, runtime: str) -> None:
         """If a `runtime` is named, check only that one, and require that it works."""
         environment = settings.environment
-        snapshot, usable = Snapshot.blank(), tuple[Device, ...]()
-        node = None
+        snapshot, node = Snapshot.blank(), None
         with self.step("driver", "Check that `nvidia-smi` works here.") as found:
             node = probe.discover()
             found.extend(cards.driver(node))
@@ -64,17 +64,28 @@ class Checks:
         if node:
             with self.step("pool", "Correct the pool.") as found:
                 allowed = pool.resolve(node, environment, settings.pool)
-                usable = allowed.usable
+                self._usable = allowed.usable
                 found.extend(cards.pool(allowed, snapshot, settings))
-                if usable and not self.failed("state"):
+                if self._usable and not self.failed("state"):
                     found.extend(cards.request(settings))
 
         installed = [name for name in runtimes.main_names() if programs.locate(name, environment)]
         for name in [runtime] if runtime else installed:
             with self.step(name, f"Install or repair {name}.") as found:
-                found.extend(_check_runtime(name, usable, settings))
+                found.extend(_check_runtime(name, self._usable, settings))
         if not runtime:
             self._weigh(installed)
+
+    def launch(self, settings: Settings, image: str) -> None:
+        """After `run`: launch on the host, and in each runtime that has passed."""
+        self.findings["versions"] = [launches.versions()]
+        if not self._usable or self.failed("state"):
+            return
+        checked = [name for name in runtimes.main_names() if name in self.findings]
+        working = [name for name in checked if not (self.failed(name) or name in self.excused)]
+        for name in launches.HOST, *working:
+            with self.step(f"launch: {name}", launches.REPORT) as found:
+                found.extend(launches.Launches(name, image, self._usable, settings).check())
 
     def _weigh(self, installed: list[str]) -> None:
         """Most machines have a runtime that nobody uses, so one that works is enough."""

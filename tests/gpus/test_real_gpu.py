@@ -1,19 +1,17 @@
 """The real driver and real CUDA. These run wherever there is an NVIDIA GPU."""
 
+import json
 import os
 import shutil
 import subprocess
-import sys
 
 import pytest
-from rig import CHECKOUT, require
+from rig import require
 
 from gpuwrap.gpus import probe
 from gpuwrap.gpus.device import NVIDIA
 
 pytestmark = pytest.mark.gpu
-
-CUDA_PROGRAM = [sys.executable, CHECKOUT / "tests/rig/cuda_program.py"]
 
 
 @pytest.fixture(scope="module")
@@ -38,12 +36,8 @@ def test_discovery_agrees_with_nvidia_smi(listed):
     assert found == listed
 
 
-def test_cuda_sees_just_the_granted_card(real):
-    pool = real.variables("-n", "all", "exec")["GPUWRAP_GRANTED"].split(",")
-    for uuid in pool:
-        assert real.output("--pool", uuid, "exec", *CUDA_PROGRAM) == uuid
-    assert real.output("-n", "all", "exec", *CUDA_PROGRAM).split() == pool
-
-
-def test_cuda_sees_no_card_without_a_grant(real):
-    assert real.output("-n", "0", "exec", *CUDA_PROGRAM) == ""
+def test_cuda_sees_just_the_grant(real):
+    """With no runtime on PATH. `gpuwrap doctor --launch` by hand tries those too."""
+    report = real.output("doctor", "--launch", "--json", env={"PATH": real.folder})
+    found = [each for each in json.loads(report)["findings"] if each["check"] == "launch: exec"]
+    assert len(found) > 1 and {each["level"] for each in found} == {"ok"}, found

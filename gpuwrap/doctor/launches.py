@@ -1,0 +1,142 @@
+"""`doctor --launch`: check the promises with real launches of a CUDA program."""
+
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from gpuwrap import __version__, phrases
+from gpuwrap.errors import OutOfTime, Refusal
+from gpuwrap.finding import Finding, ok, warning
+from gpuwrap.gpus.device import NVIDIA, Device
+from gpuwrap.settings import Settings
+from gpuwrap.state import folder
+from gpuwrap.state.ledger import read_snapshot
+
+HOST = "exec"
+REPORT = "Please send this output with a bug report."
+
+_DEFAULT_IMAGE = "python:3-slim"
+_PROGRAM = Path(__file__).with_name("cuda_program.py").read_text()
+_RELEASE_SECONDS = 15
+
+
+def versions() -> Finding:
+    system = f"Linux {platform.release()} on {platform.machine()}"
+    return ok(f"gpuwrap {__version__}, Python {platform.python_version()}, {system}")
+
+
+class Launches:
+    """The launches of one runtime, or on the `HOST`. None of them waits for a card."""
+
+    def __init__(self, runtime: str, image: str, cards: Sequence[Device], settings: Settings):
+        self._runtime, self._settings, self._pool = runtime, settings, cards
+        self._command = _command(runtime, image or _DEFAULT_IMAGE)
+
+    def check(self) -> Iterator[Finding]:
+        """Raises `Refusal` at the first broken promise."""
+        cards = [card for card in self._pool if card.vendor == NVIDIA]
+        if others := [card for card in self._pool if card not in cards]:
+            yield warning(f"{_named(others)}: not tried", "Only NVIDIA's GPUs can be checked.")
+        self._launch([])
+        yield ok("with -n 0, CUDA saw no GPU")
+
+        tried = [card for card in cards if self._launch([card])]
+        if tried:
+            yield ok(
+                f"CUDA saw just the granted GPU, which a second launch could not get, and which was"
+                f" freed afterwards: {_named(tried)}"
+            )
+        # CUDA uses at most one MIG slice.
+        whole = [card for card in tried if not card.parent]
+        if len(whole) > 1 and self._launch(whole):
+            yield ok(f"the same for {_named(whole)} together")
+        if busy := [card for card in cards if card not in tried]:
+            yield warning(f"{_named(busy)}: in use, and not tried", "Try again once that is free.")
+
+    def _launch(self, cards: list[Device]) -> bool:
+        """Run the program on these cards. Returns whether they were free."""
+        with tempfile.TemporaryFile("w+", errors="replace") as errors:
+            with subprocess.Popen(
+                [*self._gpuwrap(cards), *self._command],
+                env=self._settings.environment,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                text=True,
+                errors="replace",
+            ) as job:
+                assert job.stdout
+                said = next((line.split() for line in job.stdout if line.startswith("sees ")), None)
+                is_shared = bool(said and cards) and self._is_free(cards[0])
+            errors.seek(0)
+            last_words = errors.read().strip().splitlines()[-3:]
+
+        what = f"the launch on {_named(cards)}" if cards else "the launch with -n 0"
+        if not said and job.returncode == OutOfTime.status:
+            return False
+        if not said:
+            hint = "" if self._runtime == HOST else "Its --image needs python3 and glibc."
+            remedy = "\n".join([*last_words, hint or REPORT])
+            raise Refusal(f"{what} ended with status {job.returncode}", remedy)
+        _, lease, *seen = said
+        if sorted(seen) != sorted(map(_hexadecimal, cards)):
+            by_uuid = {_hexadecimal(card): f"GPU {card.label}" for card in self._pool}
+            names = ", ".join(by_uuid.get(uuid, uuid) for uuid in seen) or "no GPU"
+            raise Refusal(f"in {what}, CUDA saw {names}", "\n".join([*last_words, REPORT]))
+        if is_shared:
+            raise Refusal(f"during {what}, a second launch got the same GPU", REPORT)
+        if not self._is_released(lease):
+            raise Refusal(f"{what} has ended, but its lease {lease} has not", REPORT)
+        return True
+
+    def _is_free(self, card: Device) -> bool:
+        """Ignore who computes there, so that only the lease can keep a launch from the card."""
+        words = [*self._gpuwrap([card]), "--busy-above=off", HOST, sys.executable, "-c", ""]
+        done = subprocess.run(
+            words, env=self._settings.environment, capture_output=True, check=False
+        )
+        return done.returncode == 0
+
+    def _is_released(self, lease: str) -> bool:
+        state = folder.locate(self._settings.environment)
+        deadline = time.monotonic() + _RELEASE_SECONDS
+        enclosing = self._settings.environment.get("GPUWRAP_LEASE")
+        while lease != enclosing and any(
+            each.caller.id == lease for each in read_snapshot(state, queue=False).leases
+        ):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.05)
+        return True
+
+    def _gpuwrap(self, cards: list[Device]) -> list[str]:
+        options = ["--no-wait", f"--timeout-status={OutOfTime.status}", "--name=gpuwrap doctor"]
+        options += ["--cdi"] if self._settings.cdi else []
+        options += [f"--pool={','.join(card.uuid for card in cards)}"] if cards else []
+        # Like this process, it imports nothing from the working folder unless that was asked for.
+        start = ["-m", "gpuwrap"] if sys.argv[0].endswith("__main__.py") else [sys.argv[0]]
+        return [sys.executable, *start, *options, f"--gpus={len(cards)}"]
+
+
+def _command(runtime: str, image: str) -> list[str]:
+    if runtime == HOST:
+        return [HOST, sys.executable, "-I", "-c", _PROGRAM]
+    if runtime in ("docker", "podman"):
+        options = ["--rm", "--interactive", "--network=none", "--entrypoint=python3"]
+        return [runtime, "run", *options, "--", image, "-I", "-c", _PROGRAM]
+    source = image if "://" in image or os.path.exists(image) else f"docker://{image}"
+    return [runtime, "exec", source, "python3", "-I", "-c", _PROGRAM]
+
+
+def _hexadecimal(card: Device) -> str:
+    """Its UUID as the program prints it: without `GPU-` or `MIG-`, and without dashes."""
+    return card.uuid.partition("-")[2].replace("-", "")
+
+
+def _named(cards: Sequence[Device]) -> str:
+    return f"GPU{'s' * (len(cards) > 1)} {phrases.runs(card.label for card in cards)}"
