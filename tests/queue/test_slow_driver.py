@@ -56,7 +56,7 @@ def test_a_launch_touches_only_the_cards_that_it_gets(seen):
 
 
 def test_create_touches_few_cards(seen, docker):
-    for expected in [0], [0, 1]:
+    for expected in [0], [1]:
         seen.output("docker", "create", *docker.launch()[2:], "true")
         assert touched(seen) == expected
 

@@ -235,7 +235,7 @@ def test_what_cannot_be_understood_is_refused(line, message):
         ("docker", "pass"),
         ("docker --version", "pass"),
         ("docker --context run ps", "pass"),
-        ("docker exec run sh", "pass"),
+        ("docker exec run sh", "enter"),
         ("docker buildx create", "pass"),
         ("docker container ls", "pass"),
         ("docker create --help", "pass"),

@@ -1,20 +1,13 @@
 """Run the soak, as root: `PYTHONPATH=tests python -m soak --leases 10000 --kills 2000`."""
 
 import argparse
-import os
-import subprocess
 import sys
-import tempfile
 import time
-from pathlib import Path
 
-from soak import plan
+from soak import isolation, plan
 from soak.node import Node
 from soak.run import Soak
 
-# The shell is the namespace's init. It reaps orphans, and its exit ends every process of the soak.
-ISOLATED = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]
-ISOLATED += ["sh", "-c", '"$@"; exit $?', "sh"]
 PROGRESS_SECONDS = 15
 
 
@@ -41,25 +34,15 @@ def parse():
         known = getattr(plan.Mix(), name)
         add(f"--{name}", nargs="+", choices=known, default=list(known), help="only these")
     add("--sabotage", default="", metavar="PYTHON", help="run this first in each call of gpuwrap")
-    add("--inside", type=Path, help=argparse.SUPPRESS)
     return parser.parse_args()
 
 
-def isolate():
-    with tempfile.TemporaryDirectory(prefix="gw-", dir="/tmp") as folder:
-        again = [sys.executable, "-m", "soak", *sys.argv[1:], "--inside", folder]
-        return subprocess.call(["setpriv", "--pdeathsig=KILL", *ISOLATED, *again])
-
-
-def soak(options):
-    assert os.getppid() == 1, "the soak signals and mounts only in namespaces of its own"
-    os.umask(0o022)
-    options.inside.chmod(0o755)
+def soak(options, folder):
     odds = {
         name: {kind: getattr(plan.Mix(), name)[kind] for kind in getattr(options, name)}
         for name in ("runtimes", "actions", "moments")
     }
-    node = Node(options.inside, options.runtimes, options.sabotage)
+    node = Node(folder, options.runtimes, options.sabotage)
     mix = plan.Mix(**odds, job_faults=options.job_faults)
     run = Soak(node, mix, options.seed, options.leases, options.kills, options.node_fault_every)
     due = time.monotonic() + PROGRESS_SECONDS
@@ -81,4 +64,4 @@ def soak(options):
 
 if __name__ == "__main__":
     options = parse()
-    sys.exit(soak(options) if options.inside else isolate())
+    sys.exit(soak(options, isolation.enter("soak")))

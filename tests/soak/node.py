@@ -14,6 +14,7 @@ from soak import programs
 from soak.plan import CARDS, IN_DOCKER_GROUP
 
 UUIDS = [driver.uuid(index) for index in range(CARDS)]
+INSIDE = "/shared"
 BOOT_ID = "/proc/sys/kernel/random/boot_id"
 
 
@@ -22,6 +23,7 @@ class Node:
         """`sabotage` is Python code that each call of gpuwrap runs first, to break a safeguard."""
         self.folder = folder
         self.disk, self.shared = self._new("disk"), self._new("shared")
+        self.mount = f"{self.shared}:{INSIDE}"
         self.work = self._new("work")
         self.work.chmod(0o1777)
         self.state = self.disk / "state"
@@ -80,9 +82,18 @@ class Node:
         with _children_in(self._inner_pid if in_inner_namespace else "self"):
             return Running(words, env=environment, cwd=self.work, **options)
 
-    def ask(self, *words):
-        """Run `gpuwrap WORDS` as root, and return its stdout and stderr together."""
-        return self.start(words, stderr=subprocess.STDOUT).communicate()[0].decode()
+    def ask(self, *words, **options):
+        """Run `gpuwrap WORDS`, and return its stdout and stderr together."""
+        return self.start(words, stderr=subprocess.STDOUT, **options).communicate()[0].decode()
+
+    def launch(self, runtime):
+        """The words of a launch up to its command, and where that finds the `shared` folder."""
+        name, *flags = runtime.split()
+        if name == "exec":
+            return ["exec"], self.shared
+        if name == "apptainer":
+            return self.apptainer.launch("--nv", "--no-home", "--pwd=/", "-B", self.mount), INSIDE
+        return self.oci_runtimes[name].launch("--rm", *flags, "-v", self.mount), INSIDE
 
     def change_boot_id(self):
         self._boot_id.write_text(f"{uuids.uuid4()}\n")

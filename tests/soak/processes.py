@@ -57,8 +57,9 @@ def all_processes():
             yield Process(int(path.name))
 
 
-def helpers(number, client):
-    """The processes that gpuwrap has forked for a job."""
+def helpers(number, client=None):
+    """The gpuwrap processes of a job, apart from its `client`."""
     mark = f"{JOB_VARIABLE}={number}".encode()
-    found = (each for each in all_processes() if each.pid != client.pid and each.is_gpuwrap)
+    found = (each for each in all_processes() if each.is_gpuwrap)
+    found = (each for each in found if not client or each.pid != client.pid)
     return [each for each in found if mark in each.read("environ").split(b"\0")]

@@ -33,5 +33,5 @@ class Tracer:
         self._tracer.end()
 
     def wait(self):
-        """Return "step", or "last" if there were fewer, or "" if the process never got there."""
-        return self._tracer.stdout.readline().decode().partition(" ")[0]
+        """Return the PID of the frozen process, or 0 if it has ended in fewer steps."""
+        return int(self._tracer.stdout.readline() or 0)

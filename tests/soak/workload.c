@@ -4,14 +4,16 @@
  *
  * FOLDER has a file for each card, of four slots. The workload takes a kernel lock on as many slots
  * as it asked for quarters, on each granted card, so the locks last exactly as long as it does.
- * It never reads the ledger. ENDING is an exit status, or "lend": give up the slots, for nested
- * calls to take, and live on until the input ends.
+ * It never reads the ledger. If FOLDER has a file JOB.gate, it works on while that is locked.
+ * ENDING is an exit status, or "lend": give up the slots, for nested calls to take, and live on
+ * until the input ends.
  */
 #include <err.h>
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <unistd.h>
 
 enum { SLOTS = 4, MUTEX = SLOTS, MOST_CARDS = 64, BROKEN = 99 };
@@ -54,6 +56,9 @@ int main(int argc, char **argv) {
         cards[count++] = occupy(name, job, atoi(argv[3]), reports);
     dprintf(reports, "%d starts %s %s\n", job, granted, lease);
     usleep(atoi(argv[4]) * 1000);
+    char gate[32];
+    snprintf(gate, sizeof gate, "%d.gate", job);
+    flock(open(gate, O_RDONLY), LOCK_SH);
 
     int lends = !strcmp(argv[5], "lend");
     while (lends && count) close(cards[--count]);
