@@ -61,7 +61,6 @@ def findings(machine, check, *words, **more):
     document = json.loads(result.stdout)
     assert result.returncode == (0 if document["ok"] else 1)
     found = [each for each in document["findings"] if each["check"] == f"launch: {check}"]
-    print(result.stdout)
     return [f"{each['level']}: {each['text']}" for each in found]
 
 

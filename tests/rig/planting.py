@@ -131,7 +131,7 @@ class UntrustedFolder:
         waiter.end()
         holder.finish()
         eventually(lambda: machine.is_clean() and not machine.keepers())
-        self.line = json.loads((machine.state / "history.jsonl").read_text())
+        self.line = json.loads((machine.state / "history.jsonl").read_text().splitlines()[-1])
         (machine.state / "history.jsonl").unlink()
         return samples
 
