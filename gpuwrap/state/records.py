@@ -5,6 +5,7 @@ everyone reads these.
 """
 
 import json
+from functools import lru_cache
 from types import UnionType
 from typing import Any, NamedTuple, get_origin
 
@@ -150,8 +151,17 @@ def encode(record: Waiter | Lease | Drain) -> bytes:
 
 
 def decode_waiter(data: bytes, name: str, uid: int) -> Waiter:
-    waiter: Waiter = _build(Waiter, _load(data, name, uid), "record")
-    need, size = waiter.need, len(waiter.need.candidates)
+    fields = _load(data, name, uid)
+    fields["need"] = _decode_need(json.dumps(fields.get("need")))
+    waiter: Waiter = _build(Waiter, fields, "record")
+    return waiter
+
+
+@lru_cache(maxsize=16)
+def _decode_need(text: str) -> Need:
+    """The need is most of a waiter's record, and most waiters of a long queue have the same."""
+    need: Need = _build(Need, json.loads(text), "need")
+    size = len(need.candidates)
     if (
         not 1 <= need.least <= need.most <= size == len(set(need.uuids)) <= MOST_CARDS
         or len(need.parts) > MOST_PARTS
@@ -163,7 +173,7 @@ def decode_waiter(data: bytes, name: str, uid: int) -> Waiter:
     for part in need.parts:
         if not (1 <= part.least <= len(part.shares) and part.shares.keys() <= set(need.uuids)):
             raise ValueError("one of its parts is malformed")
-    return waiter
+    return need
 
 
 def decode_lease(data: bytes, name: str, uid: int) -> Lease:

@@ -51,7 +51,7 @@ def test_status_shows_times_and_for_whom_cards_are_kept(machine):
     assert small["expected_start"] == pytest.approx(lease["expected_end"] + 7200, abs=0.01)
     assert (small["cause"], small["priority"], lease["overdue"]) == ("queue", "low", False)
     screen = " ".join(machine.output("status").split())
-    for part in large["id"], "4 GPUs for 2h00m", "expected to end in 59m", "a --time under 59m":
+    for part in large["id"], "4 GPUs for 2h00m", "expected to end in 59m", "a lower --priority":
         assert part in screen
 
 
