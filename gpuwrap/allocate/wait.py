@@ -50,6 +50,7 @@ class Wait:
         self._ledger, self._cancellation = attempt.ledger, attempt.cancellation
         self._deadline, self._console, self._environment = deadline, console, environment
         self._message = WaitMessage(console, environment, hint)
+        self._may_wait = time.monotonic() < deadline
         self._woke_on_timer = False
         self._fault_pause = _FIRST_FAULT_PAUSE
         self._leftovers_since = self._giving_up_since = 0.0
@@ -148,7 +149,7 @@ class Wait:
     def _outlast_fault(self, error: Unavailable | OSError) -> Step:
         """A new launch is refused at once. A waiter keeps its place, and tries again."""
         fault = as_refusal(error)
-        if not (self._entry.was_ever_saved and isinstance(fault, Unavailable)):
+        if not (self._may_wait and self._entry.was_ever_saved and isinstance(fault, Unavailable)):
             raise error
         if (left := self._deadline - time.monotonic()) <= 0:
             raise self._out_of_time(fault.fault, fault.remedy)

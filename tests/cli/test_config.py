@@ -97,5 +97,5 @@ def test_a_bad_system_file_stops_every_launch(machine, system_config, text):
 def test_every_option_has_a_key(machine, own):
     keys = [entry.key for entry in TABLE if entry.variable]
     own.write_text("".join(f"{key} = ''\n" for key in keys))
-    assert len(keys) == len(TABLE) - 2  # All but --help and --version.
+    assert len(keys) == len(TABLE) - 4  # All but --help, --version, --detach and --log.
     assert machine.output("exec", *SHOW) == uuid(0)

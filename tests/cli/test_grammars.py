@@ -137,7 +137,7 @@ def test_any_words_after_a_subcommand_are_read_or_refused(own, words):
     with suppress(Refusal):
         call = Call(own, [], words, {})
         call.check_operands()
-        assert own.operands.endswith("...") or len(call.operands) <= len(own.operands.split())
+        assert "..." in own.operands or len(call.operands) <= len(own.operands.split())
         assert set(call.operands) <= set(words)
 
 

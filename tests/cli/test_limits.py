@@ -162,11 +162,10 @@ def test_the_queue(many_descriptors, untrusted_folder):
     untrusted_folder.record("lease", untrusted_folder.live(untrusted_folder.lease))
     for _ in range(4999):
         untrusted_folder.record("wait", waiter)
-    last = machine.start("exec", "/bin/true", **CAPPED).queued()
-    assert "the queue is full: 5,000" in machine.refusal("exec", "/bin/true", **CAPPED)
+    launch = "-n", "all", "exec", "/bin/true"
+    last = machine.start(*launch, **CAPPED).queued()
+    assert "the queue is full: 5,000" in machine.refusal(*launch, **CAPPED)
     status = untrusted_folder.survives(*REPORTS, **CAPPED)["status", "--json"]
     assert len(json.loads(status.stdout)["queue"]) == 5000
     last.end()
-    assert "in time" in machine.refusal(
-        "-q", "--timeout=0.5", "exec", "/bin/true", status=75, **CAPPED
-    )
+    assert "in time" in machine.refusal("-q", "--timeout=0.5", *launch, status=75, **CAPPED)

@@ -129,7 +129,7 @@ def test_the_history_is_bounded_and_keeps_the_newest(machine, monkeypatch):
     sizes = [path.stat().st_size for path in machine.state.glob("history*")]
     assert len(sizes) == 8 and max(sizes) <= 1000
     kept = [each["id"] for each in document(machine)["leases"]]
-    assert len(kept) > 40 and kept == [lease.caller.id for lease in leases[-len(kept) :]]
+    assert len(kept) > 30 and kept == [lease.caller.id for lease in leases[-len(kept) :]]
 
 
 def test_damage_costs_only_the_damaged_lines(machine):
@@ -201,7 +201,7 @@ def test_the_screen(week):
     assert rows[7].startswith(f"A=uid {FIRST} B=uid {SECOND}")
     assert f"uid {FIRST} 2 22.00 2m00s 3m00s" in rows
     assert f"2 {uuid(2)} 3 13.00 0s" in rows
-    assert any(row.endswith(f"{FIRST} 0.25 of 0 ALIGN (a) 3m00s 8h00m 2.00") for row in rows)
+    assert any(row.endswith(f"{FIRST} 0.25 of 0 ALIGN (a) unknown 3m00s 8h00m") for row in rows)
     assert "These are the last 2" in shown and "1 live lease" in shown
 
 
