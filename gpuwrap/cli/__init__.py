@@ -1,5 +1,6 @@
 """The command line. Each command's module is loaded only when it runs, to keep start-up short."""
 
+import gc
 import sys
 
 from gpuwrap import __version__, console, flags, runtimes
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 
 def main() -> int:
+    gc.set_threshold(50_000)  # Imports leave next to no garbage, yet would set off many searches.
     try:
         programs.prepare()
         _dispatch(sys.argv[1:], programs.original_environment())

@@ -46,16 +46,16 @@ SABOTAGES = {
 }
 
 
-def soak(*options):
+def soak(*options, module="soak"):
     """Run a soak. Return its exit status, its totals by heading, and all its output."""
     result = subprocess.run(
-        [sys.executable, "-m", "soak", *options],
+        [sys.executable, "-m", module, *options],
         env={**os.environ, "PYTHONPATH": str(CHECKOUT / "tests")},
         capture_output=True,
         text=True,
         check=False,
     )
-    rows = re.findall(r"^\| ([\w ]+) \| ([\d,]+) \|", result.stdout, re.MULTILINE)
+    rows = re.findall(r"^\| ([\w -]+) \| ([\d,]+) \|", result.stdout, re.MULTILINE)
     totals = {name: int(count.replace(",", "")) for name, count in rows}
     return result.returncode, totals, result.stdout + result.stderr
 
@@ -67,9 +67,15 @@ def test_a_sabotage_replaces_names_that_exist(safeguard):
 
 @pytest.mark.soak
 def test_no_card_is_shared_or_leaked(unshare, docker_daemon, podman_store, apptainer):
-    status, totals, said = soak("--leases=600", "--kills=100", "--node-fault-every=60")
+    status, totals, said = soak(
+        "--leases=700",
+        "--kills=100",
+        "--node-fault-every=60",
+        "--forked=0.3",
+        "--card-milliseconds=10",
+    )
     assert status == 0, said
-    assert totals["leases"] >= 600 and totals["kills"] >= 100
+    assert totals["leases"] >= 700 and totals["kills"] >= 100
     for fault in "daemon restarted", "daemon hung", "driver hung", "disk full", "boot id changed":
         assert fault in said
     assert "state folder deleted" in said and "leases deleted" in said
@@ -83,3 +89,26 @@ def test_the_soak_finds_double_bookings_without(unshare, docker_daemon, safeguar
         "--leases=1500", "--kills=0", "--sabotage", REPLACE + code, *options.split()
     )
     assert status == 1 and totals["double bookings"] > 0, said
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(
+    ("runtime", "stride"), [("exec", 1), ("docker", 11), ("docker -d", 11), ("apptainer", 11)]
+)
+def test_a_kill_at_each_step(unshare, docker_daemon, apptainer, runtime, stride):
+    status, kills, said = soak("--runtimes", runtime, f"--every={stride}", module="soak.steps")
+    assert status == 0, said
+    assert len(kills) == 3 and min(kills.values()) * stride >= 10, said
+
+
+@pytest.mark.soak
+def test_the_referee_of_the_steps_finds_a_double_booking(unshare, docker_daemon):
+    options = (
+        "--runtimes",
+        "docker -d",
+        "--cases=keeper",
+        "--sabotage",
+        REPLACE + NO_CONTAINER_CHECK,
+    )
+    status, _, said = soak(*options, module="soak.steps")
+    assert status == 1 and "a double booking" in said, said

@@ -30,6 +30,8 @@ def parse():
         default=plan.Mix().job_faults,
         help="the odds for each job",
     )
+    add("--forked", type=float, default=0, help="the part of the jobs that forker.py starts")
+    add("--card-milliseconds", type=int, default=0, help="how slow the driver is")
     for name in "runtimes", "actions", "moments":
         known = getattr(plan.Mix(), name)
         add(f"--{name}", nargs="+", choices=known, default=list(known), help="only these")
@@ -42,8 +44,8 @@ def soak(options, folder):
         name: {kind: getattr(plan.Mix(), name)[kind] for kind in getattr(options, name)}
         for name in ("runtimes", "actions", "moments")
     }
-    node = Node(folder, options.runtimes, options.sabotage)
-    mix = plan.Mix(**odds, job_faults=options.job_faults)
+    node = Node(folder, options.runtimes, options.sabotage, options.card_milliseconds)
+    mix = plan.Mix(**odds, job_faults=options.job_faults, forked=options.forked)
     run = Soak(node, mix, options.seed, options.leases, options.kills, options.node_fault_every)
     due = time.monotonic() + PROGRESS_SECONDS
 

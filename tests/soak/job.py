@@ -1,13 +1,12 @@
 """Submit one job, and judge how it went."""
 
 import json
-import shutil
 import subprocess
 import tempfile
 import time
 
 from soak import job_faults, processes
-from soak.node import UUIDS
+from soak.node import INSIDE, UUIDS
 from soak.plan import CARDS
 
 JOB_TIMEOUT = 150
@@ -18,22 +17,16 @@ class Job:
     def __init__(self, plan, soak, variables=()):
         self.plan, self.soak = plan, soak
         self.report = soak.reports.by_job[plan.number]
-        self.was_killed = False
+        self.name = f"job {plan.number}."
+        self.was_killed = self.was_cancelled = False
+        self._log = soak.node.work / f"{plan.number}.log"
         self._variables = {processes.JOB_VARIABLE: str(plan.number), **dict(variables)}
         self._began = time.monotonic()
 
     def run(self):
         plan = self.plan
         with tempfile.TemporaryFile("w+", errors="replace") as errors:
-            self.process = self.soak.node.start(
-                self._words(),
-                plan.uid,
-                variables=self._variables,
-                in_inner_namespace=plan.in_inner_namespace,
-                traced=bool(plan.fault and "step" in plan.fault.moment),
-                stdout=subprocess.DEVNULL,
-                stderr=errors,
-            )
+            self.process = self._start(errors)
             self.client = processes.Process(self.process.pid)
             helpers = [self.soak.thread(job_faults.inject, self)] if plan.fault else []
             if plan.nested_calls and self.wait_for(lambda: self.report.ends):
@@ -46,6 +39,20 @@ class Job:
             self.process.end()
             errors.seek(0)
             self._judge(self.process.returncode, errors.read())
+
+    def _start(self, errors):
+        plan, node = self.plan, self.soak.node
+        if plan.is_forked:
+            return node.fork(self._words(), plan.uid, self._variables, errors)
+        return node.start(
+            self._words(),
+            plan.uid,
+            variables=self._variables,
+            in_inner_namespace=plan.in_inner_namespace,
+            traced=bool(plan.fault and "step" in plan.fault.moment),
+            stdout=subprocess.DEVNULL,
+            stderr=errors,
+        )
 
     @property
     def age(self):
@@ -67,39 +74,34 @@ class Job:
 
     @property
     def _is_detached(self):
-        return self.plan.runtime.endswith(("-d", "--restart", "compose"))
+        return self.plan.runtime.endswith(("-d", "--restart", "compose", "--detach"))
 
     def _words(self):
         plan, node = self.plan, self.soak.node
-        name, _, flag = plan.runtime.partition(" ")
-        folder, mount = "/shared", f"{node.shared}:/shared"
-        ending = "lend" if plan.nested_calls else 0
-        if flag == "compose":
-            launch = ["docker-compose", "-p", f"job{plan.number}", "-f"]
-        elif flag == "API":  # By its path, the client goes past the shims to the private socket.
-            _, *line = node.docker.launch("--rm", "--gpus=all", "-v", mount)
-            launch = ["pipeline", "env", shutil.which("docker"), *line]
-        elif name == "exec":
-            folder, launch = node.shared, ["exec"]
-        elif name == "apptainer":
-            launch = node.apptainer.launch("--nv", "--no-home", "--pwd=/", "-B", mount)
-        elif flag == "--restart":
-            ending = 1
-            launch = node.docker.launch("-d", "--restart=on-failure:1", "-v", mount)
-        else:
-            launch = node.oci_runtimes[name].launch("--rm", *flag.split(), "-v", mount)
-        narrow = len(plan.pool) < CARDS and "GPUWRAP_LEASE" not in self._variables
-        pool = ["--pool", ",".join(map(str, plan.pool))] if narrow else []
-        work = [folder, plan.number, plan.request.quarters, round(plan.seconds * 1000), ending]
-        work = [f"{folder}/workload", *map(str, work)]
-        if flag == "compose":
-            work = [self._compose_file(work, mount), "up", "-d"]
-        return [*pool, "-n", plan.request.text, *launch, *work]
+        options = ["-n", plan.request.text, "--name", self.name]
+        if len(plan.pool) < CARDS and "GPUWRAP_LEASE" not in self._variables:
+            options += ["--pool", ",".join(map(str, plan.pool))]
+        if plan.time:
+            options += ["--time", plan.time]
+        if "--detach" in plan.runtime:
+            options += ["--log", self._log]
+        if "compose" in plan.runtime:
+            project = "-p", f"job{plan.number}", "-f", self._compose_file()
+            return [*options, "docker-compose", *project, "up", "-d"]
+        launch, folder = node.launch(plan.runtime)
+        return [*options, *launch, *self._workload(folder)]
 
-    def _compose_file(self, command, mount):
-        service = {"image": self.soak.node.docker.image, "gpus": "all", "network_mode": "none"}
-        service |= {"command": command, "volumes": [mount]}
-        path = self.soak.node.work / f"{self.plan.number}.json"
+    def _workload(self, folder):
+        plan = self.plan
+        ending = "lend" if plan.nested_calls else int("--restart" in plan.runtime)
+        work = [folder, plan.number, plan.request.quarters, round(plan.seconds * 1000), ending]
+        return [f"{folder}/workload", *map(str, work)]
+
+    def _compose_file(self):
+        node = self.soak.node
+        service = {"image": node.docker.image, "gpus": "all", "network_mode": "none"}
+        service |= {"command": self._workload(INSIDE), "volumes": [node.mount]}
+        path = node.work / f"{self.plan.number}.json"
         path.write_text(json.dumps({"services": {"work": service}}))
         return path
 
@@ -119,11 +121,12 @@ class Job:
     def _judge(self, status, errors):
         plan, report, tally = self.plan, self.report, self.soak.tally
         runs = 2 if "--restart" in plan.runtime else 1
-        if status == 0 and not self.was_killed:
+        if status == 0 and not (self.was_killed or self.was_cancelled):
             # The workload's last report may be unread, or its detached container still running.
             while report.ends < runs and not self.met_daemon_restart():
                 time.sleep(0.01)
         faults = self.soak.node_faults.since(self._began)
+        errors += self._log.read_text() if self._log.exists() else ""
         no_space = "full disk" in faults and "No space left" in errors
         right_count = plan.request.least <= len(report.cards) <= plan.request.most
         as_asked = right_count and set(report.cards) <= {UUIDS[index] for index in plan.pool}
@@ -132,6 +135,9 @@ class Job:
             outcome = None
         elif self.was_killed:
             outcome = "killed"
+        elif self.was_cancelled:
+            # The mark of a cancellation is in the state folder.
+            outcome = "cancelled" if not report.starts or "folder deleted" in faults else None
         elif status == 0 and report.ends == runs:
             outcome = "finished"
         elif self.met_daemon_restart():

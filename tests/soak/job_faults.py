@@ -15,7 +15,9 @@ _LONGEST_DELAY = 1.5
 
 def inject(job):
     fault = job.plan.fault
-    if "step" in fault.moment:
+    if fault.action == "cancel":
+        _cancel(job)
+    elif "step" in fault.moment:
         whose = fault.moment.split()[0]
         with programs.Tracer(job.soak.node.tracer, job.process, fault.step, whose) as tracer:
             if tracer.wait():
@@ -53,6 +55,8 @@ def _signal(job):
         job.was_killed = fault.action != "stop"
         role = "all" if hit else role
         hit.append(client)
+    elif "--detach" in job.plan.runtime and fault.target == "all":
+        job.was_killed, role = bool(hit) and fault.action != "stop", "all"
     else:
         role = "keeper"
     if not hit:
@@ -63,6 +67,23 @@ def _signal(job):
         time.sleep(fault.seconds)
         for each in hit:
             each.send(signal.SIGCONT)
+
+
+def _cancel(job):
+    """This races with the job's turn, so it may come too late. If not, the job must never run."""
+    node = job.soak.node
+
+    def waiter():
+        for record in node.state.glob("*.wait"):
+            with suppress(FileNotFoundError):
+                if job.name.encode() in record.read_bytes():
+                    return record.stem
+        return job.report.starts and "running"
+
+    with suppress(FileNotFoundError):  # The whole folder may go.
+        if (key := job.wait_for(waiter)) and key != "running":
+            job.was_cancelled = f"cancelled {key}" in node.ask("cancel", key)
+            job.soak.tally.count("cancels", "in time" if job.was_cancelled else "too late")
 
 
 def _damage(job):

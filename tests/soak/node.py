@@ -11,15 +11,16 @@ from rig import driver, public, runtimes
 from rig.processes import Running, eventually
 
 from soak import programs
+from soak.forker import Forker
 from soak.plan import CARDS, IN_DOCKER_GROUP
 
 UUIDS = [driver.uuid(index) for index in range(CARDS)]
-INSIDE = "/shared"
+INSIDE, BOX = "/shared", "box"
 BOOT_ID = "/proc/sys/kernel/random/boot_id"
 
 
 class Node:
-    def __init__(self, folder, kinds, sabotage=""):
+    def __init__(self, folder, kinds, sabotage="", card_milliseconds=0):
         """`sabotage` is Python code that each call of gpuwrap runs first, to break a safeguard."""
         self.folder = folder
         self.disk, self.shared = self._new("disk"), self._new("shared")
@@ -41,7 +42,8 @@ class Node:
             (self.shared / uuid).touch()
             (self.shared / uuid).chmod(0o666)
         library, cards = driver.build(self._new("build")), list(map(driver.card, range(CARDS)))
-        driver.install(library, folder / "driver", cards, stuck_while=self.driver_is_stuck)
+        facts = {"stuck_while": self.driver_is_stuck, "cost": card_milliseconds * 1000 or None}
+        driver.install(library, folder / "driver", cards, **facts)
 
         main = f"{sabotage}\nimport runpy; runpy.run_module('gpuwrap', run_name='__main__')"
         self.gpuwrap = [public.PYTHON, *(["-c", main] if sabotage else ["-m", "gpuwrap"])]
@@ -65,22 +67,35 @@ class Node:
         self._docker_group = self.docker.socket.stat().st_gid if self.docker else 0
         for runtime in self.oci_runtimes.values():
             self.environment |= runtime.environment
+        self._has_box = "docker exec" in kinds
+        self.start_box()
+        self.forker = Forker(public.PYTHON, self.environment, self.work)
+
+    def start_box(self):
+        """Start the container that `docker exec` enters. It has every card, and no lease."""
+        if self._has_box:
+            self.docker("rm", "-f", BOX)
+            launch = self.docker.launch("-d", f"--name={BOX}", "--gpus=all", "-v", self.mount)
+            self.docker(*launch[1:], "sleep", "999999")
 
     def start(
         self, words, uid=0, *, variables=(), in_inner_namespace=False, traced=False, **options
     ):
         """Start `gpuwrap WORDS`."""
-        words, environment = [*self.gpuwrap, *words], self.environment | dict(variables)
+        words, environment = [*self.gpuwrap, *words], self._variables(uid, variables)
         if uid:
             groups = f"--groups={self._docker_group if uid == IN_DOCKER_GROUP else uid}"
             words = ["setpriv", f"--reuid={uid}", f"--regid={uid}", groups, *words]
-            environment["HOME"] = str(self.disk)
         if in_inner_namespace:
             words = ["nsenter", f"--target={self._inner_pid}", "--mount", *words]
         if traced:
             words = [*programs.WAIT_FOR_TRACER, *words]
         with _children_in(self._inner_pid if in_inner_namespace else "self"):
             return Running(words, env=environment, cwd=self.work, **options)
+
+    def fork(self, words, uid, variables, stderr):
+        """Like `start`, without the cost of Python's start and gpuwrap's imports."""
+        return self.forker.start(words, uid, self._variables(uid, variables), stderr)
 
     def ask(self, *words, **options):
         """Run `gpuwrap WORDS`, and return its stdout and stderr together."""
@@ -90,7 +105,14 @@ class Node:
         """The words of a launch up to its command, and where that finds the `shared` folder."""
         name, *flags = runtime.split()
         if name == "exec":
-            return ["exec"], self.shared
+            return [*flags, "exec"], self.shared
+        if flags == ["exec"]:
+            return ["docker", "exec", BOX], INSIDE
+        if flags == ["API"]:  # By its path, the client goes past the shims to the private socket.
+            _, *line = self.docker.launch("--rm", "--gpus=all", "-v", self.mount)
+            return ["pipeline", "env", shutil.which("docker"), *line], INSIDE
+        if flags == ["--restart"]:
+            return self.docker.launch("-d", "--restart=on-failure:1", "-v", self.mount), INSIDE
         if name == "apptainer":
             return self.apptainer.launch("--nv", "--no-home", "--pwd=/", "-B", self.mount), INSIDE
         return self.oci_runtimes[name].launch("--rm", *flags, "-v", self.mount), INSIDE
@@ -105,6 +127,9 @@ class Node:
             runtime.clear()
         if self.docker:
             self.docker.stop()
+
+    def _variables(self, uid, more):
+        return self.environment | ({"HOME": str(self.disk)} if uid else {}) | dict(more)
 
     def _new(self, name):
         (self.folder / name).mkdir()

@@ -72,6 +72,7 @@ class NodeFaults:
         with self.during("daemon restart"):
             self._node.docker.stop()
             self._node.docker.start()
+            self._node.start_box()
         self._tally.count("faults", "Docker daemon restarted")
 
     def _damage_queue(self):
@@ -90,7 +91,7 @@ class NodeFaults:
     def _delete_folder(self):
         """Delete the state folder at once, or a file at a time as `rm -r` does."""
         folder = self._node.state
-        with suppress(FileNotFoundError):
+        with self.during("folder deleted"), suppress(FileNotFoundError):
             if self._rng.random() < 0.5:
                 folder = folder.rename(folder.with_name(f"old-{self._rng.random()}"))
             shutil.rmtree(folder, ignore_errors=True)

@@ -129,9 +129,11 @@ class Soak:
             bystander.wait()
         for runtime in self.node.oci_runtimes.values():
             runtime.clear()
+        self.node.start_box()
 
     def _leftovers(self):
-        running = [each.read("cmdline") for each in processes.all_processes() if each.is_gpuwrap]
+        others = (each for each in processes.all_processes() if each.pid != self.node.forker.pid)
+        running = [each.read("cmdline")[:200] for each in others if each.is_gpuwrap]
         return job_files(self.node.state) + running
 
     def _supervise(self):
@@ -161,6 +163,8 @@ class Soak:
         self.tally.count("leases", plan.runtime)
         traits = {
             "nested": is_nested,
+            "forked": plan.is_forked,
+            "stated a time": plan.time,
             "shares": plan.request.quarters < 4,
             "several cards": len(self.reports.by_job[number].cards) > 1,
             "other users": plan.uid,
