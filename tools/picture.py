@@ -107,7 +107,7 @@ def populate(machine):
         lease["since"] -= minutes * 60 * 10**9
         path.write_text(json.dumps(lease))
     start("speech", "finetune", "--pool=0,1,7", "-n2").queued()
-    start("vision", "eval.py").queued()
+    start("vision", "eval.py", "--pool=0,1").queued()
 
 
 def remember(machine):

@@ -57,7 +57,7 @@ def hand_off():
     """from one job's end to the next one's start, with 8 waiting for one card"""
     baseline = _hand_off(tools.flock, 1, 8)
     row("flock", baseline, baseline=baseline)
-    for tool in tools.gpuwrap, *SPOOLER, tools.reslock:
+    for tool in tools.gpuwrap, *SPOOLER, tools.reslock, tools.genv:
         row(tools.name(tool), _hand_off(tool, 1, 8), baseline=baseline)
 
 
@@ -75,10 +75,19 @@ def profile():
 def scale():
     """gpuwrap's hand-off, as the queue and the node grow"""
     baseline = None
-    for cards, waiters in (8, 8), (8, 50), (8, 500), (80, 8):
+    for cards, waiters in (8, 8), (8, 50), (80, 8):
         taken = _hand_off(tools.gpuwrap, cards, waiters)
         baseline = baseline or taken
         row(f"{cards} cards, {waiters} waiting", taken, baseline=baseline)
+
+
+def long_queue():
+    """the hand-off with 500 waiting for 8 cards; reslock needs about 15 GiB for it"""
+    baseline = None
+    for tool in tools.gpuwrap, tools.genv, tools.reslock:
+        taken = _hand_off(tool, 8, 500, runs=30)
+        baseline = baseline or taken
+        row(tools.name(tool), taken, baseline=baseline)
 
 
 def docker():
@@ -150,7 +159,18 @@ def kill():
 
 PARTS = {
     each.__name__: each
-    for each in (launch, hand_off, profile, scale, docker, burst, slow_burst, size, kill)
+    for each in (
+        launch,
+        hand_off,
+        profile,
+        scale,
+        long_queue,
+        docker,
+        burst,
+        slow_burst,
+        size,
+        kill,
+    )
 }
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import random
 import re
 import statistics
+import subprocess
 import time
 from itertools import pairwise
 from pathlib import Path
@@ -85,8 +86,11 @@ def survives_a_kill(node, prefix, container):
 
 
 def mebibytes(pid):
+    """Its own, and that of its children."""
     rollup = Path(f"/proc/{pid}/smaps_rollup").read_text()
-    return int(re.search(r"^Rss: +(\d+)", rollup, re.MULTILINE)[1]) / 1024
+    found = subprocess.run(["pgrep", f"--parent={pid}"], capture_output=True, check=False)
+    own = int(re.search(r"^Rss: +(\d+)", rollup, re.MULTILINE)[1]) / 1024
+    return own + sum(mebibytes(int(child)) for child in found.stdout.split())
 
 
 def cpu_milliseconds(pid):

@@ -18,7 +18,7 @@ from gpuwrap.request import Request
 from gpuwrap.settings import Settings
 from gpuwrap.state import lock, strangers
 from gpuwrap.state.card_cache import CardCache
-from gpuwrap.state.ledger import has_queue, read_snapshot
+from gpuwrap.state.ledger import read_snapshot
 from gpuwrap.state.records import Lease
 from gpuwrap.state.snapshot import Snapshot
 from gpuwrap.state.strangers import GpuProcess
@@ -105,15 +105,9 @@ class NodeView:
             lock.load()
             meanwhile()
 
-        cards: tuple[Device, ...] = ()
         if known := self._cache.load():
             self._seen.presume(known.uses)
-            # What the driver said of our cards would be out of date by our turn.
-            will_wait = has_queue(self._state) and self._cache.age() < intervals.CARD_CHECK
-            if not (cards := self._likely(known, will_wait=will_wait)) and will_wait:
-                load()
-                return known._replace(uses={})
-        node = self._cache.check(known, cards, load)
+        node = self._cache.check(known, self._likely(known) if known else (), load)
         is_whole = all(each.uuid in node.uses for each in node.devices)
         if is_whole or (known and node.has_same_cards(known)):
             return node
@@ -121,7 +115,7 @@ class NodeView:
         is_in_doubt = self._likely(node) == node.devices
         return self._cache.check(node, node.devices) if is_in_doubt else node
 
-    def _likely(self, node: Node, *, will_wait: bool = False) -> tuple[Device, ...]:
+    def _likely(self, node: Node) -> tuple[Device, ...]:
         """The cards to ask about. Before a refusal, or cutting a list short, that is all."""
         snapshot = read_snapshot(self._state, queue=False)
         try:
@@ -137,8 +131,7 @@ class NodeView:
         plans = (Plan(held, me, each, drains, ties=snapshot.ties) for each in (loads, {}))
         cards = next(filter(None, (plan.cards("me") for plan in plans)), None)
         likely = pool.pick(tuple(cards or need.uuids[:1]))
-        others = _faulty(pool, node) or _outside(likely[0], pool, node)
-        return (*(() if will_wait else likely), *others)
+        return (*likely, *(_faulty(pool, node) or _outside(likely[0], pool, node)))
 
     def _note_processes(self, node: Node) -> Snapshot:
         """Note who computes on the cards that the driver has just been asked about."""

@@ -16,6 +16,7 @@ from gpuwrap.gpus.device import NVIDIA, Device
 from gpuwrap.settings import Settings
 from gpuwrap.state import folder
 from gpuwrap.state.ledger import read_snapshot
+from gpuwrap.units import MIB
 
 HOST = "exec"
 REPORT = "Please send this output with a bug report."
@@ -36,27 +37,40 @@ class Launches:
     def __init__(self, runtime: str, image: str, cards: Sequence[Device], settings: Settings):
         self._runtime, self._settings, self._pool = runtime, settings, cards
         self._command = _command(runtime, image or _DEFAULT_IMAGE)
+        self._skipped: dict[str, list[Device]] = {}
+        """The cards that were not tried, by the reason."""
 
     def check(self) -> Iterator[Finding]:
         """Raises `Refusal` at the first broken promise."""
-        cards = [card for card in self._pool if card.vendor == NVIDIA]
+        cards = [card for card in self._pool if card.vendor == NVIDIA and card.number is not None]
         if others := [card for card in self._pool if card not in cards]:
-            yield warning(f"{_named(others)}: not tried", "Only NVIDIA's GPUs can be checked.")
+            why = "Only GPUs that NVIDIA's driver shows can be checked."
+            yield warning(f"{_named(others)}: not tried", why)
+        if not cards:
+            return
         self._launch([])
         yield ok("with -n 0, CUDA saw no GPU")
 
-        tried = [card for card in cards if self._launch([card])]
-        if tried:
+        if tried := [card for card in cards if self._try([card])]:
             yield ok(
                 f"CUDA saw just the granted GPU, which a second launch could not get, and which was"
                 f" freed afterwards: {_named(tried)}"
             )
         # CUDA uses at most one MIG slice.
         whole = [card for card in tried if not card.parent]
-        if len(whole) > 1 and self._launch(whole):
+        if len(whole) > 1 and self._try(whole):
             yield ok(f"the same for {_named(whole)} together")
-        if busy := [card for card in cards if card not in tried]:
-            yield warning(f"{_named(busy)}: in use, and not tried", "Try again once that is free.")
+        for why, skipped in self._skipped.items():
+            yield warning(f"{_named(skipped)}: not tried{' together' * (skipped == whole)}", why)
+
+    def _try(self, cards: list[Device]) -> bool:
+        """Launch, unless the cards are taken, or the user's settings or limits rule them out."""
+        dry_run = self._run_nothing(cards, "--dry-run")
+        if not dry_run.returncode and self._launch(cards):
+            return True
+        why = dry_run.stderr.strip() if dry_run.returncode else "Try again once that is free."
+        self._skipped.setdefault(why, []).extend(cards)
+        return False
 
     def _launch(self, cards: list[Device]) -> bool:
         """Run the program on these cards. Returns whether they were free."""
@@ -96,11 +110,24 @@ class Launches:
 
     def _is_free(self, card: Device) -> bool:
         """Ignore who computes there, so that only the lease can keep a launch from the card."""
-        words = [*self._gpuwrap([card]), "--busy-above=off", HOST, sys.executable, "-c", ""]
-        done = subprocess.run(
-            words, env=self._settings.environment, capture_output=True, check=False
-        )
+        options = ["--busy-above=off"]
+        if self._settings.memory and card.memory:  # Two shares would rightly fit.
+            options.append(f"--memory={card.memory // MIB}M")
+        done = self._run_nothing([card], *options)
+        if done.returncode not in (0, OutOfTime.status):
+            remedy = f"{done.stderr.strip()}\n{REPORT}"
+            raise Refusal(f"a second launch ended with status {done.returncode}", remedy)
         return done.returncode == 0
+
+    def _run_nothing(self, cards: list[Device], *options: str) -> subprocess.CompletedProcess[str]:
+        return subprocess.run(
+            [*self._gpuwrap(cards), *options, HOST, sys.executable, "-c", ""],
+            env=self._settings.environment,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            check=False,
+        )
 
     def _is_released(self, lease: str) -> bool:
         state = folder.locate(self._settings.environment)
@@ -116,6 +143,7 @@ class Launches:
 
     def _gpuwrap(self, cards: list[Device]) -> list[str]:
         options = ["--no-wait", f"--timeout-status={OutOfTime.status}", "--name=gpuwrap doctor"]
+        options += ["--optional=false", "--dry-run=false"]
         options += ["--cdi"] if self._settings.cdi else []
         options += [f"--pool={','.join(card.uuid for card in cards)}"] if cards else []
         # Like this process, it imports nothing from the working folder unless that was asked for.

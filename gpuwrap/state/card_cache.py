@@ -42,10 +42,6 @@ class CardCache:
         with self._open(create=False) as file:
             return self._read(file)
 
-    def age(self) -> float:
-        """The seconds since the driver last answered one of this user's launches."""
-        return abs(time.time() - self._times().get(self._name, 0))
-
     def check(
         self,
         known: Node | None,

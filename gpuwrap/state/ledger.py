@@ -347,13 +347,6 @@ def read_snapshot(path: str, *, queue: bool = True) -> Snapshot:
     return Snapshot.blank()
 
 
-def has_queue(path: str) -> bool:
-    """Whether anyone seems to wait. This reads no record."""
-    with suppress(Vanished), Folder(path, create=False) as folder, folder.explained():
-        return any(name.endswith(".wait") for name in folder.names())
-    return False
-
-
 def is_stopped(waiter: Waiter, unread_for: float) -> bool:
     """Whether /proc shows a waiter as stopped, or it has left its FIFO unread for too long."""
     life = waiter.caller.process.life()

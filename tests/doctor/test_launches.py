@@ -89,9 +89,36 @@ def test_a_card_in_use_is_left_alone(node):
     holder = node.start("--pool=1", "exec", "/bin/sh", "-c", "echo; read line")
     holder.line()
     *_, tried, skipped = findings(node, "exec")
-    assert (
-        tried.endswith("afterwards: GPU 3") and skipped == "warning: GPU 1: in use, and not tried"
+    assert tried.endswith("afterwards: GPU 3") and skipped == "warning: GPU 1: not tried"
+
+
+@pytest.mark.parametrize("setting", ["MEMORY=4G", "GPUS=0.5", "DRY_RUN=1", "TIMEOUT_STATUS=175"])
+def test_the_users_settings_raise_no_false_alarm(node, setting):
+    assert_promises_hold(findings(node, "exec", env=dict([f"GPUWRAP_{setting}".split("=")])))
+
+
+@pytest.mark.parametrize("optional", ["0", "1"])
+def test_a_card_that_the_settings_rule_out_is_skipped(node, optional):
+    node.cards([driver.card(0), driver.card(1, name="Tesla P100"), driver.card(2), driver.card(3)])
+    found = findings(node, "exec", env={"GPUWRAP_MODEL": "a100", "GPUWRAP_OPTIONAL": optional})
+    assert found[1].endswith("afterwards: GPU 3") and found[2:] == ["warning: GPU 1: not tried"]
+
+
+def test_a_reservation_raises_no_false_alarm(node):
+    node.output("reserve", "--for=1h")
+    assert findings(node, "exec")[-1] == "warning: GPUs 1,3: not tried together"
+
+
+def test_mere_names_are_not_tried(bare_machine):
+    assert findings(bare_machine, "exec", "--pool=0,1") == ["warning: GPUs 0,1: not tried"]
+
+
+def test_a_second_launch_that_fails_proves_nothing(node):
+    (node.folder / "sitecustomize.py").write_text(
+        "import os, sys\nif '--busy-above=off' in sys.orig_argv: os._exit(1)\n"
     )
+    found = findings(node, "exec", env={"PYTHONPATH": node.folder})
+    assert found[-1] == "error: a second launch ended with status 1"
 
 
 def test_a_program_that_sees_other_cards_is_an_error(node):

@@ -35,6 +35,12 @@ NO_LEASE_LOCKS = """
 from gpuwrap.state.lease_locks import LeaseLocks
 replace(LeaseLocks, "take", lambda *_: None)
 """
+# Only a keeper can end a lease.
+NO_RECOVERY = """
+from gpuwrap.state import liveness
+busy = liveness.Verdict(liveness.State.BUSY)
+replace(liveness, "from_kernel", lambda *_, **__: busy)
+"""
 SABOTAGES = {
     "the lock": (NO_LOCK, "--runtimes exec --job-faults=0 --node-fault-every=0"),
     "the container check": (
@@ -98,17 +104,16 @@ def test_the_soak_finds_double_bookings_without(unshare, docker_daemon, safeguar
 def test_a_kill_at_each_step(unshare, docker_daemon, apptainer, runtime, stride):
     status, kills, said = soak("--runtimes", runtime, f"--every={stride}", module="soak.steps")
     assert status == 0, said
-    assert len(kills) == 3 and min(kills.values()) * stride >= 10, said
+    assert len(kills) == 3 and min(kills.values()) * stride >= 20, said
 
 
 @pytest.mark.soak
-def test_the_referee_of_the_steps_finds_a_double_booking(unshare, docker_daemon):
-    options = (
-        "--runtimes",
-        "docker -d",
-        "--cases=keeper",
-        "--sabotage",
-        REPLACE + NO_CONTAINER_CHECK,
-    )
+@pytest.mark.parametrize(
+    ("runtime", "code", "finding"),
+    [("docker -d", NO_CONTAINER_CHECK, "a double booking"), ("exec", NO_RECOVERY, "a leak")],
+    ids=["the container check", "recovery"],
+)
+def test_the_steps_find_a_fault_without(unshare, docker_daemon, runtime, code, finding):
+    options = "--runtimes", runtime, "--cases=keeper", "--sabotage", REPLACE + code
     status, _, said = soak(*options, module="soak.steps")
-    assert status == 1 and "a double booking" in said, said
+    assert status == 1 and finding in said, said

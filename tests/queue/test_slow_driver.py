@@ -69,31 +69,27 @@ def test_the_topology_is_remembered(machine):
     assert touched(machine) == [0, 2]
 
 
-def test_a_job_that_joins_a_queue_touches_one_card(seen):
+def test_a_queued_job_touches_two_cards(seen):
     holder = seen.hold("-n", "all")
     touched(seen)
     waiters = [seen.start("exec", *SHOW).queued() for _ in range(16)]
-    assert touched(seen) == [0], "only the first has asked"
     holder.finish()
     assert [waiter.wait(PATIENCE) for waiter in waiters] == [0] * 16
-    assert len(touched(seen)) <= 16 + 2  # Rarely, one ahead takes a card that was offered.
+    assert len(touched(seen)) <= 2 * 16 + 2  # Rarely, one ahead takes a card that was offered.
 
 
-@pytest.mark.parametrize("change", [{"error": GPU_IS_LOST}, {"processes": [(1, GIB)]}])
-def test_a_job_that_passes_a_queue_still_has_its_card_confirmed(seen, change):
-    seen.hold()
-    seen.queue("-n", "all")
-    seen.cards(eight(_1=card(1, **change)), cost=0)
-    assert seen.output("exec", *SHOW) == uuid(2)
-
-
-def test_a_job_that_joins_a_queue_does_not_rely_on_an_old_answer(seen):
+def test_a_launch_that_meets_a_queue_finds_a_new_card(seen):
     seen.hold("-n", "all")
     stop(seen.queue().pid)
     seen.cards(9, cost=0)
-    (cache,) = seen.state.glob("*.cards")
-    os.utime(cache, (0, 0))
     assert seen.output("--no-wait", "exec", *SHOW) == uuid(8)
+
+
+def test_a_launch_that_meets_a_queue_is_refused_a_lost_card(seen):
+    seen.hold("-n", "all")
+    stop(seen.queue().pid)
+    seen.cards(eight(_0=card(0, error=GPU_IS_LOST)), cost=0)
+    assert "has failed" in seen.refusal("--pool=0", "--timeout=5", "exec", *SHOW)
 
 
 def test_a_burst_on_a_new_node_reads_every_card_once(machine):

@@ -125,6 +125,8 @@ class Job:
             # The workload's last report may be unread, or its detached container still running.
             while report.ends < runs and not self.met_daemon_restart():
                 time.sleep(0.01)
+        while self.was_cancelled and processes.helpers(plan.number):  # It may be detached.
+            time.sleep(0.05)
         faults = self.soak.node_faults.since(self._began)
         errors += self._log.read_text() if self._log.exists() else ""
         no_space = "full disk" in faults and "No space left" in errors
@@ -137,7 +139,9 @@ class Job:
             outcome = "killed"
         elif self.was_cancelled:
             # The mark of a cancellation is in the state folder.
-            outcome = "cancelled" if not report.starts or "folder deleted" in faults else None
+            excused = "folder deleted" in faults or self.met_daemon_restart()
+            gave_up = not report.starts and status == (0 if "--detach" in plan.runtime else 143)
+            outcome = "cancelled" if gave_up or excused else None
         elif status == 0 and report.ends == runs:
             outcome = "finished"
         elif self.met_daemon_restart():

@@ -48,8 +48,8 @@ TIMES = {"": 60, "1s": 20, "5s": 10, "1m": 10}
 ACTIONS = {"kill": 70, "terminate": 5, "stop": 20, "damage": 3, "cancel": 10}
 MOMENTS = {"random": 3, "exec": 1, "running": 3, "launch step": 4, "keeper step": 1}
 SIGNALS = {"kill": signal.SIGKILL, "terminate": signal.SIGTERM, "stop": signal.SIGSTOP}
-# The tracer stops at a step up to this one, which is past the last step of a launch that waited.
-STEPS = {"launch step": 90, "keeper step": 40}
+# The tracer stops at a step up to this one, which for a launch is past the last of one that waited.
+STEPS = {"launch step": 120, "keeper step": 60}
 
 
 class JobFault(NamedTuple):
