@@ -82,9 +82,9 @@ def scale():
 
 
 def long_queue():
-    """the hand-off with 500 waiting for 8 cards; reslock needs about 15 GiB for it"""
+    """the hand-off with 500 waiting for 8 cards, beside the quickest peer"""
     baseline = None
-    for tool in tools.gpuwrap, tools.genv, tools.reslock:
+    for tool in tools.gpuwrap, tools.genv:
         taken = _hand_off(tool, 8, 500, runs=30)
         baseline = baseline or taken
         row(tools.name(tool), taken, baseline=baseline)
