@@ -130,6 +130,9 @@ class Job:
         faults = self.soak.node_faults.since(self._began)
         errors += self._log.read_text() if self._log.exists() else ""
         no_space = "full disk" in faults and "No space left" in errors
+        # Only the daemon can say which cards the container has.
+        no_answer = plan.runtime == "docker exec" and "daemon hung" in faults
+        no_answer = no_answer and "does not answer" in errors
         right_count = plan.request.least <= len(report.cards) <= plan.request.most
         as_asked = right_count and set(report.cards) <= {UUIDS[index] for index in plan.pool}
 
@@ -148,6 +151,8 @@ class Job:
             outcome = "failed with the Docker daemon"
         elif status == 125 and no_space and not report.starts:
             outcome = "refused for a full disk"
+        elif status == 125 and no_answer and not report.starts and "waiting for" not in errors:
+            outcome = "refused on arrival for a hung daemon"
         else:
             outcome = None
         if outcome:

@@ -63,9 +63,10 @@ class NodeFaults:
 
     def _hang_daemon(self):
         """Stop the daemon, sometimes for longer than the 10 seconds that gpuwrap waits for it."""
-        self._node.docker.send(signal.SIGSTOP)
-        time.sleep(self._rng.choice([1, 2, 3, 12]))
-        self._node.docker.send(signal.SIGCONT)
+        with self.during("daemon hung"):
+            self._node.docker.send(signal.SIGSTOP)
+            time.sleep(self._rng.choice([1, 2, 3, 12]))
+            self._node.docker.send(signal.SIGCONT)
         self._tally.count("faults", "Docker daemon hung")
 
     def _restart_daemon(self):
