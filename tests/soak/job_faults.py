@@ -48,15 +48,13 @@ def _signal(job):
     number, role = SIGNALS[fault.action], "waiter" if client.is_gpuwrap else "client"
     helpers = [] if fault.target == "client" else processes.helpers(job.plan.number, client)
     helpers = [each for each in helpers if fault.target == "all" or each.is_keeper]
-    has_socket = any(each.read("comm") == b"gpuwrap-socket\n" for each in helpers)
+    needed = [each for each in helpers if not each.is_keeper]
     hit = [each for each in helpers if each.send(number)]
-    # A client whose private socket has just been killed may fail before its own signal arrives.
-    if fault.target != "keeper" and (client.send(number) or has_socket):
+    # The client may have detached, or have failed for want of a helper before its own signal.
+    if fault.target != "keeper" and (client.send(number) or set(needed) & set(hit)):
         job.was_killed = fault.action != "stop"
         role = "all" if hit else role
         hit.append(client)
-    elif "--detach" in job.plan.runtime and fault.target == "all":
-        job.was_killed, role = bool(hit) and fault.action != "stop", "all"
     else:
         role = "keeper"
     if not hit:
