@@ -1,6 +1,5 @@
 """The command line. Each command's module is loaded only when it runs, to keep start-up short."""
 
-import gc
 import sys
 
 from gpuwrap import __version__, console, flags, runtimes
@@ -18,7 +17,6 @@ if TYPE_CHECKING:
 
 
 def main() -> int:
-    gc.set_threshold(50_000)  # Imports leave next to no garbage, yet would set off many searches.
     try:
         programs.prepare()
         _dispatch(sys.argv[1:], programs.original_environment())
@@ -57,6 +55,7 @@ def _dispatch(arguments: list[str], environment: dict[str, str]) -> None:
         # Options are checked, and a dry run is honoured, even where they have no other effect.
         if command.action == Action.PASS and not given and not environment.get("GPUWRAP_DRY_RUN"):
             command.execute(words, {})
+        programs.collect_less_often()
         from gpuwrap.cli import wrap
 
         _check_and_run(given, command, lambda: wrap.run(_without_detaching(given), command))

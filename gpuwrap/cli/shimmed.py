@@ -46,6 +46,7 @@ def main() -> int:
         task = _task(command) if is_launch and "borrows" not in stored else None
         if not _is_for_gpuwrap(command, words, task):
             command.execute(command.words, {})
+        programs.collect_less_often()
         from gpuwrap.cli import shim_launch
 
         shim_launch.run(command, task or Task({}), stored)

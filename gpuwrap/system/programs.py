@@ -30,6 +30,13 @@ def prepare() -> None:
     os.close(descriptor)
 
 
+def collect_less_often() -> None:
+    """A launch's imports leave next to no garbage, yet would set off many searches for it."""
+    import gc
+
+    gc.set_threshold(50_000)
+
+
 def original_environment() -> dict[str, str]:
     """The environment as the caller gave it. `os.environ` has Python's coerced LC_CTYPE in it."""
     with open("/proc/self/environ", "rb") as file:
