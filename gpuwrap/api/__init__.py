@@ -10,7 +10,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from decimal import Decimal
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -34,20 +34,34 @@ if TYPE_CHECKING:
 
 # Another thread's fork would keep the agent's ends of the pipes, and reading them would never end.
 _starting = threading.RLock()
-os.register_at_fork(
-    before=_starting.acquire, after_in_parent=_starting.release, after_in_child=_starting.release
-)
-
 _held: set[str] = set()
+_after_fork = ExitStack()
 
 
-def _tag_fork() -> None:
-    """Tag a fork as part of the lease. /proc shows only the variables that it was started with."""
+def _before_fork() -> None:
+    """Tag a fork as part of the lease. /proc shows only the variables that it was started with.
+
+    It must be born with the tag: this process could end before the fork had set one itself.
+    """
+    _starting.acquire()
     if (key := os.environ.get("GPUWRAP_LEASE", "")) in _held:
+        _after_fork.callback(descendants.put_back, descendants.own_tag())
         descendants.tag(key)
 
 
-os.register_at_fork(after_in_child=_tag_fork)
+def _after_fork_in_parent() -> None:
+    _after_fork.close()
+    _starting.release()
+
+
+def _after_fork_in_child() -> None:
+    _after_fork.pop_all()
+    _starting.release()
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
+)
 
 
 class Card(NamedTuple):

@@ -37,6 +37,15 @@ def tag(lease: str) -> None:
         resource.setrlimit(_RLIMIT_LOCKS, (_tag_of(lease), resource.RLIM_INFINITY))
 
 
+def own_tag() -> tuple[int, int]:
+    """This process's tag, or its lack of one, for `put_back`."""
+    return resource.getrlimit(_RLIMIT_LOCKS)
+
+
+def put_back(saved: tuple[int, int]) -> None:
+    resource.setrlimit(_RLIMIT_LOCKS, saved)
+
+
 def untag() -> None:
     soft, hard = resource.getrlimit(_RLIMIT_LOCKS)
     if soft >= _FIRST_TAG:

@@ -199,6 +199,24 @@ def test_a_child_that_outlives_a_block_of_the_api(one_card, user, child, then):
     eventually(one_card.is_clean)
 
 
+def test_a_fork_holds_the_card_before_it_has_run_at_all(one_card):
+    program = """if True:
+        import os
+        os.register_at_fork(after_in_child=lambda: (os.read(0, 1), os._exit(0)))
+        import gpuwrap
+        with gpuwrap.lease() as grant:
+            os.environ.update(grant.environment)
+            limits = open("/proc/self/limits").read()
+            os.fork()
+            print(limits == open("/proc/self/limits").read(), flush=True)
+    """
+    job = one_card.spawn([sys.executable, "-c", program])
+    assert job.line() == "True", "the parent does not keep the tag"
+    assert job.wait(PATIENCE) == 0 and not one_card.is_free()
+    job.stdin.close()
+    eventually(one_card.is_clean)
+
+
 def test_a_child_on_record_needs_no_keeper_to_vouch_for_it(one_card, user):
     program = "import gpuwrap, os, subprocess\nwith gpuwrap.lease() as grant: "
     program += CHILDREN["started"]
