@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from soak import processes, programs
+from soak.node import find_waiter
 from soak.plan import SIGNALS
 
 _LONGEST_DELAY = 1.5
@@ -70,18 +71,10 @@ def _signal(job):
 def _cancel(job):
     """This races with the job's turn, so it may come too late. If not, the job must never run."""
     node = job.soak.node
-
-    def waiter():
-        for record in node.state.glob("*.wait"):
-            with suppress(FileNotFoundError):
-                if job.name.encode() in record.read_bytes():
-                    return record.stem
-        return job.report.starts and "running"
-
-    with suppress(FileNotFoundError):  # The whole folder may go.
-        if (key := job.wait_for(waiter)) and key != "running":
-            job.was_cancelled = f"cancelled {key}" in node.ask("cancel", key)
-            job.soak.tally.count("cancels", "in time" if job.was_cancelled else "too late")
+    key = job.wait_for(lambda: find_waiter(node.state, job.name) or job.report.starts)
+    if isinstance(key, str):
+        job.was_cancelled = f"cancelled {key}" in node.ask("cancel", key)
+        job.soak.tally.count("cancels", "in time" if job.was_cancelled else "too late")
 
 
 def _damage(job):

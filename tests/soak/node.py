@@ -5,7 +5,7 @@ import os
 import shutil
 import subprocess
 import uuid as uuids
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from rig import driver, public, runtimes
 from rig.processes import Running, eventually
@@ -134,6 +134,16 @@ class Node:
     def _new(self, name):
         (self.folder / name).mkdir()
         return self.folder / name
+
+
+def find_waiter(state, name):
+    """The id of the waiter that has this `--name`, or None."""
+    with suppress(FileNotFoundError):  # The whole folder may go.
+        for record in state.glob("*.wait"):
+            with suppress(FileNotFoundError):
+                if name.encode() in record.read_bytes():
+                    return record.stem
+    return None
 
 
 def _start_inner_namespace():

@@ -22,7 +22,7 @@ from rig.machine import job_files
 from rig.processes import eventually
 
 from soak import isolation, processes, programs
-from soak.node import UUIDS, Node
+from soak.node import UUIDS, Node, find_waiter
 from soak.reports import Reports
 
 RUNTIMES = "exec", "docker", "docker -d", "apptainer"
@@ -75,8 +75,7 @@ class Job:
         fcntl.flock(self._gate, fcntl.LOCK_UN)
 
     def _is_queued(self):
-        found = ["grep", "-qsF", f"job {self.number}.", *self._state.glob("*.wait"), os.devnull]
-        return subprocess.call(found) == 0
+        return find_waiter(self._state, f"job {self.number}.")
 
 
 class Trial(ExitStack):
