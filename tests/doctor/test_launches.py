@@ -90,6 +90,7 @@ def test_a_card_in_use_is_left_alone(node):
     holder.line()
     *_, tried, skipped = findings(node, "exec")
     assert tried.endswith("afterwards: GPU 3") and skipped == "warning: GPU 1: not tried"
+    assert "once that is free" in " ".join(node.run("doctor", "--launch").stdout.split())
 
 
 @pytest.mark.parametrize("setting", ["MEMORY=4G", "GPUS=0.5", "DRY_RUN=1", "TIMEOUT_STATUS=175"])

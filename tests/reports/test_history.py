@@ -129,7 +129,7 @@ def test_the_history_is_bounded_and_keeps_the_newest(machine, monkeypatch):
     sizes = [path.stat().st_size for path in machine.state.glob("history*")]
     assert len(sizes) == 8 and max(sizes) <= 1000
     kept = [each["id"] for each in document(machine)["leases"]]
-    assert len(kept) > 30 and kept == [lease.caller.id for lease in leases[-len(kept) :]]
+    assert len(kept) > 35 and kept == [lease.caller.id for lease in leases[-len(kept) :]]
 
 
 def test_damage_costs_only_the_damaged_lines(machine):
