@@ -2,22 +2,24 @@
 
 import json
 import os
+import shutil
 
 import pytest
 from rig.driver import uuid
 from rig.processes import PATIENCE, eventually
+from rig.runtimes import script
 
 SEEN = 'echo "$GPUWRAP_GRANTED $CUDA_VISIBLE_DEVICES"'
 
 
-def bare_box(runtime, *cards):
+def bare_box(runtime, *cards, options=()):
     """A container that gpuwrap did not make."""
     devices = [f"--device=nvidia.com/gpu={uuid(index)}" for index in cards]
-    return runtime(*runtime.launch("-d", "--name=box", *devices)[1:], "sleep", "600")
+    return runtime(*runtime.launch("-d", "--name=box", *devices, *options)[1:], "sleep", "600")
 
 
-def inside(runtime, script, *options):
-    return [runtime.name, "exec", *options, "box", "sh", "-c", script]
+def inside(runtime, line, *options):
+    return [runtime.name, "exec", *options, "box", "sh", "-c", line]
 
 
 def test_a_command_gets_cards_that_the_container_has_as_it_numbers_them(machine, oci_runtime):
@@ -93,6 +95,30 @@ def test_a_user_who_cannot_see_into_the_container_is_served_too(one_card, docker
     one_card.output("-n1", *inside(docker, "tail -f /dev/null", "-d"), **member)
     assert not one_card.is_free()
     docker("exec", "box", "killall", "tail")
+    eventually(one_card.is_clean)
+
+
+@pytest.mark.parametrize(
+    ("variable", "neighbour"),
+    [
+        ("KEPT=1", "exec sleep 600"),
+        ("NEVER_SET", "exec sleep 600"),
+        ("log.level=1", "exec env -u log.level sleep 600"),
+        ("DROPPED=1", "GPUWRAP_LEASE=0123456789abcdef exec env -u DROPPED sleep 600"),
+    ],
+)
+def test_a_neighbour_does_not_hold_the_card_of_a_command_that_ends_at_once(
+    one_card, oci_runtime, variable, neighbour
+):
+    bare_box(oci_runtime, 0, options=[f"--env={variable}"])
+    # The neighbour starts between the grant and the command.
+    real = shutil.which(oci_runtime.name)
+    script(
+        one_card.folder / "ahead" / oci_runtime.name,
+        f'[ "$1" != exec ] || {real} exec -d box sh -c "{neighbour}"\nexec {real} "$@"',
+    )
+    path = {"PATH": f"{one_card.folder}/ahead:{os.environ['PATH']}"}
+    one_card.output("-n1", *inside(oci_runtime, "true"), env=path)
     eventually(one_card.is_clean)
 
 

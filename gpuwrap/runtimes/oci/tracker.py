@@ -65,14 +65,23 @@ class OciTracker(Tracker):
         """The oldest process that the lease's `exec` has started."""
         commands = self.commands(box) if box["State"]["Running"] else {}
         own = [pid for pid, text in commands.items() if f"GPUWRAP_LEASE={lease}".encode() in text]
+        usual = self._variables_of_a_command(box)
         own = own or [
-            pid for pid in commands if _may_have_lost_mark(pid, commands[pid], container, box)
+            pid for pid in commands if _may_have_lost_mark(pid, commands[pid], container, usual)
         ]
         if own:
             seen = min(filter(None, map(Process.find, own)), key=lambda e: e.start, default=None)
             return ContainerStatus(container._replace(process=seen), Phase.ACTIVE)
         # One that has never been seen may be about to start, and so gets a second look.
         return None if container.process else ContainerStatus(container, Phase.OVER)
+
+    def _variables_of_a_command(self, box: Inspection) -> set[str]:
+        """The names that every `exec` has. A shell drops those that are not identifiers."""
+        entries = (entry.partition("=") for entry in box["Config"]["Env"] or ())
+        return {
+            "HOSTNAME",
+            *(name for name, is_set, _ in entries if is_set and name.isidentifier()),
+        }
 
     def _made(self, listed: Iterable[dict[str, Any]]) -> list[Made]:
         """From the runtime's list of containers. One whose image has its label does not count."""
@@ -132,15 +141,14 @@ class OciTracker(Tracker):
         """Its first process, if it has one that this process can see."""
 
 
-def _may_have_lost_mark(pid: int, variables: bytes, command: Container, box: Inspection) -> bool:
+def _may_have_lost_mark(pid: int, variables: bytes, command: Container, usual: set[str]) -> bool:
     """Whether a process may be a command's own, with its variables reset by `su -` or `env -i`."""
     if not (its := processes.stat(pid)):
         return False
     if command.process:  # A runtime gives each command a session of its own.
         return its.session == command.process.pid
-    usual = ["HOSTNAME", *(entry.partition("=")[0] for entry in box["Config"]["Env"] or ())]
     is_reset = any(f"{name}=".encode() not in variables for name in usual)
-    return is_reset and its.start >= command.not_before
+    return is_reset and b"GPUWRAP_LEASE=" not in variables and its.start >= command.not_before
 
 
 def name_of(found: Inspection) -> str:

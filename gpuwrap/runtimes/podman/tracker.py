@@ -61,6 +61,10 @@ class PodmanTracker(OciTracker):
         found = {pid: processes.read(pid, "environ") for pid in pids}
         return {pid: text for pid, text in found.items() if Process.find(pid)}
 
+    def _variables_of_a_command(self, box: Inspection) -> set[str]:
+        """Podman sets HOSTNAME only for a container's first process."""
+        return super()._variables_of_a_command(box) - {"HOSTNAME"}
+
     def named(self, name: str) -> Container | None:
         """The container of exactly that name, unless another active one has the same lease."""
         for found in self._client.inspect("container", name):
