@@ -9,6 +9,7 @@ from copy import copy
 from gpuwrap import intervals
 from gpuwrap.allocate.resolution import Resolution
 from gpuwrap.errors import Refusal, Unavailable
+from gpuwrap.gpus import probe
 from gpuwrap.gpus.device import Device, Node, Use
 from gpuwrap.gpus.pool import Pool, resolve
 from gpuwrap.placement.matching import Match
@@ -130,6 +131,8 @@ class NodeView:
         loads = strangers.loads(self.gpu_processes)
         plans = (Plan(held, me, each, drains, ties=snapshot.ties) for each in (loads, {}))
         cards = next(filter(None, (plan.cards("me") for plan in plans)), None)
+        if not cards:  # A waiter needs these imports itself, so its child need not repeat them.
+            probe.load()
         likely = pool.pick(tuple(cards or need.uuids[:1]))
         return (*likely, *(_faulty(pool, node) or _outside(likely[0], pool, node)))
 

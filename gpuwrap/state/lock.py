@@ -15,6 +15,7 @@ _STOPS = signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU
 _DEFERRED = *_STOPS, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM
 # The lock is held for milliseconds. One holder for this long is stuck, not busy.
 _STUCK_SECONDS = 3
+_SHORT_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
 
 _open: set[int] = set()
 """This process's descriptors of the lock. A program that uses the API can fork at any moment."""
@@ -76,13 +77,15 @@ class _Wait:
         self._tell: Callable[[str], None] | None = tell
         self._pause = 0.0005
         self._holder: int | None = None
-        self._since = time.monotonic()
+        self._began = self._since = time.monotonic()
         self._next_look = self._since + 0.5
 
     def pause(self, lock: os.stat_result) -> None:
         time.sleep(self._pause)
-        self._pause = min(self._pause * 1.5, 0.05)
         now = time.monotonic()
+        # Hundreds that try too often take the processor from the one that has the lock.
+        longest = min(_SHORT_PAUSE + (now - self._began) / 4, _LONGEST_PAUSE)
+        self._pause = min(self._pause * 1.5, longest)
         if now < self._next_look:
             return
         self._next_look = now + 0.5
