@@ -42,7 +42,7 @@ busy = liveness.Verdict(liveness.State.BUSY)
 replace(liveness, "from_kernel", lambda *_, **__: busy)
 """
 SABOTAGES = {
-    "the lock": (NO_LOCK, "--runtimes exec --job-faults=0 --node-fault-every=0"),
+    "the lock": (NO_LOCK, "--runtimes exec --forked=1 --job-faults=0 --node-fault-every=0"),
     "the container check": (
         NO_CONTAINER_CHECK,
         "--runtimes exec docker --actions kill --moments running"

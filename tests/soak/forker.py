@@ -20,12 +20,12 @@ _PR_SET_DUMPABLE = 4
 
 
 class Forker:
-    def __init__(self, python, environment, folder):
+    def __init__(self, python, environment, folder, sabotage):
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._mutex = threading.Lock()
         with theirs:
             self.pid = subprocess.Popen(
-                [python, "-c", Path(__file__).read_text()],
+                [python, "-c", f"{sabotage}\n{Path(__file__).read_text()}"],
                 env=environment | {"ROOM_FOR_VARIABLES": "x" * _LONGEST},
                 cwd=folder,
                 stdin=theirs,

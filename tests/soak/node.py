@@ -69,7 +69,7 @@ class Node:
             self.environment |= runtime.environment
         self._has_box = "docker exec" in kinds
         self.start_box()
-        self.forker = Forker(public.PYTHON, self.environment, self.work)
+        self.forker = Forker(public.PYTHON, self.environment, self.work, sabotage)
 
     def start_box(self):
         """Start the container that `docker exec` enters. It has every card, and no lease."""
