@@ -37,8 +37,6 @@ class Launches:
     def __init__(self, runtime: str, image: str, cards: Sequence[Device], settings: Settings):
         self._runtime, self._settings, self._pool = runtime, settings, cards
         self._command = _command(runtime, image or _DEFAULT_IMAGE)
-        self._skipped: dict[str, list[Device]] = {}
-        """The cards that were not tried, by the reason."""
 
     def check(self) -> Iterator[Finding]:
         """Raises `Refusal` at the first broken promise."""
@@ -51,26 +49,30 @@ class Launches:
         self._launch([])
         yield ok("with -n 0, CUDA saw no GPU")
 
-        if tried := [card for card in cards if self._try([card])]:
+        tried, skipped = list[Device](), dict[str, list[Device]]()
+        for card in cards:
+            if why := self._try([card]):
+                skipped.setdefault(why, []).append(card)
+            else:
+                tried.append(card)
+        if tried:
             yield ok(
                 f"CUDA saw just the granted GPU, which a second launch could not get, and which was"
                 f" freed afterwards: {_named(tried)}"
             )
-        # CUDA uses at most one MIG slice.
-        whole = [card for card in tried if not card.parent]
-        if len(whole) > 1 and self._try(whole):
+        whole = [card for card in tried if not card.parent]  # CUDA uses at most one MIG slice.
+        if len(whole) > 1 and (why := self._try(whole)):
+            yield warning(f"{_named(whole)}: not tried together", why)
+        elif len(whole) > 1:
             yield ok(f"the same for {_named(whole)} together")
-        for why, skipped in self._skipped.items():
-            yield warning(f"{_named(skipped)}: not tried{' together' * (skipped == whole)}", why)
+        for why, some in skipped.items():
+            yield warning(f"{_named(some)}: not tried", why)
 
-    def _try(self, cards: list[Device]) -> bool:
-        """Launch, unless the cards are taken, or the user's settings or limits rule them out."""
-        dry_run = self._run_nothing(cards, "--dry-run")
-        if not dry_run.returncode and self._launch(cards):
-            return True
-        why = dry_run.stderr.strip() if dry_run.returncode else "Try again once that is free."
-        self._skipped.setdefault(why, []).extend(cards)
-        return False
+    def _try(self, cards: list[Device]) -> str:
+        """Launch, or say why not: the cards are taken, or the user's settings rule them out."""
+        if (dry_run := self._run_nothing(cards, "--dry-run")).returncode:
+            return dry_run.stderr.strip() or f"A dry run ended with status {dry_run.returncode}."
+        return "" if self._launch(cards) else "Try again once that is free."
 
     def _launch(self, cards: list[Device]) -> bool:
         """Run the program on these cards. Returns whether they were free."""
