@@ -143,7 +143,9 @@ class Job:
         elif self.was_cancelled:
             # The mark of a cancellation is in the state folder.
             excused = "folder deleted" in faults or self.met_daemon_restart()
-            gave_up = not report.starts and status == (0 if "--detach" in plan.runtime else 143)
+            # An API client exits as it does for any error from its daemon.
+            expected = {"exec --detach": 0, "docker API": 125}.get(plan.runtime, 143)
+            gave_up = not report.starts and status == expected
             outcome = "cancelled" if gave_up or excused else None
         elif status == 0 and report.ends == runs:
             outcome = "finished"
