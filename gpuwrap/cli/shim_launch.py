@@ -3,6 +3,7 @@
 from gpuwrap import console
 from gpuwrap.cli import settings, wrap
 from gpuwrap.cli.shimmed import TASK
+from gpuwrap.engines.cwltool import steps
 from gpuwrap.engines.shims import borrowing, call
 from gpuwrap.errors import Cancelled, OutOfTime, Refusal
 from gpuwrap.launch import join
@@ -54,6 +55,8 @@ def settle(
     if TASK in inner and _MODEL in inner:  # An engine has put its request there.
         task.settings[_MODEL] = inner.pop(_MODEL)
     task.name = inner.pop(TASK, task.name)
+    if job and not task.settings:
+        task.settings |= steps.request(job)
 
     implicit, hides_cards = "", False
     has_request = task.settings or any(name.startswith("GPUWRAP_") for name in inner)

@@ -283,11 +283,33 @@ def wrapper(machine, cwltool):
     return write
 
 
-def test_behind_a_sites_wrapper_the_shims_serve_and_the_loss_is_told(machine, on, wrapper):
+@pytest.mark.parametrize("name", ["docker", "podman"])
+def test_behind_a_sites_wrapper_the_shims_serve_and_the_loss_is_told(machine, on, wrapper, name):
     wrapper("echo Welcome")
-    result = machine.run("--pool=1,3", "pipeline", "cwltool", *on("docker"), FLOW)
+    result = machine.run("--pool=1,3", "pipeline", "cwltool", *on(name), FLOW)
     check_example(result.stdout)
     assert "cudaComputeCapability is ignored" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("cidfile", "named", "granted"),
+    [
+        ("20270102060827-060283.cid", "0", [1]),
+        ("run-20270102060827-060283.cid", "0,1", [1, 2]),
+        ("20270102060827-060283.cid", "0,2", None),
+        ("mine.cid", "0", None),
+    ],
+)
+def test_behind_a_lasting_shim_only_cwltools_own_list_is_a_count(
+    machine, docker, cidfile, named, granted
+):
+    machine.output("--pool=1,2", "shim", "shims")
+    _, *words = docker.launch("--rm", f"--cidfile={cidfile}", "--gpus", f'"device={named}"')
+    result = machine.command([machine.folder / "shims/docker", *words, "sh", "-c", REPORT])
+    if granted:
+        assert result.stdout == cards(*granted) and f"device={named}" in result.stderr
+    else:
+        assert result.returncode == 125 and "outside the pool" in result.stderr
 
 
 def test_behind_a_wrapper_what_needs_no_hooks_runs(machine, on, wrapper, cwltool):

@@ -1,6 +1,6 @@
 """When the hooks cannot be used: run cwltool unchanged, if the shims can serve every GPU step.
 
-Shims see `--gpus=COUNT` for Docker and Podman, `--nv` for Singularity, and no step on the host.
+Shims see a step's count for Docker and Podman, `--nv` for Singularity, and no step on the host.
 """
 
 import json
