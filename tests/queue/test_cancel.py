@@ -3,7 +3,7 @@
 import signal
 
 from rig.driver import uuid
-from rig.processes import PATIENCE, eventually, stop
+from rig.processes import PATIENCE, eventually
 
 ME, NEIGHBOUR = 4321, 4322
 
@@ -63,7 +63,7 @@ def test_an_id_that_cannot_be_cancelled_does_not_spare_the_others(one_card):
 
 def test_a_stopped_waiter_is_cancelled_too(one_card):
     holder, waiter = one_card.hold(), one_card.queue()
-    stop(waiter.pid)
+    one_card.stop(waiter.pid)
     one_card.output("cancel", "--all")
     assert not ids(one_card)
     holder.finish()

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from rig.driver import uuid
 from rig.machine import GPUWRAP, HOLD, set_intervals
-from rig.processes import eventually, kill, stop
+from rig.processes import eventually, kill
 
 import gpuwrap
 
@@ -57,7 +57,7 @@ def test_a_waiter_dies_of_its_signal_and_blocks_nobody(machine, name):
 def test_a_stopped_waiter_is_passed_at_a_release_and_keeps_its_place(one_card):
     holder = one_card.hold()
     first, second, third = (one_card.queue() for _ in range(3))
-    stop(first.pid)
+    one_card.stop(first.pid)
     holder.finish()
     assert second.line() == uuid(0)
     first.send_signal(signal.SIGCONT)
@@ -72,7 +72,7 @@ def test_a_stopped_waiter_keeps_cards_back_until_someone_reads_the_queue(machine
     set_intervals(machine, RECHECK=3600, NEIGHBOUR_CHECK=3600)
     small = machine.queue()
     eventually(lambda: "poll" in Path(f"/proc/{small.pid}/wchan").read_text())
-    stop(large.pid)
+    machine.stop(large.pid)
     assert len(machine.leases()) == 1
     assert machine.is_free()
     assert small.line() == uuid(1)
@@ -110,7 +110,7 @@ def test_one_far_back_notices_that_the_waiter_it_relies_on_has_stopped(one_card)
     first = one_card.queue()
     set_intervals(one_card, RECHECK=3600, NEIGHBOUR_CHECK=0.1)
     second = one_card.queue()
-    stop(first.pid)
+    one_card.stop(first.pid)
     kill(one_card.keeper(), holder.pid)
     assert second.line() == uuid(0)
 
@@ -211,7 +211,7 @@ def test_a_hidden_waiter_that_is_stopped_keeps_no_cards_back(machine, unshare, i
     holder = machine.hold("--time=1h")
     large, pid = hidden_waiter(machine, "-n", "all")
     machine.refusal("-q", "--timeout=3", "exec", "true", status=75)
-    stop(pid)
+    machine.stop(pid)
     small = machine.start("exec", *HOLD)
     assert small.line() == uuid(1)
     assert holder.finish() == small.finish() == 0
@@ -223,7 +223,7 @@ def test_a_hidden_waiter_that_is_stopped_is_passed_at_its_turn(one_card, unshare
     holder = one_card.hold()
     first, pid = hidden_waiter(one_card)
     second = one_card.queue()
-    stop(pid)
+    one_card.stop(pid)
     holder.finish()
     assert second.line() == uuid(0)
     os.kill(pid, signal.SIGCONT)

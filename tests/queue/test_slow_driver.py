@@ -11,7 +11,7 @@ from rig import driver
 from rig.driver import GIB, card, slice_uuid, sliced, uuid
 from rig.machine import HOLD, SHOW
 from rig.namespace import Namespace
-from rig.processes import PATIENCE, eventually, kill, stop
+from rig.processes import PATIENCE, eventually, kill
 from rig.slurm import SLURM_GPU_JOB
 
 from gpuwrap.gpus.device import Device
@@ -80,14 +80,14 @@ def test_a_queued_job_touches_two_cards(seen):
 
 def test_a_launch_that_meets_a_queue_finds_a_new_card(seen):
     seen.hold("-n", "all")
-    stop(seen.queue().pid)
+    seen.stop(seen.queue().pid)
     seen.cards(9, cost=0)
     assert seen.output("--no-wait", "exec", *SHOW) == uuid(8)
 
 
 def test_a_launch_that_meets_a_queue_is_refused_a_lost_card(seen):
     seen.hold("-n", "all")
-    stop(seen.queue().pid)
+    seen.stop(seen.queue().pid)
     seen.cards(eight(_0=card(0, error=GPU_IS_LOST)), cost=0)
     assert "has failed" in seen.refusal("--pool=0", "--timeout=5", "exec", *SHOW)
 
@@ -332,7 +332,7 @@ def test_a_launch_that_is_stopped_while_it_reads_every_card_holds_nobody_up(mach
     machine.cards(2, stuck_while=stuck)
     first = machine.start("exec", *HOLD)
     eventually(lambda: list(machine.state.glob("*.cards")))
-    stop(first.pid)
+    machine.stop(first.pid)
     stuck.unlink()
     assert machine.is_free("-n2")
 

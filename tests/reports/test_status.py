@@ -10,7 +10,7 @@ from rich.cells import cell_len
 from rig import CHECKOUT, require
 from rig.driver import GIB, card, sliced, uuid
 from rig.machine import GPUWRAP
-from rig.processes import PATIENCE, eventually, stop
+from rig.processes import PATIENCE, eventually
 from rig.tmux import Terminal
 
 from gpuwrap.system.processes import user_name
@@ -54,7 +54,7 @@ def busy(machine):
     machine.output("drain", "4", "--reason", "new fan")
     machine.reservation = machine.output("--pool=5", "reserve", "--for=2h").split()[-1]
     waiters = [machine.queue(f"--pool={index}") for index in (3, 4, 0)]
-    stop(waiters[2].pid)
+    machine.stop(waiters[2].pid)
     waiters += [machine.queue("--pool=0,6", "-n2"), machine.queue("--pool=6")]
     machine.pids = [each.pid for each in jobs], [each.pid for each in waiters], stranger.pid
     return machine
@@ -254,7 +254,7 @@ def test_the_screen_fits_with_56_cards_and_long_names(machine, width):
 
 def test_a_damaged_lease_leaves_no_card_shown_as_free(machine):
     machine.hold()
-    stop(machine.keeper())
+    machine.stop(machine.keeper())
     (record,) = machine.leases()
     record.write_text("{")
     result = machine.run("status")

@@ -1,5 +1,6 @@
 """One test's own node: its cards, its state folder and its processes."""
 
+import fcntl
 import json
 import os
 import re
@@ -9,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from rig import driver
-from rig.processes import PATIENCE, Running, eventually, kill, state
+from rig.processes import PATIENCE, Running, eventually, kill, state, stop
 
 GPUWRAP = str(Path(sys.executable).with_name("gpuwrap"))
 KEEPER = "gpuwrap-keeper"
@@ -143,6 +144,12 @@ class Machine:
 
     def keeper(self):
         return eventually(lambda: len(found := self.keepers()) == 1 and found[0])
+
+    def stop(self, pid):
+        """Stop a launch or a keeper, but not while it has the lock: that would hold up the node."""
+        with (self.state / "lock").open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            stop(pid)
 
     def close(self):
         for process in self._started:

@@ -78,7 +78,7 @@ def test_every_gpuwrap_process_killed(one_card, oci_runtime, recorded):
 def test_a_stopped_keeper_delays_nobody(one_card, oci_runtime):
     detach(one_card, oci_runtime)
     followed(one_card)
-    stop(one_card.keeper())
+    one_card.stop(one_card.keeper())
     oci_runtime("stop", "-t", "0", "job")
     assert one_card.is_free()
 
@@ -342,7 +342,7 @@ def test_nobody_frees_a_card_in_the_gap_of_a_restart(one_card, docker, keeper):
 def test_who_cannot_ask_the_daemon_leaves_an_exit_to_the_keeper(one_card, docker, user):
     detach(one_card, docker)
     followed(one_card)
-    stop(one_card.keeper())
+    one_card.stop(one_card.keeper())
     docker("restart", "-t", "0", "job")
     assert "unsure" in one_card.output("status", **user(4001))
     kill(one_card.keeper())

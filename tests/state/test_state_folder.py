@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from rig.driver import uuid
 from rig.machine import GPUWRAP, SHOW
-from rig.processes import eventually, kill, state, stop
+from rig.processes import eventually, kill, state
 
 NAME = "0123456789abcdef"
 
@@ -105,7 +105,7 @@ LOSSES = {
 @pytest.mark.parametrize("lose", LOSSES.values(), ids=LOSSES)
 def test_nothing_is_granted_until_the_keeper_has_restored_its_lease(machine, lose):
     machine.hold()
-    stop(keeper := machine.keeper())
+    machine.stop(keeper := machine.keeper())
     ((record, written),) = machine.leases().items()
     lose(record)
     assert "Its keeper" in machine.refusal("--no-wait", "exec", "echo", "ran", status=75)
@@ -133,7 +133,7 @@ def test_no_wait_waits_for_a_record_to_be_restored(machine):
 
 def test_a_lease_that_gpuwrap_has_removed_is_not_taken_for_deleted(one_card):
     holder = one_card.hold()
-    stop(keeper := one_card.keeper())
+    one_card.stop(keeper := one_card.keeper())
     holder.finish()
     assert one_card.is_free() and one_card.is_free()
     os.kill(keeper, signal.SIGCONT)
