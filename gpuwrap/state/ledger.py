@@ -89,10 +89,10 @@ class Ledger:
         """Have the next sweep remove a lease (or its id) that was found ended without the lock."""
         self._known_ended[lease if isinstance(lease, str) else lease.caller.id] = ending
 
-    def find_waiter(self, key: str) -> Waiter | None:
-        """The record of a waiter, dead or not, if it can be read."""
+    def find_waiter(self, key: str, kind: str = "wait") -> Waiter | None:
+        """The record of a waiter, dead or not, if it can be read. See `cancel` for `kind`."""
         with suppress(OSError, ValueError):
-            data, status = self.folder.read(f"{key}.wait", listed=False)
+            data, status = self.folder.read(f"{key}.{kind}", listed=False)
             return records.decode_waiter(data, key, status.st_uid)
         return None
 
@@ -181,17 +181,16 @@ class Ledger:
                 yield record_name(lease), history.of_lease(lease, ending, has_keeper=has_keeper)
         for name in snapshot.stale_files:
             key, _, kind = name.partition(".")
-            if not (kind in ("ended", "wait") and (file := self.folder.status(name))):
+            if not (kind in ("ended", "wait", "cancel") and (file := self.folder.status(name))):
                 continue
             ended = self.find(key, kind) if kind == "ended" else None
             if ended and ended.keeper_records and ended.cards:
                 ending, at = self._known_ended.get(key), file.st_ctime_ns
                 yield name, history.of_lease(ended, ending, has_keeper=True, at=at)
-            waiter = (
-                self.find_waiter(key) if kind == "wait" and key not in snapshot.recorded else None
-            )
+            has_waited = kind != "ended" and key not in snapshot.recorded
+            waiter = self.find_waiter(key, kind) if has_waited else None
             if waiter and not waiter.caller.process.life().alive:  # Or only its FIFO is gone.
-                ending = Ending(CANCELLED if self.is_cancelled(waiter.caller) else KILLED)
+                ending = Ending(CANCELLED if kind == "cancel" else KILLED)
                 yield name, history.of_waiter(waiter, ending, last_seen=file.st_mtime_ns)
 
     def add(self, record: Lease | Waiter) -> int:
@@ -208,9 +207,15 @@ class Ledger:
             raise
 
     def cancel(self, waiters: list[Waiter]) -> None:
-        """Take waiters out of the queue. Each finds that out at its next try, and gives up."""
+        """Take waiters out of the queue. Each finds that out at its next try, and gives up.
+
+        Each record is renamed to ID.cancel, which can be done on a full disk too.
+        """
+        here = self.folder.descriptor
         for waiter in waiters:
-            self.folder.write(f"{waiter.caller.id}.cancel", b"")
+            with suppress(FileNotFoundError):  # A waiter may leave without the lock.
+                mark = f"{waiter.caller.id}.cancel"
+                os.rename(record_name(waiter), mark, src_dir_fd=here, dst_dir_fd=here)
         for waiter in waiters:
             fifo.wake(self.folder, fifo_name(waiter))
         self.wake(self.sweep())
@@ -238,6 +243,7 @@ class Ledger:
     # The steps of `read`.
 
     def _read_files(self, names: set[str], snapshot: Snapshot) -> None:
+        waiters = {name[:16] for name in names if name.endswith((".wait", ".cancel"))}
         early_fifos = []  # These kinds can exist before the record that they belong to.
         for found in filter(None, map(_ENTRY.fullmatch, names)):
             name, (key, kind) = found.string, found.groups()
@@ -246,15 +252,14 @@ class Ledger:
             elif kind == "drain":
                 self._read_drain(name, snapshot)
             elif kind == "wait":
-                self._read_waiter(key, snapshot, may_be_cancelled=f"{key}.cancel" in names)
+                self._read_waiter(key, snapshot)
             elif kind == "cancel":
-                if not fifo.has_reader(self.folder, f"{key}.bell"):
-                    snapshot.stale_files.append(name)
+                self._read_cancelled(key, snapshot)
             elif kind == "ended":
                 snapshot.recorded.add(key)
                 if not self.folder.lease_locks.has(key):
                     snapshot.stale_files.append(name)
-            elif kind == "draft" or (kind == "bell" and f"{key}.wait" not in names):
+            elif kind == "draft" or (kind == "bell" and key not in waiters):
                 snapshot.stale_files.append(name)
             elif kind.startswith(("job", "name-")) or (
                 kind == "keeper" and f"{key}.lease" not in names
@@ -309,7 +314,7 @@ class Ledger:
         else:
             snapshot.drains[drain.card] = drain
 
-    def _read_waiter(self, key: str, snapshot: Snapshot, *, may_be_cancelled: bool) -> None:
+    def _read_waiter(self, key: str, snapshot: Snapshot) -> None:
         name, its_fifo = f"{key}.wait", f"{key}.bell"
         try:
             data, status = self.folder.read(name)
@@ -320,10 +325,17 @@ class Ledger:
             return  # It waits on another machine, which shares the folder.
         if (unread := fifo.unread_for(self.folder, its_fifo)) is None:
             snapshot.stale_files.extend([name, its_fifo])
-        elif waiter and not (may_be_cancelled and self.is_cancelled(waiter.caller)):
+        elif waiter:
             snapshot.queue.append(waiter)
             if is_stopped(waiter, unread):
                 snapshot.stopped.add(key)
+
+    def _read_cancelled(self, key: str, snapshot: Snapshot) -> None:
+        """Keep the record while its waiter lives, which would otherwise join the queue again."""
+        waiter, its_fifo = self.find_waiter(key, "cancel"), f"{key}.bell"
+        is_alive = waiter and waiter.caller.process.life().alive
+        if not (is_alive or fifo.has_reader(self.folder, its_fifo)):
+            snapshot.stale_files.extend([f"{key}.cancel", its_fifo])
 
 
 @contextmanager

@@ -89,3 +89,28 @@ def test_a_dry_run_and_a_wrong_line_cancel_nothing(one_card):
     for words in [], ["--all", key], [key[:3]], [""]:
         one_card.refusal("cancel", *words)
     assert ids(one_card) == [key]
+
+
+def test_a_cancellation_outlasts_the_waiters_own_files(one_card):
+    holder, waiter = one_card.hold(), one_card.queue()
+    one_card.stop(waiter.pid)
+    (key,) = ids(one_card)
+    one_card.output("cancel", key)
+    for kind in "bell", "wait":
+        (one_card.state / f"{key}.{kind}").unlink(missing_ok=True)
+    holder.finish()
+    assert one_card.is_free()  # This sweeps the folder.
+    waiter.send_signal(signal.SIGCONT)
+    assert never_ran(waiter)
+    eventually(one_card.is_clean)
+
+
+def test_a_cancelled_waiter_that_is_killed_leaves_only_its_history(one_card):
+    holder, waiter = one_card.hold(), one_card.queue()
+    one_card.stop(waiter.pid)
+    one_card.output("cancel", "--all")
+    waiter.end()
+    holder.finish()
+    assert one_card.is_free()
+    eventually(one_card.is_clean)
+    assert one_card.output("history", "--csv").count('"cancelled"') == 1
