@@ -25,6 +25,7 @@ from gpuwrap.errors import OutOfTime, Refusal, Unavailable, as_refusal
 from gpuwrap.gpus import probe
 from gpuwrap.queue import wakeup
 from gpuwrap.queue.blockers import Blockers
+from gpuwrap.queue.cancel import QueueAgain
 from gpuwrap.queue.progress import WaitMessage
 from gpuwrap.settings import Settings
 from gpuwrap.state import fifo, recovery
@@ -58,15 +59,9 @@ class Wait:
 
     def run(self) -> OwnedLease:
         """Return a lease, or raise if there is none by the deadline on the monotonic clock."""
-        state: Step | OwnedLease = self._try
         try:
             with signals.before_dying(lambda number: self._leave(Ending(KILLED, 128 + number))):
-                while not isinstance(state, OwnedLease):
-                    try:
-                        state = state()
-                    except (Unavailable, OSError) as error:
-                        state = self._outlast_fault(error)
-            return state
+                return self._run_states()
         except Refusal as refusal:
             if isinstance(refusal, OutOfTime):
                 refusal.status = self._timeout_status
@@ -75,6 +70,21 @@ class Wait:
         finally:
             self._entry.remove()
             self._message.clear()
+
+    def _run_states(self) -> OwnedLease:
+        state: Step | OwnedLease = self._try
+        try:
+            while not isinstance(state, OwnedLease):
+                try:
+                    state = state()
+                except (Unavailable, OSError) as error:
+                    state = self._outlast_fault(error)
+        except QueueAgain:  # Unless it has been cancelled, which a new entry would not know.
+            with self._ledger.locked(self._deadline, self._console.note):
+                self._entry.refresh()
+                self._entry.remove()
+            raise
+        return state
 
     def _try(self) -> Step | OwnedLease:
         in_time = time.monotonic() < self._deadline

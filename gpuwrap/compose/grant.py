@@ -18,7 +18,7 @@ from gpuwrap.launch import create
 from gpuwrap.launch.job_request import JobRequest
 from gpuwrap.launch.project import Slot
 from gpuwrap.placement.matching import Impossible
-from gpuwrap.queue.cancel import Cancellation
+from gpuwrap.queue.cancel import Cancellation, QueueAgain
 from gpuwrap.request import WHOLE, Part, Request, Share, show_share
 from gpuwrap.runtimes.docker.api_job import ApiJob
 from gpuwrap.runtimes.docker.body import Body
@@ -44,11 +44,9 @@ class _Service(NamedTuple):
     console: Console
 
 
-class _Outdated(Exception):
-    """Another command has started or stopped some of the project, so the plan must be made anew."""
-
-
 class _CancelIfOutdated(Cancellation):
+    """If another command starts or stops some of the project, the plan must be made anew."""
+
     def __init__(self, task: Task, is_outdated: Callable[[], bool]) -> None:
         super().__init__("", task.parents, task.cancel_file)
         self._is_outdated = is_outdated
@@ -56,7 +54,7 @@ class _CancelIfOutdated(Cancellation):
     def check(self) -> None:
         super().check()
         if self._is_outdated():
-            raise _Outdated
+            raise QueueAgain
 
 
 class ProjectGrant:
@@ -81,7 +79,7 @@ class ProjectGrant:
     def slots(self) -> dict[Replica, Slot]:
         """The cards of each container that needs some. Unless it only creates, they are held."""
         while True:
-            with suppress(_Outdated):
+            with suppress(QueueAgain):
                 found = self._plan_and_wait()
                 break
         for replica in self.plan.new:
@@ -123,7 +121,7 @@ class ProjectGrant:
         again = Plan(self._line, self._project, self._leases(), self._request_of)
         if (again.new, again.stopped) != (plan.new, plan.stopped):
             give_up(allocation.ledger, owned)
-            raise _Outdated
+            raise QueueAgain
         keeper.start(allocation.ledger, owned, None)
         return _slots(parts, owned.parts, owned.lease.caller.id)
 

@@ -13,7 +13,7 @@ from gpuwrap.allocate.allocation import Allocation, new_caller
 from gpuwrap.console import Console, gpus
 from gpuwrap.gpus.grant import GrantedCards
 from gpuwrap.placement.matching import Impossible
-from gpuwrap.queue.cancel import Cancellation
+from gpuwrap.queue.cancel import Cancellation, QueueAgain
 from gpuwrap.request import DEFAULT, Request
 from gpuwrap.runtimes import wishes
 from gpuwrap.runtimes.container import Container
@@ -24,10 +24,6 @@ from gpuwrap.state.ledger import read_snapshot
 from gpuwrap.state.lifecycle import OwnedLease
 from gpuwrap.state.records import Lease
 from gpuwrap.task import POLL_SECONDS, Task
-
-
-class _ReplacesOthers(Exception):
-    """During the wait, the container to be replaced has lost its name, or another has taken it."""
 
 
 class JobRequest:
@@ -81,7 +77,7 @@ class JobRequest:
         self._job.rewrite(GrantedCards(cards, vendors=match.node.vendors), self._settings.patterns)
         task.before_wait()
         while True:
-            with suppress(_ReplacesOthers):
+            with suppress(QueueAgain):
                 owned = allocation.take(self._container)
                 if task.after_wait():
                     return allocation, owned
@@ -101,7 +97,7 @@ class JobRequest:
         assumed, now = set(self._settings.replaces), set(self._replaced_leases())
         spared = assumed - now
         if now - assumed or (spared and any(each.caller.id in spared for each in self._leases())):
-            raise _ReplacesOthers
+            raise QueueAgain  # The container has lost its name, or another has taken it.
         return self._job.container()
 
     def _replaced_leases(self) -> tuple[str, ...]:

@@ -18,7 +18,7 @@ from gpuwrap.console import Console, quoted
 from gpuwrap.errors import Refusal
 from gpuwrap.launch import project
 from gpuwrap.launch.project import Slot
-from gpuwrap.queue.cancel import Cancellation
+from gpuwrap.queue.cancel import Cancellation, QueueAgain
 from gpuwrap.request import WHOLE, Request, Share, total
 from gpuwrap.runtimes import Command
 from gpuwrap.runtimes.container import Phase, Target
@@ -63,11 +63,9 @@ class _Containers(NamedTuple):
         return [target for target in self.targets if not self.lease_of(target, snapshot)]
 
 
-class _StartedElsewhere(Exception):
-    """Another call has started a container that this one waits to start."""
-
-
 class _CancelIfStarted(Cancellation):
+    """Another call may start a container that this one waits to start."""
+
     def __init__(self, ledger: Ledger, seen: _Containers, wanting: list[Target], task: Task):
         name, *aliases = _spellings(wanting)
         super().__init__(name, task.parents, task.cancel_file, aliases=aliases, caller=task.caller)
@@ -77,7 +75,7 @@ class _CancelIfStarted(Cancellation):
         super().check()
         snapshot = self._ledger.read(queue=False)
         if any(self._seen.lease_of(target, snapshot) for target in self._wanting):
-            raise _StartedElsewhere
+            raise QueueAgain
 
 
 class Start:
@@ -122,7 +120,7 @@ class Start:
                 break
             with _CancelIfStarted(ledger, containers, wanting, self._task) as cancellation:
                 combined = None
-                with suppress(_StartedElsewhere):
+                with suppress(QueueAgain):
                     allocation = self._allocation(wanting, cancellation)
                     allocation.ledger = ledger  # A lease lock is dropped where it was taken.
                     combined = allocation.take()

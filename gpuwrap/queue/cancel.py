@@ -23,6 +23,10 @@ _START_SECONDS = 30
 _START_PAUSE = 0.02
 
 
+class QueueAgain(Exception):
+    """What a launch waits for has changed, so it leaves the queue and asks anew."""
+
+
 class Cancellation:
     """The waiter's side. As a context manager, it removes its files when the wait is over."""
 

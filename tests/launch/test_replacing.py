@@ -1,10 +1,11 @@
 """`podman run --replace` can have the cards of the container that it removes."""
 
 import json
+import signal
 
 import pytest
 from rig.driver import uuid
-from rig.processes import eventually
+from rig.processes import PATIENCE, eventually
 
 from gpuwrap.placement import planner
 from gpuwrap.placement.need import Candidate, LeaseSummary, Need, WaiterSummary
@@ -69,6 +70,18 @@ def test_a_container_that_is_renamed_during_the_wait_keeps_its_card(machine, pod
     assert running(podman) == [old]
     podman("stop", "spared")
     assert waiter.finish() == 0
+
+
+def test_one_that_must_queue_again_stays_cancelled(machine, podman):
+    machine.environment["CUDA_VISIBLE_DEVICES"] = "0,1"
+    machine.output("--pool=0", *service(podman))
+    machine.hold()
+    waiter = machine.start("-n2", *service(podman)).queued()
+    machine.stop(waiter.pid)
+    podman("rename", "svc", "spared")
+    machine.output("cancel", "--all")
+    waiter.send_signal(signal.SIGCONT)
+    assert waiter.wait(PATIENCE) == 143
 
 
 def test_two_that_wait_do_not_wait_for_each_other(one_card, podman):
