@@ -14,7 +14,7 @@ from gpuwrap.state.ledger import Ledger, open_ledger
 from gpuwrap.system.watch import wait_for_events
 
 # In the order in which a job has them, so that it is not missed as it moves from one to the next.
-_RECORDS = "wait", "cancel", "lease", "ended"
+_RECORDS = "wait", "lease", "ended"
 _FIFOS = "bell", "keeper", "job"
 _SHORT_PAUSE = 0.05
 

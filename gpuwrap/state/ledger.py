@@ -97,10 +97,10 @@ class Ledger:
         return None
 
     def is_cancelled(self, caller: Caller) -> bool:
-        """Whether a waiter's own user, or root, has cancelled it."""
+        """Whether a waiter's own record has been renamed. See `cancel`."""
         found = self.folder.status(f"{caller.id}.cancel")
         # With a second link it could be some file of theirs that another user has put here.
-        return bool(found and found.st_uid in (0, caller.uid) and found.st_nlink == 1)
+        return bool(found and found.st_uid == caller.uid and found.st_nlink == 1)
 
     def find(self, key: str, kind: str = "lease") -> Lease | None:
         """The record of a lease, ended or not, if it can be read. See `_discard` for `kind`."""
@@ -188,6 +188,8 @@ class Ledger:
                 ending, at = self._known_ended.get(key), file.st_ctime_ns
                 yield name, history.of_lease(ended, ending, has_keeper=True, at=at)
             has_waited = kind != "ended" and key not in snapshot.recorded
+            if kind == "cancel" and history.latest(self.folder, key):
+                continue  # It had its own ending after all.
             waiter = self.find_waiter(key, kind) if has_waited else None
             if waiter and not waiter.caller.process.life().alive:  # Or only its FIFO is gone.
                 ending = Ending(CANCELLED if kind == "cancel" else KILLED)

@@ -292,6 +292,18 @@ def test_the_first_old_waiter_starts_in_its_turn(one_card, upgrade):
     assert new.line() == uuid(0)
 
 
+def test_an_old_waiter_that_runs_despite_a_cancel_keeps_its_own_history(one_card, upgrade):
+    holder, old = one_card.hold(), one_card.queue()
+    eventually(lambda: len(one_card.keepers("gpuwrap-standby")) == 2)
+    upgrade()
+    one_card.output("cancel", "--all")
+    holder.finish()
+    assert (old.line(), old.finish()) == (uuid(0), 0)
+    eventually(lambda: not one_card.leases())
+    assert one_card.is_free()
+    assert '"cancelled"' not in one_card.output("history", "--csv")
+
+
 @every_kind_of_job
 def test_todays_waiter_needs_none_of_its_files_again(one_card, upgrade, start_job, request):
     """Not even to judge a lease with no keeper, so no later upgrade can end its wait."""
