@@ -55,8 +55,6 @@ def settle(
     if TASK in inner and _MODEL in inner:  # An engine has put its request there.
         task.settings[_MODEL] = inner.pop(_MODEL)
     task.name = inner.pop(TASK, task.name)
-    if job and not task.settings:
-        task.settings |= steps.request(job)
 
     implicit, hides_cards = "", False
     has_request = task.settings or any(name.startswith("GPUWRAP_") for name in inner)
@@ -71,7 +69,7 @@ def settle(
         hides_cards = wishes.hides_every_card(job.asked)
     if job:
         own = {name: text for name, text in job.asked.lists.items() if not _is_pool(text, stored)}
-        job.asked = job.asked._replace(lists=own)
+        job.asked = steps.as_meant(job)._replace(lists=own)
 
     shim = call.options(stored, variables)
     asked = task.settings | ({"GPUWRAP_TIME": task.time} if task.time else {})

@@ -1,6 +1,7 @@
 """Real cwltool on real runtimes."""
 
 import json
+import shlex
 import shutil
 import signal
 from functools import partial
@@ -307,9 +308,19 @@ def test_behind_a_lasting_shim_only_cwltools_own_list_is_a_count(
     _, *words = docker.launch("--rm", f"--cidfile={cidfile}", "--gpus", f'"device={named}"')
     result = machine.command([machine.folder / "shims/docker", *words, "sh", "-c", REPORT])
     if granted:
-        assert result.stdout == cards(*granted) and f"device={named}" in result.stderr
+        assert result.stdout == cards(*granted) and not result.stderr
     else:
         assert result.returncode == 125 and "outside the pool" in result.stderr
+
+
+def test_under_exec_cwltools_steps_spread_over_the_jobs_cards(machine, docker):
+    def launch(number):
+        options = "-d", f"--cidfile=20270102060827-06028{number}.cid", "--gpus", '"device=0"'
+        return shlex.join(map(str, [*docker.launch(*options), "sleep", "600"]))
+
+    machine.output("--pool=1,2", "-n2", "exec", "sh", "-c", f"{launch(1)} && {launch(2)}")
+    held = [list(each["cards"]) for each in machine.leases().values() if each["container"]]
+    assert sorted(held) == sorted([[uuid(1)], [uuid(2)]])
 
 
 def test_behind_a_wrapper_what_needs_no_hooks_runs(machine, on, wrapper, cwltool):
