@@ -150,7 +150,10 @@ class Folder:
     def write(self, name: str, data: bytes) -> None:
         """Replace a file in one step. The caller holds the lock."""
         with self._draft(data, 0o644) as draft:
-            os.rename(draft, name, src_dir_fd=self.descriptor, dst_dir_fd=self.descriptor)
+            self.rename(draft, name)
+
+    def rename(self, name: str, new_name: str) -> None:
+        os.rename(name, new_name, src_dir_fd=self.descriptor, dst_dir_fd=self.descriptor)
 
     def open_lock(self) -> int:
         if (found := self.status(LOCK)) and not stat.S_ISREG(found.st_mode):
@@ -202,8 +205,7 @@ class Folder:
                 try:
                     os.unlink(name, dir_fd=self.descriptor)
                 except IsADirectoryError:  # What is in it is not ours to delete.
-                    aside = f"{new_id()}.stray"
-                    os.rename(name, aside, src_dir_fd=self.descriptor, dst_dir_fd=self.descriptor)
+                    self.rename(name, f"{new_id()}.stray")
 
     @contextmanager
     def _draft(self, data: bytes, mode: int) -> Iterator[str]:

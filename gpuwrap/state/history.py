@@ -154,7 +154,7 @@ def _retire(folder: Folder) -> None:
     """Set the current file aside, whatever it is, and drop the oldest."""
     old = _old(folder)
     name = f"history.{old[-1][0] + 1 if old else 1}.jsonl"
-    os.rename(CURRENT, name, src_dir_fd=folder.descriptor, dst_dir_fd=folder.descriptor)
+    folder.rename(CURRENT, name)
     folder.remove(*(name for _, name in old[: 1 - OLD_FILES]))
 
 

@@ -213,11 +213,9 @@ class Ledger:
 
         Each record is renamed to ID.cancel, which can be done on a full disk too.
         """
-        here = self.folder.descriptor
         for waiter in waiters:
             with suppress(FileNotFoundError):  # A waiter may leave without the lock.
-                mark = f"{waiter.caller.id}.cancel"
-                os.rename(record_name(waiter), mark, src_dir_fd=here, dst_dir_fd=here)
+                self.folder.rename(record_name(waiter), f"{waiter.caller.id}.cancel")
         for waiter in waiters:
             fifo.wake(self.folder, fifo_name(waiter))
         self.wake(self.sweep())
@@ -237,9 +235,8 @@ class Ledger:
         """
         for name in names:
             if name.endswith(".lease") and self.folder.lease_locks.has(name):
-                here = self.folder.descriptor
                 with suppress(OSError):
-                    os.rename(name, f"{name[:16]}.ended", src_dir_fd=here, dst_dir_fd=here)
+                    self.folder.rename(name, f"{name[:16]}.ended")
             self.folder.remove(name)
 
     # The steps of `read`.
