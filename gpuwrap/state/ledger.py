@@ -183,15 +183,16 @@ class Ledger:
             key, _, kind = name.partition(".")
             if not (kind in ("ended", "wait", "cancel") and (file := self.folder.status(name))):
                 continue
-            ended = self.find(key, kind) if kind == "ended" else None
-            if ended and ended.keeper_records and ended.cards:
-                ending, at = self._known_ended.get(key), file.st_ctime_ns
-                yield name, history.of_lease(ended, ending, has_keeper=True, at=at)
-            has_waited = kind != "ended" and key not in snapshot.recorded
-            if kind == "cancel" and history.latest(self.folder, key):
-                continue  # It had its own ending after all.
-            waiter = self.find_waiter(key, kind) if has_waited else None
-            if waiter and not waiter.caller.process.life().alive:  # Or only its FIFO is gone.
+            if kind == "ended":
+                ended = self.find(key, kind)
+                if ended and ended.keeper_records and ended.cards:
+                    ending, at = self._known_ended.get(key), file.st_ctime_ns
+                    yield name, history.of_lease(ended, ending, has_keeper=True, at=at)
+            elif key not in snapshot.recorded and (waiter := self.find_waiter(key, kind)):
+                if waiter.caller.process.life().alive:
+                    continue  # Only its FIFO is gone.
+                if kind == "cancel" and history.latest(self.folder, key):
+                    continue  # It had its own ending after all.
                 ending = Ending(CANCELLED if kind == "cancel" else KILLED)
                 yield name, history.of_waiter(waiter, ending, last_seen=file.st_mtime_ns)
 
