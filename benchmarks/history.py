@@ -16,11 +16,11 @@ import time
 import uuid
 from pathlib import Path
 
-from gpuwrap.allocate.allocation import new_caller
-from gpuwrap.request import WHOLE
-from gpuwrap.state import history
-from gpuwrap.state.folder import Folder
-from gpuwrap.state.records import Lease
+from gpuwrap.acquire.allocation import new_caller
+from gpuwrap.ledger import history
+from gpuwrap.ledger.folder import Folder
+from gpuwrap.ledger.records import Lease
+from gpuwrap.settings.request import WHOLE
 
 GPUWRAP = str(Path(sys.executable).with_name("gpuwrap"))
 SECOND = 10**9

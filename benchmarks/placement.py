@@ -7,8 +7,8 @@ from gpuwrap.gpus.device import LINKED, NVIDIA, Device, Node
 from gpuwrap.gpus.pool import Pool
 from gpuwrap.placement.choice import choose
 from gpuwrap.placement.matching import Match
-from gpuwrap.request import WHOLE, Criteria, parse_count
-from gpuwrap.units import GIB
+from gpuwrap.settings.request import WHOLE, Criteria, parse_count
+from gpuwrap.settings.units import GIB
 
 RUNS = 50
 CASES = {8: ["0.25", "1", "2", "4"], 64: ["0.25", "1", "2", "8", "32", "63"]}

@@ -28,7 +28,7 @@ from gpuwrap.placement.matching import Match
 from gpuwrap.placement.need import MOST_CARDS, LeaseSummary, Need, WaiterSummary
 from gpuwrap.placement.planner import Plan
 from gpuwrap.placement.turns import next_turn
-from gpuwrap.request import WHOLE, Criteria, Share, parse_count
+from gpuwrap.settings.request import WHOLE, Criteria, Share, parse_count
 
 SECOND = 10**9
 RECHECK = 600 * SECOND

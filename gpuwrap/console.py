@@ -98,19 +98,6 @@ def quoted(value: str) -> str:
     return f"'{value}'" if len(value) <= 120 else f"'{value[:117]}...'"
 
 
-def duration(seconds: float) -> str:
-    """A duration in its two largest units: 3h05m."""
-    whole = max(int(seconds), 0)
-    for unit, size, part, step in ("d", 86400, "h", 3600), ("h", 3600, "m", 60), ("m", 60, "s", 1):
-        if whole >= size:
-            return f"{whole // size}{unit}{whole % size // step:02}{part}"
-    return f"{whole}s"
-
-
-def gpus(count: int) -> str:
-    return "1 GPU" if count == 1 else f"{count} GPUs"
-
-
 def _deleted_working_folder(error: BaseException) -> tuple[str, ...]:
     """A clearer message, if `error` comes from a relative path in a deleted working folder."""
     cause = error.__context__ if isinstance(error, Refusal) else error

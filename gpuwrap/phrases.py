@@ -1,4 +1,4 @@
-"""Counts, lists and names, shortened for messages and screens."""
+"""Counts, durations, lists and names, shortened for messages and screens."""
 
 import re
 from collections.abc import Iterable
@@ -27,6 +27,19 @@ def few(names: Iterable[str], most: int = 3, separator: str = ", ") -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}" + ("" if number == 1 else "s")
+
+
+def duration(seconds: float) -> str:
+    """A duration in its two largest units: 3h05m."""
+    whole = max(int(seconds), 0)
+    for unit, size, part, step in ("d", 86400, "h", 3600), ("h", 3600, "m", 60), ("m", 60, "s", 1):
+        if whole >= size:
+            return f"{whole // size}{unit}{whole % size // step:02}{part}"
+    return f"{whole}s"
+
+
+def gpus(count: int) -> str:
+    return "1 GPU" if count == 1 else f"{count} GPUs"
 
 
 def share(part: float) -> str:

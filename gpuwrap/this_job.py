@@ -2,7 +2,7 @@
 
 import os
 
-from gpuwrap.ending import Ending
+from gpuwrap.system.ending import Ending
 
 
 class Job:

@@ -13,8 +13,8 @@ from argparse_manpage.manpage import Manpage
 from gpuwrap import __version__
 from gpuwrap.cli import usage
 from gpuwrap.cli.commands import SUBCOMMANDS
-from gpuwrap.cli.options import TABLE
 from gpuwrap.runtimes import OTHER_NAMES, main_names
+from gpuwrap.settings.options import TABLE
 
 CHECKOUT = Path(__file__).parent.parent
 TEMPLATES = Path(__file__).with_name("templates")

@@ -21,10 +21,10 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
-from gpuwrap.allocate.allocation import new_caller
-from gpuwrap.request import WHOLE
-from gpuwrap.state import history
-from gpuwrap.state.records import Lease
+from gpuwrap.acquire.allocation import new_caller
+from gpuwrap.ledger import history
+from gpuwrap.ledger.records import Lease
+from gpuwrap.settings.request import WHOLE
 
 CHECKOUT = Path(__file__).parent.parent
 sys.path.insert(0, str(CHECKOUT / "tests"))

@@ -4,13 +4,14 @@ import os
 import sys
 import time
 
-from gpuwrap import cli, keeper
-from gpuwrap.allocate.node_view import NodeView
-from gpuwrap.allocate.wait import Wait
+from gpuwrap import cli
+from gpuwrap.acquire import wakeup
+from gpuwrap.acquire.entry import QueueEntry
+from gpuwrap.acquire.node_view import NodeView
+from gpuwrap.acquire.wait import Wait
 from gpuwrap.gpus import probe
-from gpuwrap.queue import wakeup
-from gpuwrap.queue.entry import QueueEntry
-from gpuwrap.state.ledger import Ledger
+from gpuwrap.ledger import keeper
+from gpuwrap.ledger.ledger import Ledger
 
 # What has just been done when each function returns.
 STAGES = {

@@ -15,18 +15,18 @@ from decimal import Decimal
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from gpuwrap.allocate.allocation import new_caller
-from gpuwrap.ending import FAILED, FINISHED, Ending
+from gpuwrap.acquire.allocation import new_caller
 from gpuwrap.errors import Refusal
 from gpuwrap.gpus.device import NVIDIA, NVIDIA_LIST
 from gpuwrap.gpus.grant import GrantedCards
-from gpuwrap.request import LONGEST_NAME, WHOLE
+from gpuwrap.ledger import folder
+from gpuwrap.ledger.ledger import Ledger
 from gpuwrap.runtimes import limits
 from gpuwrap.runtimes.container import LABEL, Container, labels_for
 from gpuwrap.runtimes.docker import settings as docker
-from gpuwrap.state import folder
-from gpuwrap.state.ledger import Ledger
+from gpuwrap.settings.request import LONGEST_NAME, WHOLE
 from gpuwrap.system import children, descendants
+from gpuwrap.system.ending import FAILED, FINISHED, Ending
 from gpuwrap.system.processes import Process
 
 if TYPE_CHECKING:

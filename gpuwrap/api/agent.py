@@ -4,19 +4,19 @@ import os
 import pickle
 from contextlib import suppress
 
-from gpuwrap import intervals, keeper
-from gpuwrap.allocate.allocation import Allocation
-from gpuwrap.cli import options, settings
+from gpuwrap.acquire.allocation import Allocation
+from gpuwrap.acquire.cancel import Cancellation
+from gpuwrap.cli import settings
 from gpuwrap.console import Console
-from gpuwrap.ending import Ending
 from gpuwrap.errors import Cancelled, OutOfTime, Refusal, Unavailable, as_refusal
-from gpuwrap.queue.cancel import Cancellation
+from gpuwrap.ledger import keeper, lifecycle, liveness
+from gpuwrap.ledger.ledger import Ledger
+from gpuwrap.ledger.lifecycle import OwnedLease
+from gpuwrap.ledger.records import Caller
 from gpuwrap.runtimes.docker.tracker import Daemon
-from gpuwrap.state import lifecycle, liveness
-from gpuwrap.state.ledger import Ledger
-from gpuwrap.state.lifecycle import OwnedLease
-from gpuwrap.state.records import Caller
+from gpuwrap.settings import intervals, options
 from gpuwrap.system import children, programs
+from gpuwrap.system.ending import Ending
 from gpuwrap.system.watch import wait_for_events
 
 _STDIN, _STDOUT = 0, 1

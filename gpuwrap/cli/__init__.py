@@ -3,12 +3,12 @@
 import sys
 
 from gpuwrap import __version__, console, flags, runtimes
-from gpuwrap.cli import options
 from gpuwrap.cli.commands import SUBCOMMANDS, Call
 from gpuwrap.errors import Refusal
 from gpuwrap.flags import Option
 from gpuwrap.runtimes import Action, Command
 from gpuwrap.runtimes.runtime import REQUEST_VARIABLES
+from gpuwrap.settings import options
 from gpuwrap.system import programs
 
 TYPE_CHECKING = False  # `typing` is too slow to load.

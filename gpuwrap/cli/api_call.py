@@ -6,28 +6,28 @@ from multiprocessing.connection import Connection
 from gpuwrap import console
 from gpuwrap.cli import settings, shim_launch
 from gpuwrap.console import QUIET, Console
-from gpuwrap.engines.shims import call as shim
+from gpuwrap.docker_api import http
+from gpuwrap.docker_api.agent import Call, Context
+from gpuwrap.docker_api.http import Reply
 from gpuwrap.errors import Cancelled, Refusal, as_refusal
 from gpuwrap.launch import project, start
-from gpuwrap.launch.run import Launch
-from gpuwrap.proxy import http
-from gpuwrap.proxy.agent import Call, Context
-from gpuwrap.proxy.http import Reply
-from gpuwrap.request import Request
+from gpuwrap.launch.run import Run
+from gpuwrap.launch.task import Task
+from gpuwrap.ledger import folder
+from gpuwrap.ledger.ledger import open_ledger, read_snapshot
 from gpuwrap.runtimes.client import labels
 from gpuwrap.runtimes.container import CARDS_LABEL, LABEL, Target, labelled_cards
 from gpuwrap.runtimes.docker import body, replica
 from gpuwrap.runtimes.docker import settings as docker
-from gpuwrap.runtimes.docker.api_job import ApiJob
+from gpuwrap.runtimes.docker.api_launch import ApiLaunch
 from gpuwrap.runtimes.docker.body import Body
 from gpuwrap.runtimes.docker.tracker import Daemon, PatientDaemon
-from gpuwrap.runtimes.job import Invocation
+from gpuwrap.runtimes.launch import Invocation
 from gpuwrap.runtimes.oci.start import as_target
-from gpuwrap.settings import Settings
-from gpuwrap.state import folder
-from gpuwrap.state.ledger import open_ledger, read_snapshot
+from gpuwrap.settings.request import Request
+from gpuwrap.settings.values import Settings
+from gpuwrap.shims import call as shim
 from gpuwrap.system import children
-from gpuwrap.task import Task
 
 _STDIN = 0
 
@@ -42,7 +42,7 @@ def main() -> None:
             server.send(agent.serve(server.recv()))
 
 
-def settle(job: ApiJob, task: Task, context: Context) -> Settings | Invocation:
+def settle(job: ApiLaunch, task: Task, context: Context) -> Settings | Invocation:
     """The settings of a container that needs cards, or else the line with which it runs at once."""
     if own := job.body.replica:
         task.name = own.task
@@ -78,7 +78,7 @@ class _Agent:
         # A client pulls the image after this answer, and should not have to queue a second time.
         if asked.image and not self._daemon.image(asked.image):
             return http.error(404, f"No such image: {asked.image}")
-        job = ApiJob(asked, self._daemon, self._context.variables)
+        job = ApiLaunch(asked, self._daemon, self._context.variables)
         job.only_creates = self._context.only_creates
         if (line := self._line(job)).words == asked.words:
             return self._forward(call)
@@ -86,10 +86,10 @@ class _Agent:
         data = asked.rewritten(line.words, {k: v for k, v in changed.items() if v is not None})
         return http.ask(self._daemon.place, call.request._replace(body=data))
 
-    def _line(self, job: ApiJob) -> Invocation:
+    def _line(self, job: ApiLaunch) -> Invocation:
         chosen, own = settle(job, self._task, self._context), job.body.replica
         if isinstance(chosen, Invocation):
-            if not (own and not job.asked.has_gpu_flag and (cause := job.unasked_cards())):
+            if not (own and not job.spec.has_gpu_flag and (cause := job.unasked_cards())):
                 return chosen
             chosen = self._settings()._replace(request=Request("a service with no request", 0))
             Console(chosen.verbosity).note(
@@ -97,7 +97,7 @@ class _Agent:
             )
         if slot := self._context.slots.get(own) if own else None:
             chosen = chosen._replace(verbosity=QUIET)  # The project's plan has said it all.
-        launch = Launch(job, chosen, self._task, slot)
+        launch = Run(job, chosen, self._task, slot)
         line = launch.invocation()
         self.lease = launch.lease
         return line

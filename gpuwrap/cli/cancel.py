@@ -7,10 +7,10 @@ from gpuwrap import console
 from gpuwrap.cli import ids, settings
 from gpuwrap.cli.commands import Call
 from gpuwrap.errors import Refusal
-from gpuwrap.state import folder
-from gpuwrap.state.ledger import open_ledger
-from gpuwrap.state.records import Waiter
-from gpuwrap.state.snapshot import Snapshot
+from gpuwrap.ledger import folder
+from gpuwrap.ledger.ledger import open_ledger
+from gpuwrap.ledger.records import Waiter
+from gpuwrap.ledger.snapshot import Snapshot
 from gpuwrap.system.processes import user_name
 
 

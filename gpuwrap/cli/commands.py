@@ -1,10 +1,10 @@
 """gpuwrap's own commands. Each is the function `run` in this package's module of its name."""
 
 from gpuwrap import flags
-from gpuwrap.cli.options import TABLE, Entry, OwnGrammar, is_true
 from gpuwrap.console import quoted
 from gpuwrap.errors import Refusal
 from gpuwrap.flags import Option
+from gpuwrap.settings.options import TABLE, Entry, OwnGrammar, is_true
 
 
 class Subcommand:

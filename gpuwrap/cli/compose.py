@@ -10,22 +10,22 @@ from gpuwrap.compose.line import Line
 from gpuwrap.compose.plan import Plan
 from gpuwrap.compose.project import Project, Unreadable
 from gpuwrap.console import Console
-from gpuwrap.engines.shims import call
+from gpuwrap.docker_api import server
+from gpuwrap.docker_api.agent import Agent, Call, Context
 from gpuwrap.errors import Refusal
 from gpuwrap.flags import Option
 from gpuwrap.gpus import probe
 from gpuwrap.launch.project import Slot
-from gpuwrap.proxy import server
-from gpuwrap.proxy.agent import Agent, Call, Context
+from gpuwrap.launch.task import Task
 from gpuwrap.runtimes import Command
-from gpuwrap.runtimes.docker.api_job import ApiJob
+from gpuwrap.runtimes.docker.api_launch import ApiLaunch
 from gpuwrap.runtimes.docker.body import Body
 from gpuwrap.runtimes.docker.replica import Replica
 from gpuwrap.runtimes.docker.settings import Remote, find_socket, socket_of
 from gpuwrap.runtimes.docker.tracker import Daemon, PatientDaemon
-from gpuwrap.settings import Settings
+from gpuwrap.settings.values import Settings
+from gpuwrap.shims import call
 from gpuwrap.system import programs
-from gpuwrap.task import Task
 
 
 def run_with_options(command: Command, given: list[Option]) -> NoReturn:
@@ -101,8 +101,8 @@ def _project(line: Line, daemon: Daemon, chosen: Settings) -> Project | None:
     return None
 
 
-def _settle(body: Body, daemon: Daemon, context: Context) -> tuple[ApiJob, Settings] | None:
-    job = ApiJob(body, daemon, context.variables)
+def _settle(body: Body, daemon: Daemon, context: Context) -> tuple[ApiLaunch, Settings] | None:
+    job = ApiLaunch(body, daemon, context.variables)
     if not isinstance(chosen := api_call.settle(job, Task({}), context), Settings):
         return None
     job.prefers_cdi = chosen.cdi

@@ -12,19 +12,19 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
-from gpuwrap import console, scripts, this_job
-from gpuwrap.allocate.allocation import new_caller
+from gpuwrap import console, this_job
+from gpuwrap.acquire.allocation import new_caller
 from gpuwrap.cli import settings, wrap
 from gpuwrap.cli.commands import Call
 from gpuwrap.console import Console, quoted
-from gpuwrap.ending import Ending
 from gpuwrap.errors import Refusal, as_refusal
 from gpuwrap.flags import Option
-from gpuwrap.runtimes import Command
-from gpuwrap.state import fifo, folder, history, lifecycle, recovery
-from gpuwrap.state.ledger import Ledger
-from gpuwrap.state.records import Caller
+from gpuwrap.ledger import fifo, folder, history, lifecycle, recovery
+from gpuwrap.ledger.ledger import Ledger
+from gpuwrap.ledger.records import Caller
+from gpuwrap.runtimes import Command, scripts
 from gpuwrap.system import children
+from gpuwrap.system.ending import Ending
 
 
 def run(launch: Callable[[], None], log: str, given: list[Option], what: Call | Command) -> None:

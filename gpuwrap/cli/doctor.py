@@ -5,13 +5,13 @@ import json
 from gpuwrap import console, runtimes
 from gpuwrap.cli import settings
 from gpuwrap.cli.commands import Call
-from gpuwrap.cli.options import TABLE
 from gpuwrap.console import quoted
 from gpuwrap.doctor.checks import Checks
 from gpuwrap.errors import Refusal
-from gpuwrap.request import PRIORITIES
-from gpuwrap.settings import Settings
-from gpuwrap.units import show_size
+from gpuwrap.settings.options import TABLE
+from gpuwrap.settings.request import PRIORITIES
+from gpuwrap.settings.units import show_size
+from gpuwrap.settings.values import Settings
 
 JSON_VERSION = 1
 

@@ -5,17 +5,18 @@ import os
 import time
 from contextlib import suppress
 
-from gpuwrap import config, console
+from gpuwrap import console
 from gpuwrap.cli import settings
 from gpuwrap.cli.commands import Call
-from gpuwrap.config import Policy
 from gpuwrap.console import printable, quoted
 from gpuwrap.errors import Refusal
 from gpuwrap.gpus import probe, visibility
 from gpuwrap.gpus.device import Device, Node
-from gpuwrap.state import folder
-from gpuwrap.state.ledger import Ledger
-from gpuwrap.state.records import Drain
+from gpuwrap.ledger import folder
+from gpuwrap.ledger.ledger import Ledger
+from gpuwrap.ledger.records import Drain
+from gpuwrap.settings import config
+from gpuwrap.settings.config import Policy
 from gpuwrap.system.processes import user_name
 
 _LONGEST_REASON = 500

@@ -6,19 +6,20 @@ import time
 from contextlib import suppress
 from datetime import datetime
 
-from gpuwrap import console, units
+from gpuwrap import console
 from gpuwrap.cli import ids, settings
 from gpuwrap.cli.commands import Call
 from gpuwrap.console import quoted
-from gpuwrap.ending import FAILURES
 from gpuwrap.errors import Refusal
 from gpuwrap.gpus import probe
 from gpuwrap.gpus.device import NO_DRIVER
+from gpuwrap.ledger import folder, recovery
+from gpuwrap.ledger.ledger import open_ledger
+from gpuwrap.ledger.liveness import State
 from gpuwrap.phrases import count
 from gpuwrap.reports import history_data, history_export
-from gpuwrap.state import folder, recovery
-from gpuwrap.state.ledger import open_ledger
-from gpuwrap.state.liveness import State
+from gpuwrap.settings import units
+from gpuwrap.system.ending import FAILURES
 from gpuwrap.system.processes import Life
 
 _KEEPER_SECONDS = 2

@@ -3,18 +3,19 @@
 import os
 from importlib import import_module
 
-from gpuwrap import intervals, this_job
+from gpuwrap import this_job
 from gpuwrap.cli import settings, shim
 from gpuwrap.cli.commands import Call
 from gpuwrap.console import Console
 from gpuwrap.engines import ENGINES, NEXTFLOW_BY_PATH
 from gpuwrap.engines.pipeline import Pipeline
-from gpuwrap.engines.shims import call
 from gpuwrap.errors import Refusal
 from gpuwrap.runtimes import RUNTIMES
 from gpuwrap.runtimes.docker import private
 from gpuwrap.runtimes.docker.settings import find_socket
-from gpuwrap.settings import Settings
+from gpuwrap.settings import intervals
+from gpuwrap.settings.values import Settings
+from gpuwrap.shims import call
 from gpuwrap.system import programs
 
 
@@ -73,8 +74,8 @@ def _serve_dockers_api(pipeline: Pipeline) -> None:
     except Refusal:
         return
     if (is_named := bool(variables.get("DOCKER_HOST"))) or os.path.exists(daemon):
-        from gpuwrap.proxy import server
-        from gpuwrap.proxy.agent import Context
+        from gpuwrap.docker_api import server
+        from gpuwrap.docker_api.agent import Context
 
         variables = call.context(pipeline.stored, variables)
         context = Context(daemon, pipeline.stored, variables, is_pipeline=True)

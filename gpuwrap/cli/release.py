@@ -7,9 +7,9 @@ from gpuwrap import console
 from gpuwrap.cli import ids, settings
 from gpuwrap.cli.commands import Call
 from gpuwrap.errors import Refusal
-from gpuwrap.state import folder, recovery
-from gpuwrap.state.ledger import Ledger, read_snapshot
-from gpuwrap.state.liveness import State
+from gpuwrap.ledger import folder, recovery
+from gpuwrap.ledger.ledger import Ledger, read_snapshot
+from gpuwrap.ledger.liveness import State
 from gpuwrap.system.processes import user_name
 
 _LEASE = re.compile(r"[0-9a-f]{16}\.lease")

@@ -3,18 +3,20 @@
 import os
 import time
 
-from gpuwrap import config, console, units
-from gpuwrap.allocate.allocation import Allocation, new_caller
+from gpuwrap import console
+from gpuwrap.acquire.allocation import Allocation, new_caller
 from gpuwrap.cli import settings
 from gpuwrap.cli.commands import Call
-from gpuwrap.cli.options import REQUESTING
-from gpuwrap.console import Console, duration
+from gpuwrap.console import Console
 from gpuwrap.errors import Refusal
 from gpuwrap.gpus.device import labels
-from gpuwrap.settings import Settings
-from gpuwrap.state import folder
-from gpuwrap.state.ledger import Ledger, read_snapshot
-from gpuwrap.state.records import Lease
+from gpuwrap.ledger import folder
+from gpuwrap.ledger.ledger import Ledger, read_snapshot
+from gpuwrap.ledger.records import Lease
+from gpuwrap.phrases import duration
+from gpuwrap.settings import config, units
+from gpuwrap.settings.options import REQUESTING
+from gpuwrap.settings.values import Settings
 
 _CHOOSE_CARDS = *REQUESTING, "pool"
 _EXAMPLE = "For example: gpuwrap -n 2 reserve --for 2h"

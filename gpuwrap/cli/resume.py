@@ -7,8 +7,8 @@ from gpuwrap.cli import drain, settings
 from gpuwrap.cli.commands import Call
 from gpuwrap.errors import Refusal
 from gpuwrap.gpus.device import Device
-from gpuwrap.state import folder
-from gpuwrap.state.ledger import Ledger, read_snapshot
+from gpuwrap.ledger import folder
+from gpuwrap.ledger.ledger import Ledger, read_snapshot
 
 
 def run(call: Call) -> None:

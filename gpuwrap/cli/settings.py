@@ -3,17 +3,17 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from gpuwrap import config, request, units
-from gpuwrap.cli.options import OFF, TABLE, Entry, is_true
 from gpuwrap.console import quoted
 from gpuwrap.errors import Refusal
 from gpuwrap.flags import Option
 from gpuwrap.gpus import pool
 from gpuwrap.gpus.pool import PoolChoice
+from gpuwrap.ledger import folder
 from gpuwrap.runtimes import pass_env
 from gpuwrap.runtimes.pass_env import OURS
-from gpuwrap.settings import Settings
-from gpuwrap.state import folder
+from gpuwrap.settings import config, request, units
+from gpuwrap.settings.options import OFF, TABLE, Entry, is_true
+from gpuwrap.settings.values import Settings
 
 
 class Mention(NamedTuple):

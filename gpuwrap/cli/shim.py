@@ -8,12 +8,12 @@ from gpuwrap.cli import settings
 from gpuwrap.cli.commands import Call
 from gpuwrap.console import quoted
 from gpuwrap.engines.nextflow.start import write_config
-from gpuwrap.engines.shims import script
 from gpuwrap.errors import Refusal
 from gpuwrap.flags import Option
 from gpuwrap.gpus import pool, probe
 from gpuwrap.runtimes import RUNTIMES
-from gpuwrap.settings import Settings
+from gpuwrap.settings.values import Settings
+from gpuwrap.shims import script
 from gpuwrap.system import programs
 
 

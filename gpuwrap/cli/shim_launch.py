@@ -4,15 +4,15 @@ from gpuwrap import console
 from gpuwrap.cli import settings, wrap
 from gpuwrap.cli.shimmed import TASK
 from gpuwrap.engines.cwltool import steps
-from gpuwrap.engines.shims import borrowing, call
 from gpuwrap.errors import Cancelled, OutOfTime, Refusal
 from gpuwrap.launch import join
+from gpuwrap.launch.task import Task
 from gpuwrap.placement.matching import Impossible
-from gpuwrap.request import Request
 from gpuwrap.runtimes import Action, Command, wishes
-from gpuwrap.runtimes.job import Invocation, Job
-from gpuwrap.settings import Settings
-from gpuwrap.task import Task
+from gpuwrap.runtimes.launch import Invocation, Launch
+from gpuwrap.settings.request import Request
+from gpuwrap.settings.values import Settings
+from gpuwrap.shims import borrowing, call
 
 _MODEL = "GPUWRAP_MODEL"
 
@@ -48,7 +48,7 @@ def _launch(
 
 
 def settle(
-    job: Job | None, task: Task, stored: dict[str, str], variables: dict[str, str]
+    job: Launch | None, task: Task, stored: dict[str, str], variables: dict[str, str]
 ) -> Settings | Invocation:
     """The call's settings or, for a launch that needs no card, the line that runs at once."""
     inner = dict(job.variables) if job else {}  # gpuwrap's options can be among the container's.
@@ -60,23 +60,23 @@ def settle(
     has_request = task.settings or any(name.startswith("GPUWRAP_") for name in inner)
     is_up_to_flags = job and not (job.command.on_host or has_request)
     if job and is_up_to_flags and not (job.joins and join.lease_of(job, variables)):
-        implicit = "" if job.asked.has_gpu_flag or job.only_help else job.implicit_request()
-        if not (job.asked.has_gpu_flag or implicit):
+        implicit = "" if job.spec.has_gpu_flag or job.only_help else job.implicit_request()
+        if not (job.spec.has_gpu_flag or implicit):
             return Invocation(job.command.words, {})
-        if job.asked.only_driver and not job.only_help:
+        if job.spec.only_driver and not job.only_help:
             job.check_extras()
             return Invocation(job.masked(), {})
-        hides_cards = wishes.hides_every_card(job.asked)
+        hides_cards = wishes.hides_every_card(job.spec)
     if job:
-        own = {name: text for name, text in job.asked.lists.items() if not _is_pool(text, stored)}
-        job.asked = steps.as_meant(job)._replace(lists=own)
+        own = {name: text for name, text in job.spec.lists.items() if not _is_pool(text, stored)}
+        job.spec = steps.as_meant(job)._replace(lists=own)
 
     shim = call.options(stored, variables)
     asked = task.settings | ({"GPUWRAP_TIME": task.time} if task.time else {})
     chosen = settings.gather([], variables, inner, shim=shim, task=asked)
     if "borrows" in stored:
         if job:
-            job.asked = wishes.within_grant(job.asked, variables)
+            job.spec = wishes.within_grant(job.spec, variables)
         chosen = borrowing.apply(job, chosen)
     if hides_cards:  # Drop its GPU flags too, or a script in it could reset the list and compute.
         chosen = chosen._replace(request=Request("the container's empty list of GPUs", 0))

@@ -11,9 +11,9 @@ import sys
 from gpuwrap import console, runtimes
 from gpuwrap.engines import ENGINES, NEXTFLOW_BY_PATH, nextflow
 from gpuwrap.errors import Refusal
+from gpuwrap.launch.task import Task
 from gpuwrap.runtimes import Action, Command
 from gpuwrap.system import programs
-from gpuwrap.task import Task
 
 TASK = "GPUWRAP_TASK"
 # Parts of words that may ask for a GPU on any runtime. Each runtime adds its own `gpu_words`.
@@ -104,7 +104,7 @@ def _task(command: Command) -> Task | None:
     """The engine's request for this launch. It is taken out of the variables that the job gets."""
     environment = command.environment
     if name := environment.pop(TASK, ""):
-        from gpuwrap.cli.options import TABLE
+        from gpuwrap.settings.options import TABLE
 
         asked = [entry.variable for entry in TABLE if entry.variable in environment]
         return Task({each: environment.pop(each) for each in asked}, name)

@@ -4,13 +4,14 @@ import os
 import select
 from collections.abc import Callable
 
-from gpuwrap import console, units
+from gpuwrap import console
 from gpuwrap.cli import ids, settings
 from gpuwrap.cli.commands import Call
 from gpuwrap.errors import Refusal
+from gpuwrap.ledger import folder
 from gpuwrap.reports import status_data, status_json
 from gpuwrap.reports.status_data import NodeStatus
-from gpuwrap.state import folder
+from gpuwrap.settings import units
 
 
 def run(call: Call) -> None:

@@ -4,14 +4,14 @@ import os
 from contextlib import suppress
 
 from gpuwrap import console, flags
+from gpuwrap.acquire import cancel, cidfile
 from gpuwrap.errors import Refusal
 from gpuwrap.flags import Option
-from gpuwrap.queue import cancel, cidfile
+from gpuwrap.ledger import folder
 from gpuwrap.runtimes import Command
 from gpuwrap.runtimes.container import Unreachable
 from gpuwrap.runtimes.oci import grammars
 from gpuwrap.runtimes.oci.start import read_id, split
-from gpuwrap.state import folder
 
 # Other signals tell a program something, such as to read its settings again.
 _ENDING = {"", "INT", "2", "QUIT", "3", "KILL", "9", "TERM", "15"}

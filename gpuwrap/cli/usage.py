@@ -3,7 +3,7 @@
 import textwrap
 
 from gpuwrap.cli.commands import SUBCOMMANDS, Subcommand
-from gpuwrap.cli.options import TABLE, Entry
+from gpuwrap.settings.options import TABLE, Entry
 
 SYNOPSIS = (
     "gpuwrap [OPTIONS] docker|podman|apptainer|singularity ARGS...",

@@ -3,14 +3,15 @@
 import os
 import time
 
-from gpuwrap import console, intervals
+from gpuwrap import console
 from gpuwrap.cli import ids, settings
 from gpuwrap.cli.commands import Call
-from gpuwrap.ending import FINISHED, UNKNOWN, Ending
 from gpuwrap.errors import OutOfTime, Refusal
+from gpuwrap.ledger import fifo, folder, recovery
+from gpuwrap.ledger.ledger import Ledger, open_ledger
 from gpuwrap.reports import history_data
-from gpuwrap.state import fifo, folder, recovery
-from gpuwrap.state.ledger import Ledger, open_ledger
+from gpuwrap.settings import intervals
+from gpuwrap.system.ending import FINISHED, UNKNOWN, Ending
 from gpuwrap.system.watch import wait_for_events
 
 # In the order in which a job has them, so that it is not missed as it moves from one to the next.

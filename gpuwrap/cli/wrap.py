@@ -6,11 +6,11 @@ from gpuwrap import console, runtimes, this_job
 from gpuwrap.cli import settings
 from gpuwrap.errors import Refusal
 from gpuwrap.flags import Option
-from gpuwrap.launch.run import Launch
+from gpuwrap.launch.run import Run
+from gpuwrap.launch.task import Task
 from gpuwrap.runtimes import Action, Command
-from gpuwrap.runtimes.job import Invocation, Job
-from gpuwrap.settings import Settings
-from gpuwrap.task import Task
+from gpuwrap.runtimes.launch import Invocation, Launch
+from gpuwrap.settings.values import Settings
 
 
 def run(given: list[Option], command: Command) -> None:
@@ -27,7 +27,7 @@ def run(given: list[Option], command: Command) -> None:
     )
 
 
-def read(command: Command) -> Job | None:
+def read(command: Command) -> Launch | None:
     """The launch that the command makes, or None if it is no launch."""
     if command.action == Action.UNSUPPORTED:
         raise Refusal(
@@ -36,10 +36,10 @@ def read(command: Command) -> Job | None:
         )
     if command.action != Action.LAUNCH:
         return None
-    return _container_under_exec(command) or command.runtime.job(command)
+    return _container_under_exec(command) or command.runtime.launch(command)
 
 
-def _container_under_exec(command: Command) -> Job | None:
+def _container_under_exec(command: Command) -> Launch | None:
     """Treat `gpuwrap exec docker run ...` as a container's launch if it could leave the grant."""
     words, environment = command.words, command.environment
     is_named = command.name in runtimes.main_names()
@@ -47,16 +47,16 @@ def _container_under_exec(command: Command) -> Job | None:
         return None
     if (inner := runtimes.read(words, environment)).action != Action.LAUNCH:
         return None
-    job = inner.runtime.job(inner)
+    job = inner.runtime.launch(inner)
     if inner.runtime.env_prefixes:  # It inherits the mask, unless its line sets another.
-        escapes = any(text != environment.get(name) for name, text in job.asked.lists.items())
+        escapes = any(text != environment.get(name) for name, text in job.spec.lists.items())
     else:
-        escapes = job.asked.has_gpu_flag
+        escapes = job.spec.has_gpu_flag
     return job if escapes else None
 
 
 def carry_out(
-    command: Command, job: Job | None, chosen: Settings, task: Task | None = None
+    command: Command, job: Launch | None, chosen: Settings, task: Task | None = None
 ) -> None:
     """Replace this process with the command, or print the command in a dry run."""
     job = None if job and job.only_help else job
@@ -66,11 +66,11 @@ def carry_out(
         start.prepare(command, chosen, task or Task({}))
     if chosen.dry_run:
         unchanged = Invocation(command.words, {})
-        _print(Launch(job, chosen, task).invocation() if job else unchanged)
+        _print(Run(job, chosen, task).invocation() if job else unchanged)
     elif job:
         if job.command.on_host:
             _shim_runtimes(job.command, chosen)
-        Launch(job, chosen, task).run()
+        Run(job, chosen, task).run()
     elif command.action == Action.STOP:
         from gpuwrap.cli import stop
 
@@ -82,7 +82,7 @@ def carry_out(
 
 def _shim_runtimes(command: Command, chosen: Settings) -> None:
     """Put shims on a host job's PATH, with the options that say how a container is started."""
-    from gpuwrap.engines.shims import for_exec
+    from gpuwrap.shims import for_exec
 
     options = {
         "GPUWRAP_CDI": "1" if chosen.cdi else "",

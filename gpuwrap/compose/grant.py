@@ -6,29 +6,30 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from gpuwrap import keeper, this_job
-from gpuwrap.allocate.allocation import Allocation, new_caller
+from gpuwrap import this_job
+from gpuwrap.acquire.allocation import Allocation, new_caller
+from gpuwrap.acquire.cancel import Cancellation, QueueAgain
 from gpuwrap.compose.line import Line
 from gpuwrap.compose.plan import Plan
 from gpuwrap.compose.project import Existing, Project
-from gpuwrap.console import QUIET, Console, gpus, quoted
+from gpuwrap.console import QUIET, Console, quoted
 from gpuwrap.errors import Refusal
 from gpuwrap.gpus.pool import PoolChoice
 from gpuwrap.launch import create
 from gpuwrap.launch.job_request import JobRequest
 from gpuwrap.launch.project import Slot
+from gpuwrap.launch.task import Task
+from gpuwrap.ledger import folder, keeper
+from gpuwrap.ledger.ledger import read_snapshot
+from gpuwrap.ledger.lifecycle import give_up
+from gpuwrap.ledger.records import Lease
+from gpuwrap.phrases import gpus
 from gpuwrap.placement.matching import Impossible
-from gpuwrap.queue.cancel import Cancellation, QueueAgain
-from gpuwrap.request import WHOLE, Part, Request, Share, show_share
-from gpuwrap.runtimes.docker.api_job import ApiJob
+from gpuwrap.runtimes.docker.api_launch import ApiLaunch
 from gpuwrap.runtimes.docker.body import Body
 from gpuwrap.runtimes.docker.replica import Replica
-from gpuwrap.settings import Settings
-from gpuwrap.state import folder
-from gpuwrap.state.ledger import read_snapshot
-from gpuwrap.state.lifecycle import give_up
-from gpuwrap.state.records import Lease
-from gpuwrap.task import Task
+from gpuwrap.settings.request import WHOLE, Part, Request, Share, show_share
+from gpuwrap.settings.values import Settings
 
 _SHARING = (
     "Services can share a GPU. Give each its part, under `environment`: GPUWRAP_GPUS: 0.5, or\n"
@@ -39,7 +40,7 @@ _SHARING = (
 class _Service(NamedTuple):
     """A service that asks for cards."""
 
-    job: ApiJob
+    job: ApiLaunch
     allocation: Allocation
     console: Console
 
@@ -66,7 +67,7 @@ class ProjectGrant:
         project: Project,
         settings: Settings,
         task: Task,
-        settle: Callable[[Body], tuple[ApiJob, Settings] | None],
+        settle: Callable[[Body], tuple[ApiLaunch, Settings] | None],
     ) -> None:
         """`settle` reads a container's request. It gives None for one that needs no card."""
         self._line, self._project, self._task, self._settle = line, project, task, settle

@@ -7,10 +7,10 @@ from gpuwrap.compose.line import Line
 from gpuwrap.compose.project import Existing, Project
 from gpuwrap.console import quoted
 from gpuwrap.errors import Refusal
+from gpuwrap.ledger.records import Lease
 from gpuwrap.placement.need import MOST_PARTS
-from gpuwrap.request import Part, Share
 from gpuwrap.runtimes.docker.replica import Replica
-from gpuwrap.state.records import Lease
+from gpuwrap.settings.request import Part, Share
 
 
 class Plan:

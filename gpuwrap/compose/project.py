@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 from gpuwrap import flags
 from gpuwrap.compose.line import Line
-from gpuwrap.request import Share
 from gpuwrap.runtimes.client import documents, labels
 from gpuwrap.runtimes.container import CARDS_LABEL, LABEL, Unreachable, labelled_cards
 from gpuwrap.runtimes.docker import replica
-from gpuwrap.runtimes.docker.api_job import ApiJob
+from gpuwrap.runtimes.docker.api_launch import ApiLaunch
 from gpuwrap.runtimes.docker.body import Body, Json
 from gpuwrap.runtimes.docker.replica import Replica
 from gpuwrap.runtimes.docker.tracker import Daemon
 from gpuwrap.runtimes.oci.tracker import name_of
+from gpuwrap.settings.request import Share
 
 
 class Unreadable(Unreachable):
@@ -61,7 +61,7 @@ class Project:
                 continue
             is_ours = LABEL in given and not self._daemon.inherits_label(each)
             # Its variables are left out, since the image's are among them.
-            asked = ApiJob(Body({"HostConfig": each["HostConfig"]}), self._daemon, {}).asked
+            asked = ApiLaunch(Body({"HostConfig": each["HostConfig"]}), self._daemon, {}).spec
             found.append(
                 Existing(
                     own,

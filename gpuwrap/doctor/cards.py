@@ -4,17 +4,18 @@ from collections import Counter
 from collections.abc import Iterator
 
 from gpuwrap import phrases
-from gpuwrap.allocate.allocation import Allocation, new_caller
-from gpuwrap.console import QUIET, Console, gpus
+from gpuwrap.acquire.allocation import Allocation, new_caller
+from gpuwrap.console import QUIET, Console
 from gpuwrap.errors import Refusal
 from gpuwrap.finding import Finding, error, ok, refused, warning
 from gpuwrap.gpus.device import Node
 from gpuwrap.gpus.pool import Pool
 from gpuwrap.gpus.vendors import VENDORS
+from gpuwrap.ledger.snapshot import Snapshot
+from gpuwrap.phrases import gpus
 from gpuwrap.placement.matching import Impossible
-from gpuwrap.settings import Settings
-from gpuwrap.state.snapshot import Snapshot
-from gpuwrap.units import show_version
+from gpuwrap.settings.units import show_version
+from gpuwrap.settings.values import Settings
 
 
 def driver(node: Node) -> Iterator[Finding]:

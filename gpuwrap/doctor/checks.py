@@ -10,10 +10,10 @@ from gpuwrap.finding import Finding, Level, error, ok, refused, warning
 from gpuwrap.gpus import pool, probe, vendors
 from gpuwrap.gpus.device import Device
 from gpuwrap.gpus.grant import cannot_hide
-from gpuwrap.settings import Settings
-from gpuwrap.state import folder
-from gpuwrap.state.ledger import read_snapshot
-from gpuwrap.state.snapshot import Snapshot
+from gpuwrap.ledger import folder
+from gpuwrap.ledger.ledger import read_snapshot
+from gpuwrap.ledger.snapshot import Snapshot
+from gpuwrap.settings.values import Settings
 from gpuwrap.system import programs
 
 
@@ -105,7 +105,7 @@ class Checks:
 def _check_runtime(name: str, usable: tuple[Device, ...], settings: Settings) -> Iterator[Finding]:
     programs.require(name, settings.environment)
     command = runtimes.read([name, "run", "IMAGE"], settings.environment)
-    job = command.runtime.job(command)
+    job = command.runtime.launch(command)
     job.prefers_cdi = settings.cdi
     job.check()
     by_toolkit = [card for card in usable if not vendors.get(card.vendor).attaches_by_nodes]

@@ -13,10 +13,10 @@ from gpuwrap import __version__, phrases
 from gpuwrap.errors import OutOfTime, Refusal
 from gpuwrap.finding import Finding, ok, warning
 from gpuwrap.gpus.device import NVIDIA, Device
-from gpuwrap.settings import Settings
-from gpuwrap.state import folder
-from gpuwrap.state.ledger import read_snapshot
-from gpuwrap.units import MIB
+from gpuwrap.ledger import folder
+from gpuwrap.ledger.ledger import read_snapshot
+from gpuwrap.settings.units import MIB
+from gpuwrap.settings.values import Settings
 
 HOST = "exec"
 REPORT = "Please send this output with a bug report."

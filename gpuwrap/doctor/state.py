@@ -8,13 +8,13 @@ import stat
 from collections.abc import Iterator
 from contextlib import suppress
 
-from gpuwrap import config
 from gpuwrap.errors import Refusal
 from gpuwrap.finding import Finding, error, ok, refused, warning
-from gpuwrap.state import crash, recovery, unleased
-from gpuwrap.state.folder import LOCK, Folder, new_id
-from gpuwrap.state.ledger import Ledger, open_ledger
-from gpuwrap.state.liveness import State
+from gpuwrap.ledger import crash, recovery, unleased
+from gpuwrap.ledger.folder import LOCK, Folder, new_id
+from gpuwrap.ledger.ledger import Ledger, open_ledger
+from gpuwrap.ledger.liveness import State
+from gpuwrap.settings import config
 from gpuwrap.system import mounts, processes
 
 _NETWORK = re.compile(

@@ -13,10 +13,10 @@ from typing import BinaryIO, NoReturn
 
 from gpuwrap import console
 from gpuwrap.engines import ENGINES, NEXTFLOW_BY_PATH
-from gpuwrap.engines.shims import script
 from gpuwrap.errors import Refusal
 from gpuwrap.gpus import schedulers, vendors
 from gpuwrap.gpus.pool import Pool
+from gpuwrap.shims import script
 from gpuwrap.system import children, programs
 from gpuwrap.system.processes import Process
 from gpuwrap.system.watch import Watch, wait_for_any

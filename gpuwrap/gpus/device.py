@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from gpuwrap.units import Version
+from gpuwrap.settings.units import Version
 
 NVIDIA = "NVIDIA"
 """The default vendor: a bare index means its card, and runtimes have flags made for it."""

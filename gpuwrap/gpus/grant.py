@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gpuwrap.gpus import vendors
 from gpuwrap.gpus.device import NVIDIA, Device
-from gpuwrap.request import WHOLE, Share, show_share
+from gpuwrap.settings.request import WHOLE, Share, show_share
 
 
 class View(Enum):

@@ -3,9 +3,10 @@
 import re
 from typing import NamedTuple
 
-from gpuwrap.console import gpus, quoted
+from gpuwrap.console import quoted
 from gpuwrap.gpus.device import CDI_KIND, NVIDIA, Device, Node
 from gpuwrap.gpus.vendors import VENDORS
+from gpuwrap.phrases import gpus
 
 MOST_ENTRIES = 1024
 

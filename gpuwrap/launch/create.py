@@ -3,21 +3,23 @@
 from collections import Counter
 from contextlib import suppress
 
-from gpuwrap.allocate.allocation import Allocation
+from gpuwrap.acquire.allocation import Allocation
 from gpuwrap.gpus.grant import GrantedCards
 from gpuwrap.launch.project import Slot
+from gpuwrap.ledger import folder, strangers, ties
+from gpuwrap.ledger.ledger import read_snapshot
+from gpuwrap.ledger.snapshot import Snapshot
 from gpuwrap.placement.need import LeaseSummary, Need, WaiterSummary
 from gpuwrap.placement.planner import Plan
-from gpuwrap.request import WHOLE, Share
 from gpuwrap.runtimes.container import Made, Unreachable
-from gpuwrap.runtimes.job import Job
-from gpuwrap.settings import Settings
-from gpuwrap.state import folder, strangers, ties
-from gpuwrap.state.ledger import read_snapshot
-from gpuwrap.state.snapshot import Snapshot
+from gpuwrap.runtimes.launch import Launch
+from gpuwrap.settings.request import WHOLE, Share
+from gpuwrap.settings.values import Settings
 
 
-def grant(job: Job, allocation: Allocation, settings: Settings, slot: Slot | None) -> GrantedCards:
+def grant(
+    job: Launch, allocation: Allocation, settings: Settings, slot: Slot | None
+) -> GrantedCards:
     if not settings.dry_run:
         job.check()
     if slot and allocation.view.need.as_part().is_met_by(slot.cards):

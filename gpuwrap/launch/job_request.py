@@ -9,31 +9,32 @@ import time
 from contextlib import suppress
 
 from gpuwrap import this_job
-from gpuwrap.allocate.allocation import Allocation, new_caller
-from gpuwrap.console import Console, gpus
+from gpuwrap.acquire.allocation import Allocation, new_caller
+from gpuwrap.acquire.cancel import Cancellation, QueueAgain
+from gpuwrap.console import Console
 from gpuwrap.gpus.grant import GrantedCards
+from gpuwrap.launch.task import POLL_SECONDS, Task
+from gpuwrap.ledger import folder, lifecycle
+from gpuwrap.ledger.ledger import read_snapshot
+from gpuwrap.ledger.lifecycle import OwnedLease
+from gpuwrap.ledger.records import Lease
+from gpuwrap.phrases import gpus
 from gpuwrap.placement.matching import Impossible
-from gpuwrap.queue.cancel import Cancellation, QueueAgain
-from gpuwrap.request import DEFAULT, Request
 from gpuwrap.runtimes import wishes
 from gpuwrap.runtimes.container import Container
-from gpuwrap.runtimes.job import Job
-from gpuwrap.settings import Settings
-from gpuwrap.state import folder, lifecycle
-from gpuwrap.state.ledger import read_snapshot
-from gpuwrap.state.lifecycle import OwnedLease
-from gpuwrap.state.records import Lease
-from gpuwrap.task import POLL_SECONDS, Task
+from gpuwrap.runtimes.launch import Launch
+from gpuwrap.settings.request import DEFAULT, Request
+from gpuwrap.settings.values import Settings
 
 
 class JobRequest:
-    def __init__(self, job: Job, settings: Settings, task: Task, console: Console) -> None:
+    def __init__(self, job: Launch, settings: Settings, task: Task, console: Console) -> None:
         self._job, self._task, self._console = job, task, console
-        self._settings = settings._replace(vendor=job.asked.vendor)
+        self._settings = settings._replace(vendor=job.spec.vendor)
         self._deadline = time.monotonic() + settings.timeout
         environments = settings.environment, job.command.environment
         self.request, self._is_wish, self._note = wishes.settle(
-            job.asked, task.request or settings.request, settings.fallback, environments
+            job.spec, task.request or settings.request, settings.fallback, environments
         )
 
     def allocation(self, cancellation: Cancellation | None = None) -> Allocation:
@@ -51,9 +52,9 @@ class JobRequest:
             usable = len(allocation.view.match.pool.usable)
             if self._note:
                 console.note(self._note)
-            elif job.asked.for_all and asked is DEFAULT and usable > 1:
+            elif job.spec.for_all and asked is DEFAULT and usable > 1:
                 console.note(
-                    f"{job.asked.for_all} gets 1 of the pool's {gpus(usable)};"
+                    f"{job.spec.for_all} gets 1 of the pool's {gpus(usable)};"
                     " for more, use gpuwrap -n COUNT or -n all"
                 )
             return allocation

@@ -8,18 +8,19 @@ import math
 import os
 from typing import NamedTuple
 
-from gpuwrap.console import Console, gpus, quoted
+from gpuwrap.console import Console, quoted
 from gpuwrap.errors import Refusal
 from gpuwrap.gpus import pool, probe, schedulers, vendors, visibility
 from gpuwrap.gpus.device import Device, Node
 from gpuwrap.gpus.grant import GrantedCards, cannot_hide
-from gpuwrap.request import Request
-from gpuwrap.runtimes.job import Box, Job
-from gpuwrap.settings import Settings
-from gpuwrap.state import folder
-from gpuwrap.state.card_cache import CardCache
-from gpuwrap.state.ledger import read_snapshot
-from gpuwrap.state.records import Lease
+from gpuwrap.ledger import folder
+from gpuwrap.ledger.card_cache import CardCache
+from gpuwrap.ledger.ledger import read_snapshot
+from gpuwrap.ledger.records import Lease
+from gpuwrap.phrases import gpus
+from gpuwrap.runtimes.launch import Box, Launch
+from gpuwrap.settings.request import Request
+from gpuwrap.settings.values import Settings
 
 _ADD_CARDS = "A running container cannot be given more. Make it anew, with --gpus all."
 
@@ -42,7 +43,7 @@ class Entered(NamedTuple):
         return part._replace(cards=tuple(c._replace(ordinal=inside[c.uuid]) for c in part.cards))
 
 
-def find(job: Job, settings: Settings) -> Entered | None:
+def find(job: Launch, settings: Settings) -> Entered | None:
     """None for an instance that holds no cards. The command is then a launch like any other."""
     if box := job.box():
         return Entered(box.name, _of_box(box, settings.environment))
@@ -50,7 +51,7 @@ def find(job: Job, settings: Settings) -> Entered | None:
     return grant and Entered(job.joins, grant)
 
 
-def takes_all(entered: Entered, job: Job, asked: Request, settings: Settings) -> bool:
+def takes_all(entered: Entered, job: Launch, asked: Request, settings: Settings) -> bool:
     """Whether a command simply shares all of an instance's cards, and needs no lease."""
     if job.container():
         return False
@@ -93,7 +94,7 @@ def _of_box(box: Box, environment: dict[str, str]) -> GrantedCards:
     return GrantedCards(cards, vendors=node.vendors, lease=box.mark if is_held else "")
 
 
-def _of_instance(job: Job, settings: Settings) -> GrantedCards | None:
+def _of_instance(job: Launch, settings: Settings) -> GrantedCards | None:
     if not (lease := lease_of(job, settings.environment)):
         return None
     node = probe.discover() if settings.dry_run else _confirmed(lease, settings.environment)
@@ -109,7 +110,7 @@ def _of_instance(job: Job, settings: Settings) -> GrantedCards | None:
     return job.as_seen_inside(lease.container, held)
 
 
-def lease_of(job: Job, environment: dict[str, str]) -> Lease | None:
+def lease_of(job: Launch, environment: dict[str, str]) -> Lease | None:
     """The lease of the container that the job enters."""
     leases = read_snapshot(folder.locate(environment), queue=False).leases
     same_name = {

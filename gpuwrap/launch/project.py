@@ -3,15 +3,15 @@
 import time
 from typing import NamedTuple
 
-from gpuwrap import intervals
 from gpuwrap.errors import Refusal
+from gpuwrap.ledger import recovery
+from gpuwrap.ledger.ledger import Ledger
+from gpuwrap.ledger.lifecycle import OwnedLease
+from gpuwrap.ledger.records import Caller
 from gpuwrap.placement.usage import Usage
-from gpuwrap.request import Share
 from gpuwrap.runtimes.container import Container
-from gpuwrap.state import recovery
-from gpuwrap.state.ledger import Ledger
-from gpuwrap.state.lifecycle import OwnedLease
-from gpuwrap.state.records import Caller
+from gpuwrap.settings import intervals
+from gpuwrap.settings.request import Share
 
 _PAUSE = 0.05
 

@@ -2,27 +2,28 @@
 
 from typing import NoReturn
 
-from gpuwrap import keeper, this_job
-from gpuwrap.allocate.allocation import Allocation
+from gpuwrap import this_job
+from gpuwrap.acquire.allocation import Allocation
+from gpuwrap.acquire.cancel import Cancellation
 from gpuwrap.console import Console
 from gpuwrap.gpus import vendors
 from gpuwrap.gpus.grant import GrantedCards
 from gpuwrap.launch import create, join, project
 from gpuwrap.launch.job_request import JobRequest
 from gpuwrap.launch.project import Slot
+from gpuwrap.launch.task import Task
+from gpuwrap.ledger import keeper
+from gpuwrap.ledger.lifecycle import OwnedLease, give_up
 from gpuwrap.placement.matching import EmptyPool, Impossible
-from gpuwrap.queue.cancel import Cancellation
 from gpuwrap.runtimes import limits
-from gpuwrap.runtimes.job import Invocation, Job
-from gpuwrap.settings import Settings
-from gpuwrap.state.lifecycle import OwnedLease, give_up
+from gpuwrap.runtimes.launch import Invocation, Launch
+from gpuwrap.settings.values import Settings
 from gpuwrap.system import programs
-from gpuwrap.task import Task
 
 
-class Launch:
+class Run:
     def __init__(
-        self, job: Job, settings: Settings, task: Task | None = None, slot: Slot | None = None
+        self, job: Launch, settings: Settings, task: Task | None = None, slot: Slot | None = None
     ) -> None:
         """`slot` has the cards that the job's Compose project has set aside for it, if any."""
         self.lease, self._slot = "", slot

@@ -12,24 +12,24 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from gpuwrap import keeper, this_job
-from gpuwrap.allocate.allocation import Allocation, new_caller
+from gpuwrap import this_job
+from gpuwrap.acquire.allocation import Allocation, new_caller
+from gpuwrap.acquire.cancel import Cancellation, QueueAgain
 from gpuwrap.console import Console, quoted
 from gpuwrap.errors import Refusal
 from gpuwrap.launch import project
 from gpuwrap.launch.project import Slot
-from gpuwrap.queue.cancel import Cancellation, QueueAgain
-from gpuwrap.request import WHOLE, Request, Share, total
+from gpuwrap.launch.task import Task
+from gpuwrap.ledger import folder, keeper
+from gpuwrap.ledger.ledger import Ledger, read_snapshot
+from gpuwrap.ledger.lifecycle import OwnedLease
+from gpuwrap.ledger.records import Caller, Lease
+from gpuwrap.ledger.snapshot import Snapshot
 from gpuwrap.runtimes import Command
 from gpuwrap.runtimes.container import Phase, Target
-from gpuwrap.settings import Settings
-from gpuwrap.state import folder
-from gpuwrap.state.ledger import Ledger, read_snapshot
-from gpuwrap.state.lifecycle import OwnedLease
-from gpuwrap.state.records import Caller, Lease
-from gpuwrap.state.snapshot import Snapshot
+from gpuwrap.settings.request import WHOLE, Request, Share, total
+from gpuwrap.settings.values import Settings
 from gpuwrap.system import programs
-from gpuwrap.task import Task
 
 
 def prepare(command: Command, settings: Settings, task: Task) -> None:

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from gpuwrap.placement.need import LeaseSummary, Need, WaiterSummary
 from gpuwrap.placement.usage import Usage
-from gpuwrap.request import Share
+from gpuwrap.settings.request import Share
 
 _LAST_ROUND = 2
 # A job that has passed a waiter may prove to be a service. No cards idle for its end once it has

@@ -7,7 +7,7 @@ from operator import add
 
 from gpuwrap.gpus.device import FAR, LINKED
 from gpuwrap.placement.need import Need
-from gpuwrap.request import WHOLE, Share
+from gpuwrap.settings.request import WHOLE, Share
 
 # Every set is tried while that takes about a millisecond, which covers any request on eight cards.
 _MOST_SETS = 100

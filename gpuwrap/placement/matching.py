@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpuwrap.console import gpus
 from gpuwrap.errors import Refusal
 from gpuwrap.gpus import visibility
 from gpuwrap.gpus.device import FAR, NVIDIA, Device, Node
 from gpuwrap.gpus.pool import Pool
 from gpuwrap.gpus.vendors import VENDORS
+from gpuwrap.phrases import gpus
 from gpuwrap.placement.need import MOST_CARDS, Candidate, LeaseSummary, Need
 from gpuwrap.placement.packing import pack
-from gpuwrap.request import WHOLE, Criteria, Request, Share, show_share, words_of
-from gpuwrap.units import GIB, show_size, show_version
+from gpuwrap.settings.request import WHOLE, Criteria, Request, Share, show_share, words_of
+from gpuwrap.settings.units import GIB, show_size, show_version
 
 _DISPLAY_CARD = 8 * GIB
 """The most memory that a card which only drives a display is taken to have."""

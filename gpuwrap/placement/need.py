@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
-from gpuwrap.console import gpus
-from gpuwrap.request import NORMAL_PRIORITY, WHOLE, Part, Share, show_share
+from gpuwrap.phrases import gpus
+from gpuwrap.settings.request import NORMAL_PRIORITY, WHOLE, Part, Share, show_share
 
 MOST_CARDS = 256
 """The limit for one need or lease. Every caller places every waiter, in cubic time."""

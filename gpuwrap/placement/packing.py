@@ -5,7 +5,7 @@ from itertools import combinations, islice
 
 from gpuwrap.placement.choice import choose
 from gpuwrap.placement.need import Need
-from gpuwrap.request import Share
+from gpuwrap.settings.request import Share
 
 # Packing shares is a hard problem, and every caller plans for every waiter. So the search is short.
 _MOST_DEAD_ENDS = 300

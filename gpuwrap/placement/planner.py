@@ -7,7 +7,7 @@ from gpuwrap.placement.choice import choose
 from gpuwrap.placement.need import LeaseSummary, WaiterSummary
 from gpuwrap.placement.packing import pack
 from gpuwrap.placement.usage import RESERVED, Usage
-from gpuwrap.request import Share, total
+from gpuwrap.settings.request import Share, total
 
 
 class Plan:

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 
 from gpuwrap.placement.need import Candidate, LeaseSummary, Need, WaiterSummary
-from gpuwrap.request import WHOLE, Share, total
+from gpuwrap.settings.request import WHOLE, Share, total
 
 DRAINED, RESERVED, QUOTA = "drained", "reserved", "quota"
 NODE = ""

@@ -12,10 +12,10 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from gpuwrap.ending import OUTCOMES, UNKNOWN, Ending
-from gpuwrap.state import history
-from gpuwrap.state.folder import Folder
-from gpuwrap.state.ledger import Ledger, open_ledger
+from gpuwrap.ledger import history
+from gpuwrap.ledger.folder import Folder
+from gpuwrap.ledger.ledger import Ledger, open_ledger
+from gpuwrap.system.ending import OUTCOMES, UNKNOWN, Ending
 
 HOUR = 3_600_000
 _KEEPER_SECONDS = 3

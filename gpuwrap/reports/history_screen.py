@@ -6,13 +6,12 @@ import time
 from rich.text import Text
 
 from gpuwrap import phrases
-from gpuwrap.console import duration
-from gpuwrap.ending import FAILURES, FINISHED
 from gpuwrap.gpus.device import Device
-from gpuwrap.phrases import count
+from gpuwrap.phrases import count, duration
 from gpuwrap.reports import history_timeline, user_name
 from gpuwrap.reports.history_data import HOUR, History, PastLease, Total
 from gpuwrap.reports.terminal import Column, Screen, text
+from gpuwrap.system.ending import FAILURES, FINISHED
 
 _USER, _HOURS = Column("USER", may_shrink=True), Column("GPU-HOURS", "right")
 _TOTALS = Column("LEASES", "right"), _HOURS, Column("MEAN WAIT", "right")

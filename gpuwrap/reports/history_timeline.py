@@ -7,7 +7,7 @@ from itertools import cycle
 
 from rich.text import Text
 
-from gpuwrap.console import duration
+from gpuwrap.phrases import duration
 from gpuwrap.reports import user_name
 from gpuwrap.reports.history_data import History, PastLease
 from gpuwrap.reports.terminal import Screen, text

@@ -8,15 +8,15 @@ from gpuwrap.errors import Refusal
 from gpuwrap.gpus import pool
 from gpuwrap.gpus.device import NO_DRIVER, Device, Node
 from gpuwrap.gpus.pool import Pool
-from gpuwrap.request import WHOLE, Share
-from gpuwrap.settings import Settings
-from gpuwrap.state import crash, recovery, strangers, unleased
-from gpuwrap.state.card_cache import CardCache
-from gpuwrap.state.ledger import Ledger, open_ledger
-from gpuwrap.state.records import Drain
-from gpuwrap.state.snapshot import LeaseStatus, Snapshot
-from gpuwrap.state.strangers import GpuProcess
-from gpuwrap.state.unleased import Unleased
+from gpuwrap.ledger import crash, recovery, strangers, unleased
+from gpuwrap.ledger.card_cache import CardCache
+from gpuwrap.ledger.ledger import Ledger, open_ledger
+from gpuwrap.ledger.records import Drain
+from gpuwrap.ledger.snapshot import LeaseStatus, Snapshot
+from gpuwrap.ledger.strangers import GpuProcess
+from gpuwrap.ledger.unleased import Unleased
+from gpuwrap.settings.request import WHOLE, Share
+from gpuwrap.settings.values import Settings
 
 STATES = "failed", "drained", "held", "reserved", "stranger", "unknown", "free"
 

@@ -3,15 +3,15 @@
 import json
 import math
 
+from gpuwrap.ledger.liveness import State
+from gpuwrap.ledger.records import Caller, Drain, Waiter
+from gpuwrap.ledger.snapshot import LeaseStatus
+from gpuwrap.ledger.strangers import GpuProcess
 from gpuwrap.reports import user_name, wait_reasons
 from gpuwrap.reports.status_data import CardStatus, NodeStatus
 from gpuwrap.reports.wait_reasons import Reason
-from gpuwrap.request import PRIORITIES, WHOLE
-from gpuwrap.state.liveness import State
-from gpuwrap.state.records import Caller, Drain, Waiter
-from gpuwrap.state.snapshot import LeaseStatus
-from gpuwrap.state.strangers import GpuProcess
-from gpuwrap.units import show_version
+from gpuwrap.settings.request import PRIORITIES, WHOLE
+from gpuwrap.settings.units import show_version
 
 VERSION = 1
 

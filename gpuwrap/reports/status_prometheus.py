@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from prometheus_client import CollectorRegistry, Metric, generate_latest
 
 from gpuwrap.console import printable
+from gpuwrap.ledger.liveness import State
 from gpuwrap.reports import user_name, wait_reasons
 from gpuwrap.reports.status_data import STATES, NodeStatus
-from gpuwrap.request import WHOLE
-from gpuwrap.state.liveness import State
+from gpuwrap.settings.request import WHOLE
 
 GAUGES = {
     "driver_up": "1 if the GPU driver answered, or the machine has none.",

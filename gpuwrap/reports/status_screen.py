@@ -8,18 +8,18 @@ from rich.segment import Segment
 from rich.text import Text
 
 from gpuwrap import phrases
-from gpuwrap.console import duration
 from gpuwrap.gpus import names
 from gpuwrap.gpus.device import Device
+from gpuwrap.ledger.liveness import State
+from gpuwrap.ledger.records import Caller, Drain, Lease, Waiter
+from gpuwrap.ledger.snapshot import LeaseStatus
+from gpuwrap.phrases import duration
 from gpuwrap.placement.need import Need
 from gpuwrap.reports import user_name, wait_reasons
 from gpuwrap.reports.status_data import CardStatus, NodeStatus
 from gpuwrap.reports.terminal import Column, Screen, text
-from gpuwrap.request import NORMAL_PRIORITY, PRIORITIES, WHOLE
-from gpuwrap.state.liveness import State
-from gpuwrap.state.records import Caller, Drain, Lease, Waiter
-from gpuwrap.state.snapshot import LeaseStatus
-from gpuwrap.units import GIB, show_version
+from gpuwrap.settings.request import NORMAL_PRIORITY, PRIORITIES, WHOLE
+from gpuwrap.settings.units import GIB, show_version
 
 _STYLES = {
     "free": "green",

@@ -4,13 +4,13 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from gpuwrap import phrases
-from gpuwrap.console import gpus
+from gpuwrap.acquire import outlook
 from gpuwrap.gpus import names
-from gpuwrap.queue import outlook
+from gpuwrap.ledger.records import Waiter
+from gpuwrap.phrases import gpus
 from gpuwrap.reports import user_name
 from gpuwrap.reports.status_data import CardStatus, NodeStatus
-from gpuwrap.request import WHOLE, Share
-from gpuwrap.state.records import Waiter
+from gpuwrap.settings.request import WHOLE, Share
 
 # What can keep a waiter off a card. The first of these that applies to any card is its cause.
 _OBSTACLES = {

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from gpuwrap.errors import Refusal
 from gpuwrap.gpus.grant import GrantedCards
-from gpuwrap.request import WHOLE, Share
+from gpuwrap.settings.request import WHOLE, Share
 from gpuwrap.system.processes import Process
 
 LABEL = "gpuwrap.lease"

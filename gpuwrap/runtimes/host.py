@@ -7,10 +7,10 @@ from gpuwrap import runtimes
 from gpuwrap.gpus import vendors
 from gpuwrap.gpus.grant import GrantedCards
 from gpuwrap.runtimes import limits
-from gpuwrap.runtimes.job import Invocation, Job
+from gpuwrap.runtimes.launch import Invocation, Launch
 
 
-class HostJob(Job):
+class HostLaunch(Launch):
     def warnings(self, grant: GrantedCards) -> Iterator[str]:
         name = os.path.basename(self.command.words[0])
         is_client = name in runtimes.main_names() and not runtimes.get(name).env_prefixes

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from gpuwrap.request import WHOLE, Share, show_share
 from gpuwrap.runtimes import env_files, env_prefixes
+from gpuwrap.settings.request import WHOLE, Share, show_share
 
 RECORD = "GPUWRAP_LIMITS"
 """The limits that gpuwrap has set, so that a nested call can tell them from the user's."""

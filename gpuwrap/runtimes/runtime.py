@@ -1,6 +1,6 @@
 """What gpuwrap needs from a container runtime.
 
-A runtime sets `name` and `menu`, and returns a `job.Job` for each launch. If its containers can
+A runtime sets `name` and `menu`, and returns a `job.Launch` for each launch. If its containers can
 outlive the client's process, it also has a `container.Tracker`. Methods import what they need when
 they are called, so that a command which is passed through loads none of it.
 """
@@ -11,7 +11,7 @@ from gpuwrap.runtimes.command import Command, Menu
 TYPE_CHECKING = False  # `typing` is too slow to load.
 if TYPE_CHECKING:
     from gpuwrap.runtimes.container import Container, Target, Tracker
-    from gpuwrap.runtimes.job import Job
+    from gpuwrap.runtimes.launch import Launch
     from gpuwrap.system.processes import Process
 
 REQUEST_VARIABLES = "GPUWRAP_GPUS", "GPUWRAP_MEMORY", "GPUWRAP_MODEL"
@@ -45,17 +45,17 @@ class Runtime:
         """Whether gpuwrap can control the cards of the program `name`, found at `path`."""
         return True
 
-    def job(self, command: Command) -> "Job":
+    def launch(self, command: Command) -> "Launch":
         """For a command with the action LAUNCH or ENTER."""
-        from gpuwrap.runtimes.host import HostJob
+        from gpuwrap.runtimes.host import HostLaunch
 
-        return HostJob(command)
+        return HostLaunch(command)
 
     def asks_on_entering(self, command: Command) -> bool:
         """For the action ENTER: whether the line's own options ask gpuwrap for cards."""
         if not any("GPUWRAP_" in word for word in command.rest):
             return False
-        return any(name in REQUEST_VARIABLES for name in self.job(command).variables)
+        return any(name in REQUEST_VARIABLES for name in self.launch(command).variables)
 
     def targets(self, command: Command) -> "list[Target]":
         """For a command with the action START: ask which of gpuwrap's containers it will start."""

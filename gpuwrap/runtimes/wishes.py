@@ -13,10 +13,10 @@ from gpuwrap.console import quoted
 from gpuwrap.errors import Refusal
 from gpuwrap.gpus import vendors, visibility
 from gpuwrap.gpus.device import CUDA_LIST, label_prefix
-from gpuwrap.request import DEFAULT, Request
 from gpuwrap.runtimes import gpu_flags
-from gpuwrap.runtimes.asked import LISTS, Asked
 from gpuwrap.runtimes.gpu_flags import GpuFlag
+from gpuwrap.runtimes.spec import LISTS, GpuSpec
+from gpuwrap.settings.request import DEFAULT, Request
 
 
 class Settled(NamedTuple):
@@ -39,7 +39,7 @@ class _List(NamedTuple):
 
 
 def settle(
-    asked: Asked, given: Request | None, default: Request, callers: Iterable[Mapping[str, str]]
+    asked: GpuSpec, given: Request | None, default: Request, callers: Iterable[Mapping[str, str]]
 ) -> Settled:
     """`given` is from -n or an engine. `callers` are the environments that may hold the pool."""
     pools = {_entries(each[name]) for each in callers for name in LISTS if name in each}
@@ -67,7 +67,7 @@ def settle(
     return Settled(request)
 
 
-def within_grant(asked: Asked, environment: Mapping[str, str]) -> Asked:
+def within_grant(asked: GpuSpec, environment: Mapping[str, str]) -> GpuSpec:
     """For a container that borrows its job's cards, turn any wish into its request.
 
     A wish for as many cards as the job holds means all of them, whichever cards it names.
@@ -84,12 +84,12 @@ def within_grant(asked: Asked, environment: Mapping[str, str]) -> Asked:
     return asked._replace(nodes=None, lists={})
 
 
-def hides_every_card(asked: Asked) -> bool:
+def hides_every_card(asked: GpuSpec) -> bool:
     """Whether the container's own lists leave its programs no card."""
     return any(not each.names for each in _selecting(asked, set()))
 
 
-def _wish(asked: Asked, selecting: list[_List], pools: set[tuple[str, ...]]) -> GpuFlag | None:
+def _wish(asked: GpuSpec, selecting: list[_List], pools: set[tuple[str, ...]]) -> GpuFlag | None:
     """Follow the lists from the cards that are attached to those that the program would use."""
     attached = _attached(asked, pools, is_selected=bool(selecting))
     steps = [attached, *selecting] if attached else selecting
@@ -108,7 +108,7 @@ def _wish(asked: Asked, selecting: list[_List], pools: set[tuple[str, ...]]) -> 
     return GpuFlag(words, names=tuple(chosen))
 
 
-def _attached(asked: Asked, pools: set[tuple[str, ...]], *, is_selected: bool) -> _List | None:
+def _attached(asked: GpuSpec, pools: set[tuple[str, ...]], *, is_selected: bool) -> _List | None:
     """The cards that a toolkit's list or device nodes would put in the container."""
     name = vendors.get(asked.vendor).toolkit_list
     text = _bare(asked.lists.get(name, ""))
@@ -121,7 +121,7 @@ def _attached(asked: Asked, pools: set[tuple[str, ...]], *, is_selected: bool) -
     return None
 
 
-def _selecting(asked: Asked, pools: set[tuple[str, ...]]) -> list[_List]:
+def _selecting(asked: GpuSpec, pools: set[tuple[str, ...]]) -> list[_List]:
     """The lists that programs in the container obey, in the order in which they apply."""
     found = {name: _entries(text) for name, text in asked.lists.items()}
     vendor = vendors.get(asked.vendor or _vendor_of(found))

@@ -8,8 +8,8 @@ import struct
 import time
 from contextlib import suppress
 
-from gpuwrap.ending import Ending
 from gpuwrap.errors import is_shortage
+from gpuwrap.system.ending import Ending
 from gpuwrap.system.processes import Life, Process, Stat
 
 # Only for kernels before 5.3, which have no pidfd to announce a process's end.

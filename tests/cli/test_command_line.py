@@ -9,10 +9,10 @@ from rig.driver import uuid
 from rig.runtimes import script
 
 from gpuwrap import __version__
-from gpuwrap.cli.options import TABLE
-from gpuwrap.request import parse_count
 from gpuwrap.runtimes import pass_env
-from gpuwrap.units import parse_duration
+from gpuwrap.settings.options import TABLE
+from gpuwrap.settings.request import parse_count
+from gpuwrap.settings.units import parse_duration
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from rig.runtimes import script
 from rig.tmux import Terminal
 
 from gpuwrap.cli.commands import SUBCOMMANDS
-from gpuwrap.cli.options import TABLE
+from gpuwrap.settings.options import TABLE
 
 COMPLETIONS = CHECKOUT / "completions"
 BASH_COMPLETION = "/usr/share/bash-completion/bash_completion"

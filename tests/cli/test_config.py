@@ -4,10 +4,10 @@ import pytest
 from rig.driver import uuid
 from rig.machine import SHOW
 
-from gpuwrap import config
 from gpuwrap.cli import settings
-from gpuwrap.cli.options import TABLE
-from gpuwrap.request import Capability
+from gpuwrap.settings import config
+from gpuwrap.settings.options import TABLE
+from gpuwrap.settings.request import Capability
 
 
 @pytest.fixture

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from rig.rewriting import CARDS, command, job, rewritten
 from rig.spellings import spelled
 
-from gpuwrap import config, flags, request, units
-from gpuwrap.cli import options, wrap
+from gpuwrap import flags
+from gpuwrap.cli import wrap
 from gpuwrap.cli.commands import SUBCOMMANDS, Call
 from gpuwrap.cli.settings import gather
 from gpuwrap.errors import Refusal
@@ -21,11 +21,12 @@ from gpuwrap.gpus.device import NO_DRIVER, NVIDIA, Device
 from gpuwrap.gpus.grant import GrantedCards
 from gpuwrap.gpus.pool import PoolChoice
 from gpuwrap.gpus.vendors.amd.kfd import AMD
-from gpuwrap.request import WHOLE
 from gpuwrap.runtimes import gpu_flags
 from gpuwrap.runtimes.apptainer.grammars import RUN as APPTAINER_RUN
-from gpuwrap.runtimes.docker.job import RUN as DOCKER_RUN
+from gpuwrap.runtimes.docker.launch import RUN as DOCKER_RUN
 from gpuwrap.runtimes.podman.grammars import RUN as PODMAN_RUN
+from gpuwrap.settings import config, options, request, units
+from gpuwrap.settings.request import WHOLE
 
 # Any bytes but NUL can be in an argument or a variable.
 ANYTHING = st.text(st.characters(codec="utf-8", min_codepoint=1), max_size=6) | st.just("\udcff")
@@ -112,10 +113,10 @@ def test_whatever_was_asked_a_rewritten_launch_asks_only_for_its_grant(launch, d
     except Refusal:
         return
     again = job(once)
-    named = set(again.asked.request.named) if again.asked.request else set()
+    named = set(again.spec.request.named) if again.spec.request else set()
     granted = {card.uuid for card in CARDS[:cards]}
     # These only turn the vendor on, and a variable then names the cards.
-    assert again.asked.for_all in ("", "--nv", "--nvccli") and again.payload == ["img"]
+    assert again.spec.for_all in ("", "--nv", "--nvccli") and again.payload == ["img"]
     assert named == granted or (not named and launch == "apptainer exec")
     assert again.variables.get("GPUWRAP_COUNT", str(cards)) == str(cards)
 

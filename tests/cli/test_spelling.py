@@ -4,13 +4,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuwrap import request, units
 from gpuwrap.errors import Refusal
 from gpuwrap.gpus.device import Device
 from gpuwrap.gpus.vendors.amd.kfd import AMD
 from gpuwrap.placement.matching import is_model
-from gpuwrap.request import WHOLE
-from gpuwrap.units import GIB, MIB
+from gpuwrap.settings import request, units
+from gpuwrap.settings.request import WHOLE
+from gpuwrap.settings.units import GIB, MIB
 
 PARSERS = {
     request.parse_count: "a range (1-4), a share (0.25 or 250m)",

@@ -138,7 +138,7 @@ def test_a_program_that_sees_no_card_is_an_error(node):
 )
 def test_a_shared_or_leaked_card_is_an_error(node, verdict, error):
     (node.folder / "sitecustomize.py").write_text(
-        "from gpuwrap import keeper\nfrom gpuwrap.state import liveness\n"
+        "from gpuwrap.ledger import keeper, liveness\n"
         "keeper.start = lambda *_: None\n"
         f"liveness.from_kernel = lambda *_, **__: liveness.Verdict(liveness.State.{verdict})\n"
     )

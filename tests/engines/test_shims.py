@@ -107,7 +107,7 @@ def test_a_pass_through_loads_no_more_than_a_bare_interpreter(machine, echo, lin
 
 def test_a_launch_that_gets_no_gpu_loads_neither_the_ledger_nor_a_library(machine, runtime):
     extra = loaded(machine, [*runtime.launch(), "true"])
-    assert extra.isdisjoint(["gpuwrap.state", "docker", "filelock", "pynvml", "spython"])
+    assert extra.isdisjoint(["gpuwrap.ledger", "docker", "filelock", "pynvml", "spython"])
 
 
 @pytest.mark.parametrize(
@@ -187,7 +187,11 @@ def test_a_sites_wrapper_that_calls_the_runtime_by_name_takes_no_second_card(one
 
 
 def test_only_installed_runtimes_get_a_shim(machine, echo):
-    assert set(os.listdir(shims(machine))) == {"docker", "gpuwrap.config", ".gpuwrap-nextflow"}
+    assert set(os.listdir(shims(machine))) == {
+        "docker",
+        "gpuwrap.config",
+        ".gpuwrap-nextflow",
+    }
     echo.unlink()
     assert machine.command(["docker", "ps"]).returncode == 127
     assert "is on PATH" in machine.refusal("shim", "other")

@@ -6,7 +6,7 @@ from gpuwrap.finding import ok
 from gpuwrap.flags import Grammar
 from gpuwrap.runtimes.command import Action, Menu
 from gpuwrap.runtimes.container import Container, ContainerStatus, Phase, Tracker
-from gpuwrap.runtimes.job import Invocation, Job
+from gpuwrap.runtimes.launch import Invocation, Launch
 from gpuwrap.runtimes.runtime import Runtime
 from gpuwrap.system.processes import Process
 
@@ -23,7 +23,7 @@ class BoxTracker(Tracker):
         return ContainerStatus(container._replace(process=process), Phase.ACTIVE)
 
 
-class BoxJob(Job):
+class BoxJob(Launch):
     def __init__(self, command):
         super().__init__(command)
         self.scan(Grammar("d,detach"))
@@ -45,7 +45,7 @@ class Box(Runtime):
     name = "box"
     menu = Menu(Grammar("version"), {"run": Action.LAUNCH})
 
-    def job(self, command):
+    def launch(self, command):
         return BoxJob(command)
 
     def tracker(self, container, uid, environment):

@@ -9,7 +9,7 @@ from rig.processes import PATIENCE, eventually
 
 from gpuwrap.placement import planner
 from gpuwrap.placement.need import Candidate, LeaseSummary, Need, WaiterSummary
-from gpuwrap.request import WHOLE
+from gpuwrap.settings.request import WHOLE
 
 SERVE = ["sh", "-c", "trap exit TERM; sleep 600 & wait"]
 

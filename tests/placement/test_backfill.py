@@ -6,7 +6,7 @@ import pytest
 from rig.history import History
 from rig.needs import CARDS, any_need, need
 
-from gpuwrap.request import WHOLE
+from gpuwrap.settings.request import WHOLE
 
 HOUR = 3600 * 10**9
 

@@ -2,7 +2,7 @@
 
 from gpuwrap.placement.need import Candidate, LeaseSummary, Need, WaiterSummary
 from gpuwrap.placement.planner import Plan
-from gpuwrap.request import WHOLE
+from gpuwrap.settings.request import WHOLE
 
 JOB = LeaseSummary("job", {"a": WHOLE, "b": WHOLE})
 BOTH = Candidate("a"), Candidate("b")

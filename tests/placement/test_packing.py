@@ -10,7 +10,7 @@ from gpuwrap.gpus.pool import Pool
 from gpuwrap.placement.matching import Impossible, Match
 from gpuwrap.placement.need import LeaseSummary, WaiterSummary
 from gpuwrap.placement.planner import Plan
-from gpuwrap.request import WHOLE, Criteria, Request, total
+from gpuwrap.settings.request import WHOLE, Criteria, Request, total
 
 
 def project(*needs, cards=CARDS):

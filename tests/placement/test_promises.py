@@ -7,8 +7,8 @@ import pytest
 from rig.history import History
 from rig.needs import CARDS, any_need, need
 
-from gpuwrap.request import WHOLE
-from gpuwrap.units import GIB
+from gpuwrap.settings.request import WHOLE
+from gpuwrap.settings.units import GIB
 
 QUOTA = 3
 

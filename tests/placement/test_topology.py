@@ -11,7 +11,7 @@ from rig.machine import SHOW
 from gpuwrap.gpus.device import LINKED
 from gpuwrap.placement.choice import choose
 from gpuwrap.placement.need import Candidate, Need
-from gpuwrap.request import WHOLE
+from gpuwrap.settings.request import WHOLE
 
 
 def granted(machine, *options):

@@ -19,25 +19,25 @@ def replace(owner, name, value):
 # Everyone gets the lock at once. The pause stands for being preempted between reading and writing.
 NO_LOCK = """
 import filelock, time
-from gpuwrap.state.ledger import Ledger
+from gpuwrap.ledger.ledger import Ledger
 add = Ledger.add
 replace(filelock, "lock_descriptor", lambda *_, **__: True)
 replace(Ledger, "add", lambda *given, **named: time.sleep(0.02) or add(*given, **named))
 """
 # A container counts as ended as soon as its client has.
 NO_CONTAINER_CHECK = """
-from gpuwrap.state import liveness
+from gpuwrap.ledger import liveness
 ended, busy = liveness.Verdict(liveness.State.ENDED), liveness.Verdict(liveness.State.BUSY)
 replace(liveness, "from_runtime", lambda *_, client_ended, **__: ended if client_ended else busy)
 """
 # Nothing shows that a lease whose record was deleted still has a keeper.
 NO_LEASE_LOCKS = """
-from gpuwrap.state.lease_locks import LeaseLocks
+from gpuwrap.ledger.lease_locks import LeaseLocks
 replace(LeaseLocks, "take", lambda *_: None)
 """
 # Only a keeper can end a lease.
 NO_RECOVERY = """
-from gpuwrap.state import liveness
+from gpuwrap.ledger import liveness
 busy = liveness.Verdict(liveness.State.BUSY)
 replace(liveness, "from_kernel", lambda *_, **__: busy)
 """

@@ -12,11 +12,11 @@ from rich.cells import cell_len
 from rig.driver import uuid
 from rig.processes import eventually, kill
 
-from gpuwrap.allocate.allocation import new_caller
-from gpuwrap.request import WHOLE
-from gpuwrap.state import history
-from gpuwrap.state.folder import Folder
-from gpuwrap.state.records import Lease
+from gpuwrap.acquire.allocation import new_caller
+from gpuwrap.ledger import history
+from gpuwrap.ledger.folder import Folder
+from gpuwrap.ledger.records import Lease
+from gpuwrap.settings.request import WHOLE
 
 HOUR = 3_600_000
 FIRST, SECOND = 61001, 61002

@@ -10,7 +10,7 @@ import pytest
 from rig.machine import HOLD
 from rig.processes import PATIENCE, eventually, kill
 
-from gpuwrap import scripts
+from gpuwrap.runtimes import scripts
 
 
 def endings(machine):

@@ -30,10 +30,10 @@ def job_files(state_folder):
 
 
 def set_intervals(machine, **seconds):
-    """Have the machine's later calls use these values of `gpuwrap.intervals`."""
+    """Have the machine's later calls use these values of `gpuwrap.settings.intervals`."""
     changes = "; ".join(f"intervals.{name} = {value}" for name, value in seconds.items())
-    program = f"from gpuwrap import cli, intervals; {changes}; raise SystemExit(cli.main())"
-    machine.program = [sys.executable, "-c", program]
+    imports = "from gpuwrap import cli; from gpuwrap.settings import intervals"
+    machine.program = [sys.executable, "-c", f"{imports}; {changes}; raise SystemExit(cli.main())"]
 
 
 class Machine:

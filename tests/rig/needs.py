@@ -3,8 +3,8 @@
 from gpuwrap.gpus.device import LINKED, NVIDIA, Device, Node
 from gpuwrap.gpus.pool import Pool
 from gpuwrap.placement.matching import Impossible, Match
-from gpuwrap.request import Criteria, parse_count
-from gpuwrap.units import GIB
+from gpuwrap.settings.request import Criteria, parse_count
+from gpuwrap.settings.units import GIB
 
 CARDS = (
     *(Device(f"k{i}", i, "Tesla K80", memory=12 * GIB) for i in range(2)),

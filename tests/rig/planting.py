@@ -8,8 +8,8 @@ import sys
 from itertools import count
 from pathlib import Path
 
+from gpuwrap.ledger import records
 from gpuwrap.runtimes.container import Container
-from gpuwrap.state import records
 from rig import runtimes
 from rig.processes import eventually, state
 

@@ -22,7 +22,7 @@ def command(line, **environment):
 
 def job(line, **environment):
     read = command(line, **environment)
-    return read.runtime.job(read)
+    return read.runtime.launch(read)
 
 
 def rewritten(line, cards=2, **environment):

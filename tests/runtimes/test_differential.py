@@ -11,7 +11,7 @@ from rig.runtimes import IMAGE
 from rig.spellings import spelled
 
 from gpuwrap.runtimes.container import CARDS_LABEL, LABEL
-from gpuwrap.runtimes.docker.job import RUN as DOCKER_RUN
+from gpuwrap.runtimes.docker.launch import RUN as DOCKER_RUN
 
 GPU_VARIABLES = {"CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES"}
 GPU_VARIABLES |= {"GPUWRAP_COUNT", "GPUWRAP_GRANTED", "GPUWRAP_LEASE"}

@@ -9,12 +9,12 @@ import pytest
 from rig import require
 
 from gpuwrap import runtimes
-from gpuwrap.cli import options
 from gpuwrap.runtimes.apptainer import grammars as apptainer
 from gpuwrap.runtimes.command import OWN_OPTIONS
-from gpuwrap.runtimes.docker import job as docker
+from gpuwrap.runtimes.docker import launch as docker
 from gpuwrap.runtimes.oci import grammars as oci
 from gpuwrap.runtimes.podman import grammars as podman
+from gpuwrap.settings import options
 
 ACTIONS = ["exec", "run", "shell", "test", "instance start", "instance run"]
 SUBCOMMANDS = {

@@ -9,7 +9,7 @@ from rig.rewriting import CARDS, command, job, rewritten
 
 from gpuwrap.errors import Refusal
 from gpuwrap.gpus.grant import GrantedCards
-from gpuwrap.runtimes.docker.job import RUN
+from gpuwrap.runtimes.docker.launch import RUN
 
 TOLD = (
     "-e GPUWRAP_GRANTED=GPU-b,GPU-d -e GPUWRAP_COUNT=2 -e GPUWRAP_LEASE=L --label gpuwrap.lease=L"
@@ -198,7 +198,7 @@ def test_where_hiding_is_defeated_uuids_mask(option, exposes):
     ],
 )
 def test_what_the_commands_own_flags_ask_for(line, expected):
-    request = job(f"{line} img --gpus 7", NVIDIA_VISIBLE_DEVICES="0,1").asked.request
+    request = job(f"{line} img --gpus 7", NVIDIA_VISIBLE_DEVICES="0,1").spec.request
     assert (request and (request.named or request.size)) == expected
 
 
@@ -317,7 +317,7 @@ def test_any_value_is_rewritten_or_refused(launch, flag, value):
     ],
 )
 def test_a_job_knows_whether_its_command_asks_for_a_gpu(line, environment, asks):
-    assert job(line, **environment).asked.has_gpu_flag is asks
+    assert job(line, **environment).spec.has_gpu_flag is asks
 
 
 @pytest.mark.parametrize(

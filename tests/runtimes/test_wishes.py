@@ -278,7 +278,7 @@ def test_behind_a_shim_an_empty_list_takes_no_card_and_gets_none(machine, runtim
 def test_only_nvidias_tool_gives_apptainer_capabilities():
     for flag, expected in ("--nv", False), ("--nvccli", True):
         launch = job(f"apptainer run {flag} -- img a", NVIDIA_DRIVER_CAPABILITIES="utility")
-        assert launch.asked.only_driver is expected
+        assert launch.spec.only_driver is expected
     assert launch.masked()[2:] == ["--nvccli", f"--env={CUDA}=", "--", "img", "a"]
 
 

@@ -103,9 +103,9 @@ def _become(words, uid, environment):
 
 if __name__ == "__main__":
     import gpuwrap.cli.wrap
-    import gpuwrap.engines.shims.for_exec
+    import gpuwrap.shims.for_exec
 
-    gpuwrap.state.lock.load()
+    gpuwrap.ledger.lock.load()
     gpuwrap.gpus.probe.load()
     gpuwrap.runtimes.load_trackers()
     gc.freeze()

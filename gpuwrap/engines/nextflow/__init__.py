@@ -4,8 +4,8 @@ A shim then finds that folder (`tasks`) and turns the description into a request
 Every call of a shim loads this file, so those modules are imported only when they are needed.
 """
 
+from gpuwrap.launch.task import Task
 from gpuwrap.runtimes import Command
-from gpuwrap.task import Task
 
 
 def task(command: Command) -> Task | None:

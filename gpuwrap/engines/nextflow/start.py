@@ -7,9 +7,9 @@ from pathlib import Path
 
 from gpuwrap.engines.nextflow import request
 from gpuwrap.engines.pipeline import Pipeline
-from gpuwrap.engines.shims import script
 from gpuwrap.errors import Refusal
 from gpuwrap.runtimes import OTHER_NAMES, RUNTIMES
+from gpuwrap.shims import script
 
 # The options before the subcommand that take a value.
 _WITH_VALUE = "-C", "-c", "-config", "-debug", "-log", "-trace"

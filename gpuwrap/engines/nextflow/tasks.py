@@ -7,10 +7,10 @@ from gpuwrap import console
 from gpuwrap.engines.nextflow import request
 from gpuwrap.errors import Cancelled, Refusal
 from gpuwrap.gpus import vendors
-from gpuwrap.request import Request
+from gpuwrap.launch.task import Task
 from gpuwrap.runtimes import Command
+from gpuwrap.settings.request import Request
 from gpuwrap.system import processes
-from gpuwrap.task import Task
 
 # The task's script within a `bash -c` string, where Nextflow escapes a path with backslashes.
 _SCRIPT = re.compile(r"(?<!\S)(/(?:\\.|[^\s\\])*)/\.command\.(?:sh|run)\b")

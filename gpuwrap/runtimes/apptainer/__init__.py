@@ -7,7 +7,7 @@ from gpuwrap.runtimes.runtime import Runtime
 TYPE_CHECKING = False  # `typing` is too slow to load.
 if TYPE_CHECKING:
     from gpuwrap.runtimes.container import Container
-    from gpuwrap.runtimes.job import Job
+    from gpuwrap.runtimes.launch import Launch
     from gpuwrap.system.processes import Process
 
 # Both prefixes are set: Apptainer prints a notice for the old one alone, and Singularity does not
@@ -32,10 +32,10 @@ class Apptainer(Runtime):
     preparations = "", "pull"  # As miniwdl's `exe` does. The first is for --version.
     restarts_containers = False
 
-    def job(self, command: Command) -> "Job":
-        from gpuwrap.runtimes.apptainer.job import ApptainerJob
+    def launch(self, command: Command) -> "Launch":
+        from gpuwrap.runtimes.apptainer.launch import ApptainerLaunch
 
-        return ApptainerJob(command)
+        return ApptainerLaunch(command)
 
     def may_add_gpus(self, command: Command) -> bool:
         from gpuwrap.runtimes.apptainer import settings

@@ -8,10 +8,11 @@ from gpuwrap import flags
 from gpuwrap.console import quoted
 from gpuwrap.flags import Option
 from gpuwrap.gpus.device import NVIDIA, NVIDIA_LIST
-from gpuwrap.runtimes import Command, asked, env_files, gpu_flags
+from gpuwrap.runtimes import Command, env_files, gpu_flags
+from gpuwrap.runtimes import spec as asked
 from gpuwrap.runtimes.apptainer import PRODUCTS
-from gpuwrap.runtimes.asked import CAPABILITIES, LISTS, Asked
 from gpuwrap.runtimes.gpu_flags import GpuFlag
+from gpuwrap.runtimes.spec import CAPABILITIES, LISTS, GpuSpec
 
 SWITCHES = {"nv": NVIDIA, "nvccli": NVIDIA, "rocm": "AMD"}
 """The flags that turn a vendor's cards on."""
@@ -39,7 +40,7 @@ class Line:
         names = [f"{product}_{option.upper().replace('-', '_')}" for product in PRODUCTS]
         return list(filter(None, (self._command.environment.get(n, "").strip() for n in names)))
 
-    def asked(self) -> Asked:
+    def spec(self) -> GpuSpec:
         devices = flags.values(self._options, "device")
         given = [gpu_flags.from_cdi(f"--device {quoted(d)}", d.split(",")) for d in devices]
         given += map(gpu_flags.from_gpus, flags.values(self._options, "gpus"))

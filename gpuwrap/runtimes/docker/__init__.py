@@ -14,7 +14,7 @@ from gpuwrap.system import programs
 TYPE_CHECKING = False  # `typing` is too slow to load.
 if TYPE_CHECKING:
     from gpuwrap.runtimes.container import Container, Target, Tracker
-    from gpuwrap.runtimes.job import Job
+    from gpuwrap.runtimes.launch import Launch
 
 _SWITCHES = "D,debug h,help tls tlsverify v,version"
 _VALUED = "config c,context H,host l,log-level tlscacert tlscert tlskey"
@@ -50,17 +50,17 @@ class Docker(Runtime):
     def can_rewrite(self, name: str, path: str) -> bool:
         return name != nvidia_docker.NAME or not nvidia_docker.adds_cards(path)
 
-    def job(self, command: Command) -> "Job":
+    def launch(self, command: Command) -> "Launch":
         if command.subcommand == "exec":
             from gpuwrap.runtimes.docker.exec import DockerExec
 
             return DockerExec(command)
-        from gpuwrap.runtimes.docker.job import DockerJob
+        from gpuwrap.runtimes.docker.launch import DockerLaunch
 
-        return DockerJob(command)
+        return DockerLaunch(command)
 
     def targets(self, command: Command) -> "list[Target]":
-        from gpuwrap.runtimes.docker.job import DockerStart
+        from gpuwrap.runtimes.docker.launch import DockerStart
 
         return DockerStart(command).targets()
 

@@ -12,7 +12,7 @@ from gpuwrap.console import quoted
 from gpuwrap.errors import Refusal
 from gpuwrap.runtimes import gpu_flags
 from gpuwrap.runtimes.docker import replica
-from gpuwrap.runtimes.docker.job import RUN
+from gpuwrap.runtimes.docker.launch import RUN
 
 Json = dict[str, Any]
 

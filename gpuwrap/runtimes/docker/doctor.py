@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from gpuwrap.finding import Finding, error, ok
 from gpuwrap.gpus.device import Device
 from gpuwrap.runtimes.docker import toolkit
-from gpuwrap.runtimes.docker.job import DockerJob
+from gpuwrap.runtimes.docker.launch import DockerLaunch
 from gpuwrap.runtimes.oci.doctor import check_cdi
 from gpuwrap.runtimes.oci.route import Way
 
 
-def check(job: DockerJob, cards: list[Device]) -> Iterator[Finding]:
+def check(job: DockerLaunch, cards: list[Device]) -> Iterator[Finding]:
     daemon = job.tracker()
     yield ok(f"Docker {daemon.info.get('ServerVersion')} answers at {daemon.place}")
     if not cards:

@@ -1,4 +1,4 @@
-"""The address of a private socket (see `gpuwrap.proxy`), which tells what it stands in for.
+"""The address of a private socket (see `gpuwrap.docker_api`), which tells what it stands in for.
 
     unix:///tmp/gpuwrap.api-XXXXXXXX/run/docker.sock   DOCKER_HOST was unix:///run/docker.sock
     unix:///tmp/gpuwrap.api-XXXXXXXX/default           DOCKER_HOST was not set

@@ -12,14 +12,14 @@ from gpuwrap.gpus.grant import GrantedCards
 from gpuwrap.runtimes import Command, limits, pass_env
 from gpuwrap.runtimes.client import Inspection, labels
 from gpuwrap.runtimes.container import CARDS_LABEL, LABEL, Container, labelled_cards
-from gpuwrap.runtimes.job import Box, Invocation, Job
+from gpuwrap.runtimes.launch import Box, Invocation, Launch
 from gpuwrap.runtimes.oci import exposure, grammars, request
-from gpuwrap.runtimes.oci.job import OciJob
+from gpuwrap.runtimes.oci.launch import OciLaunch
 from gpuwrap.runtimes.oci.tracker import OciTracker, name_of
 from gpuwrap.system import processes
 
 
-class ExecJob(Job):
+class ExecLaunch(Launch):
     def __init__(self, command: Command) -> None:
         super().__init__(command)
         self.options, self.tail = command.scan(grammars.EXEC, command.rest)
@@ -38,7 +38,7 @@ class ExecJob(Job):
     def tracker(self) -> OciTracker: ...
 
     @abstractmethod
-    def launch_of(self, found: Inspection) -> OciJob:
+    def launch_of(self, found: Inspection) -> OciLaunch:
         """What bears on GPUs in the `run` that made this container."""
 
     def box(self) -> Box:
@@ -52,7 +52,7 @@ class ExecJob(Job):
                 own[:1] == (text.split(",")[0],) and name in _MASKS for name, _, text in masks
             )
             return Box(name_of(found), own, is_exposed, labels(found)[LABEL])
-        asked = launch.asked
+        asked = launch.spec
         if asked.request:  # Of `--gpus 2`, Docker makes the first two cards.
             names = asked.request.named or tuple(map(str, range(asked.request.size or 0)))
             return Box(name_of(found), names, is_exposed)

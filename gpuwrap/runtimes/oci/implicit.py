@@ -11,10 +11,10 @@ from gpuwrap.gpus import vendors
 from gpuwrap.gpus.device import NVIDIA
 from gpuwrap.runtimes import env_files, gpu_flags
 from gpuwrap.runtimes.client import Inspection
-from gpuwrap.runtimes.oci.job import OciJob
+from gpuwrap.runtimes.oci.launch import OciLaunch
 
 
-def _pulled(job: OciJob) -> Inspection | None:
+def _pulled(job: OciLaunch) -> Inspection | None:
     """The image is pulled now if the launch would pull it."""
     client, image, policy = job.command.client(), job.payload[0], flags.last(job.options, "pull")
     found = [] if policy == "always" else client.inspect("image", image)
@@ -26,8 +26,10 @@ def _pulled(job: OciJob) -> Inspection | None:
     return found[0] if found else None
 
 
-def cause(job: OciJob, vendor: str, image: Callable[[OciJob], Inspection | None] = _pulled) -> str:
-    """Why that vendor's runtime would add cards, if it would. Then `job.asked` is updated too."""
+def cause(
+    job: OciLaunch, vendor: str, image: Callable[[OciLaunch], Inspection | None] = _pulled
+) -> str:
+    """Why that vendor's runtime would add cards, if it would. Then `job.spec` is updated too."""
     if not vendor or not (name := vendors.get(vendor).toolkit_list):
         return ""
     names = name, "CUDA_VERSION", "NVIDIA_REQUIRE_CUDA"
@@ -43,6 +45,6 @@ def cause(job: OciJob, vendor: str, image: Callable[[OciJob], Inspection | None]
     listed = variables.get(name, "all" if is_old and vendor == NVIDIA else "")
     if gpu_flags.is_no_card(listed):
         return ""
-    only_driver = job.asked.only_driver and vendor == NVIDIA  # No other runtime has capabilities.
-    job.asked = job.asked._replace(vendor=vendor, only_driver=only_driver)
+    only_driver = job.spec.only_driver and vendor == NVIDIA  # No other runtime has capabilities.
+    job.spec = job.spec._replace(vendor=vendor, only_driver=only_driver)
     return f"its runtime adds GPUs for {name}={quoted(listed)}"

@@ -7,12 +7,13 @@ from gpuwrap.console import quoted
 from gpuwrap.flags import Option
 from gpuwrap.gpus import vendors
 from gpuwrap.gpus.device import NVIDIA, NVIDIA_LIST
-from gpuwrap.runtimes import Command, asked, env_files, gpu_flags
-from gpuwrap.runtimes.asked import CAPABILITIES, LISTS, Asked
+from gpuwrap.runtimes import Command, env_files, gpu_flags
+from gpuwrap.runtimes import spec as asked
 from gpuwrap.runtimes.gpu_flags import TOOLKIT_LISTS, GpuFlag
+from gpuwrap.runtimes.spec import CAPABILITIES, LISTS, GpuSpec
 
 
-def read(command: Command, options: list[Option]) -> Asked:
+def read(command: Command, options: list[Option]) -> GpuSpec:
     is_podman = command.runtime.name == "podman"  # It takes `--gpus 0,1`, and `-e 'CUDA_*'`.
     given = _gpu_flags(options, is_podman)
     # `-e NAME` without a value copies the caller's pool, and so demands no card.

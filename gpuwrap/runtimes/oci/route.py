@@ -7,8 +7,8 @@ from typing import NamedTuple
 from gpuwrap.gpus.device import NVIDIA_LIST, Device
 from gpuwrap.gpus.grant import cannot_hide
 from gpuwrap.runtimes import gpu_flags
-from gpuwrap.runtimes.asked import CAPABILITIES
 from gpuwrap.runtimes.oci import cdi
+from gpuwrap.runtimes.spec import CAPABILITIES
 
 
 class Way(Enum):
@@ -34,7 +34,7 @@ class Route(NamedTuple):
     """A --runtime to add to the command."""
 
     def spell(self, cdi_kind: str, fields: Sequence[str]) -> tuple[list[str], dict[str, str]]:
-        """The options and variables that attach the cards. `fields` are `Asked.settings`."""
+        """The options and variables that attach the cards. `fields` are `GpuSpec.settings`."""
         if self.way is Way.NODES:
             return [], {}
         if self.way is Way.CDI:

@@ -8,7 +8,7 @@ from gpuwrap.runtimes.runtime import Runtime
 TYPE_CHECKING = False  # `typing` is too slow to load.
 if TYPE_CHECKING:
     from gpuwrap.runtimes.container import Container, Target, Tracker
-    from gpuwrap.runtimes.job import Job
+    from gpuwrap.runtimes.launch import Launch
     from gpuwrap.system.processes import Process
 
 _LATE = Grammar(f"{oci.LATE_SWITCHES} h,help", oci.LATE_VALUED)
@@ -44,14 +44,14 @@ class Podman(Runtime):
     late_globals = _LATE
     gpu_words = oci.GPU_WORDS
 
-    def job(self, command: Command) -> "Job":
+    def launch(self, command: Command) -> "Launch":
         if command.subcommand == "exec":
             from gpuwrap.runtimes.podman.exec import PodmanExec
 
             return PodmanExec(command)
-        from gpuwrap.runtimes.podman.job import PodmanJob
+        from gpuwrap.runtimes.podman.launch import PodmanLaunch
 
-        return PodmanJob(command)
+        return PodmanLaunch(command)
 
     def targets(self, command: Command) -> "list[Target]":
         from gpuwrap.runtimes.podman.start import PodmanStart

@@ -8,13 +8,13 @@ from gpuwrap.finding import Finding, error, ok, warning
 from gpuwrap.gpus.device import Device
 from gpuwrap.runtimes.client import QUICK_SECONDS
 from gpuwrap.runtimes.oci.doctor import check_cdi
-from gpuwrap.runtimes.oci.job import OciJob
+from gpuwrap.runtimes.oci.launch import OciLaunch
 from gpuwrap.runtimes.oci.route import Way
 
 _OLD_HOOK = "/usr/share/containers/oci/hooks.d/oci-nvidia-hook.json"
 
 
-def check(job: OciJob, cards: list[Device]) -> Iterator[Finding]:
+def check(job: OciLaunch, cards: list[Device]) -> Iterator[Finding]:
     command = job.command
     version = command.client().version().rpartition(" ")[2]
     command.client().ask("ps", "--quiet", seconds=QUICK_SECONDS)

@@ -12,7 +12,7 @@ from gpuwrap.errors import Refusal
 from gpuwrap.gpus.device import LINKED, NO_DRIVER, NVIDIA, Activity, Device, Node, Use, is_same
 from gpuwrap.gpus.vendor import Progress
 from gpuwrap.gpus.vendors.nvidia import kernel
-from gpuwrap.units import GIB, MIB, Version
+from gpuwrap.settings.units import GIB, MIB, Version
 
 _NO_DRIVER = pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED
 _CARD_FAILED = pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED

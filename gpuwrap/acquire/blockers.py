@@ -1,0 +1,156 @@
+"""What stands between one waiter and its cards."""
+
+import os
+import time
+from collections.abc import Collection
+from functools import cached_property
+
+from gpuwrap.acquire import outlook
+from gpuwrap.gpus import names
+from gpuwrap.ledger import strangers
+from gpuwrap.ledger.liveness import State
+from gpuwrap.ledger.records import Lease, Waiter
+from gpuwrap.ledger.snapshot import LeaseStatus, Snapshot
+from gpuwrap.ledger.strangers import GpuProcess
+from gpuwrap.phrases import duration, few, gpus
+from gpuwrap.placement.planner import Plan
+from gpuwrap.placement.turns import next_turn
+from gpuwrap.placement.usage import QUOTA
+from gpuwrap.settings.request import WHOLE
+from gpuwrap.system.processes import user_name
+
+
+class Blockers:
+    def __init__(self, snapshot: Snapshot, me: Waiter, gpu_processes: list[GpuProcess]) -> None:
+        self.snapshot, self.me = snapshot, me
+        self._unleased = strangers.among(gpu_processes, snapshot.leases)
+        self.loads = strangers.loads(self._unleased)
+
+    @cached_property
+    def statuses(self) -> list[LeaseStatus]:
+        """The leases on our cards, other than those that enclose us."""
+        need = self.me.need
+        cards = {*need.uuids, *self.confusable.values()}
+        return [
+            status
+            for status in self.snapshot.statuses
+            if cards & status.lease.cards.keys()
+            and status.lease.caller.id not in need.within
+            and not need.ignores(status.lease.job)
+        ]
+
+    @cached_property
+    def confusable(self) -> dict[str, str]:
+        return self.snapshot.confusable(self.me.need.uuids)
+
+    @property
+    def strangers(self) -> list[GpuProcess]:
+        """The strangers that make one of our cards busy."""
+        return [each for each in self._unleased if each.card in self.busy]
+
+    @cached_property
+    def busy(self) -> list[str]:
+        """Those of our cards on which strangers use more memory than we tolerate."""
+        need = self.me.need
+        return [card for card in need.uuids if need.is_too_busy(self.loads.get(card, 0))]
+
+    @property
+    def rivals(self) -> list[Waiter]:
+        """The waiters, ourselves included, that compete for our cards."""
+        return [e for e in self.snapshot.contenders if self.me.need.shares_queue_with(e.need)]
+
+    @cached_property
+    def ahead(self) -> list[Waiter]:
+        """The rivals before us. Parked ones keep no cards back, and count only if we are too."""
+        parked = self.snapshot.parked
+        passed = () if self.me.caller.id in parked else parked
+        return [r for r in self.rivals if r.place < self.me.place and r.caller.id not in passed]
+
+    @cached_property
+    def nearest_ahead(self) -> list[Waiter]:
+        """For each of our cards, the last waiter ahead that wants it."""
+        by_card = {card: waiter for waiter in self.ahead for card in waiter.need.uuids}
+        nearest = [by_card[card] for card in self.me.need.uuids if card in by_card]
+        return list({waiter.caller.id: waiter for waiter in nearest}.values())
+
+    @cached_property
+    def plan(self) -> Plan:
+        """Use this only once we are in the snapshot's queue."""
+        return self.snapshot.plan(self.loads)
+
+    @cached_property
+    def has_idle_room(self) -> bool:
+        """Whether any of our cards is less than fully held."""
+        within = self.me.need.within
+        peers = [each.lease for each in self.statuses if each.lease.within == within]
+        return any(sum(e.cards.get(card, 0) for e in peers) < WHOLE for card in self.me.need.uuids)
+
+    @property
+    def waits_for_strangers(self) -> bool:
+        """Whether it would be our turn if the strangers left."""
+        return bool(self.busy and self.cards_without(self.busy))
+
+    def cards_without(self, freed: Collection[str]) -> list[str]:
+        """The cards that we would get if the strangers had left the `freed` ones."""
+        me = self.me._replace(need=self.me.need.marked(set(self.busy) - set(freed), ()))
+        queue = [each for each in self.snapshot.queue if each.place < me.place]
+        return list(self.snapshot._replace(queue=[*queue, me]).plan({}).cards(me.caller.id))
+
+    def next_turn(self) -> int:
+        # The calls inside a lease have a queue, and so turns, of their own.
+        peers = [each.lease for each in self.statuses if each.lease.within == self.me.need.within]
+        return next_turn(
+            self.me.caller.uid,
+            served=[(lease.caller.uid, lease.turn) for lease in peers],
+            waiting=[(rival.caller.uid, rival.turn) for rival in self.rivals],
+        )
+
+    def expected_start(self) -> int | None:
+        return self.snapshot.expected_starts(self.loads).get(self.me.caller.id)
+
+    def describe(self, *, queue: bool = True) -> str:
+        """What is in the way, with or without our place in the `queue`."""
+        need, drains = self.me.need, self.snapshot.drains
+        if self.snapshot.parked.get(self.me.caller.id) == QUOTA and need.quota:
+            return f"one user may hold {gpus(need.quota)} here, and yours are in use"
+        inner = {status.lease.caller.id for status in self.statuses}
+        outermost = [each for each in self.statuses if inner.isdisjoint(each.lease.within)]
+        holders = [_holder(each) for each in outermost if each.lease.until is None]
+        reservers = [_reserver(each.lease) for each in outermost if each.lease.until is not None]
+        reasons = [
+            drains[card].reason or "no reason given" for card in need.uuids if card in drains
+        ]
+        claim = self.plan.kept_from.get(self.me.caller.id)
+        unleased = [stranger.describe() for stranger in self.strangers]
+        parts = [
+            outlook.confinement(self.snapshot, self.me, whose="your"),
+            claim and outlook.kept_for(self.snapshot, claim, self.me),
+            holders and f"held by {few(holders)}",
+            reservers and f"reserved by {few(reservers)}",
+            reasons and f"{gpus(len(reasons))} drained ({few(reasons)})",
+            self.confusable and names.explain(self.confusable),
+            unleased and f"used without a lease by {few(unleased)}",
+            queue and (ahead := self.ahead) and f"{len(ahead)} ahead in the queue",
+        ]
+        return (
+            "; ".join(part for part in parts if part and isinstance(part, str))
+            or "see `gpuwrap status`"
+        )
+
+
+def _holder(status: LeaseStatus) -> str:
+    caller = status.lease.caller
+    job = status.lease.name
+    if status.verdict.survivor:
+        job = f"{status.survivor_name}, left running by {job}"
+    is_doubtful = status.verdict.state is State.UNSURE and not status.has_keeper
+    doubt = ", perhaps ended" if is_doubtful else ""
+    late = ", overdue" if status.lease.overdue_by(time.time_ns()) else ""
+    return f"{user_name(caller.uid)} ({job}, PID {status.process.pid}{doubt}{late})"
+
+
+def _reserver(lease: Lease) -> str:
+    left = ((lease.until or 0) - time.time_ns()) / 10**9
+    if lease.caller.uid == os.geteuid():
+        return f"you (your own reservation, {duration(left)} more; `gpuwrap release` ends it)"
+    return f"{user_name(lease.caller.uid)} ({duration(left)} more)"

@@ -1,0 +1,75 @@
+"""How a waiter sleeps, and what wakes it. It sleeps in one `poll`, which ends when:
+
+- someone who has made room for it writes to its FIFO (`Ledger.wake`);
+- the waiter just ahead leaves the queue, and so closes its own FIFO;
+- a job with no container exits on one of its cards. Only the first waiter watches for that;
+- it is cancelled;
+- its timer runs out, which covers the changes that cause no event.
+"""
+
+import os
+import time
+from contextlib import ExitStack, suppress
+
+from gpuwrap.acquire.blockers import Blockers
+from gpuwrap.acquire.cancel import Cancellation
+from gpuwrap.ledger import fifo
+from gpuwrap.ledger.folder import Folder
+from gpuwrap.ledger.ledger import fifo_name, is_stopped, record_name
+from gpuwrap.ledger.records import Waiter
+from gpuwrap.settings import intervals
+from gpuwrap.system.watch import Watch, ready
+
+# Each takes two descriptors. When any other job ends, its keeper wakes us.
+_MOST_WATCHES = 128
+
+
+def sleep(
+    folder: Folder, blockers: Blockers, own_fifo: int, cancellation: Cancellation, seconds: float
+) -> bool:
+    """Returns whether an event ended the sleep, and not a timer."""
+    nearest, deadline = blockers.nearest_ahead, time.monotonic() + seconds
+    jobs = [] if blockers.ahead else [e for e in blockers.statuses if e.ends_with_its_process]
+    descriptors = [own_fifo, *cancellation.descriptors]
+    with folder.explained(), ExitStack() as undo:
+        for waiter in nearest:
+            if (end := fifo.open_writer(folder, fifo_name(waiter))) is None:
+                return True
+            undo.callback(os.close, end)
+            descriptors.append(end)
+        with suppress(OSError):  # Out of descriptors.
+            for job in jobs[:_MOST_WATCHES]:
+                if watch := Watch.on(job.process):
+                    undo.callback(watch.close)
+                    descriptors += [] if watch.pidfd is None else [watch.pidfd]
+                elif not job.process.life().alive:
+                    return True
+        in_pipeline = bool(cancellation.cancel_file)
+        period = intervals.CANCEL_FILE_CHECK if in_pipeline else intervals.NEIGHBOUR_CHECK
+        next_check = time.monotonic() + period
+        while True:
+            events = ready(descriptors, min(deadline, next_check) - time.monotonic())
+            if own_fifo in events and not fifo.receive(own_fifo):
+                events.remove(own_fifo)  # It was only a ping.
+            if events or time.monotonic() >= deadline:
+                return bool(events)
+            if time.monotonic() >= next_check:
+                if _may_never_be_woken(folder, blockers.me, nearest):
+                    return False
+                ping(folder, blockers)
+                cancellation.check()
+                next_check = time.monotonic() + period
+
+
+def ping(folder: Folder, blockers: Blockers) -> None:
+    """Ping the waiters just ahead. Where /proc hides one, only an unread ping shows it stopped."""
+    for waiter in blockers.nearest_ahead:
+        fifo.ping(folder, fifo_name(waiter))
+
+
+def _may_never_be_woken(folder: Folder, me: Waiter, nearest: list[Waiter]) -> bool:
+    """Whether our own files have been deleted, or a waiter just ahead has been stopped."""
+    is_listed = folder.status(fifo_name(me)) and folder.status(record_name(me))
+    return not is_listed or any(
+        is_stopped(each, fifo.unread_for(folder, fifo_name(each)) or 0) for each in nearest
+    )

@@ -1,0 +1,63 @@
+"""Judge the leases that /proc alone leaves in doubt, by asking their runtimes, outside the lock."""
+
+import os
+import time
+
+from gpuwrap import runtimes
+from gpuwrap.ledger import fifo, liveness
+from gpuwrap.ledger.ledger import Ledger
+from gpuwrap.ledger.liveness import State
+from gpuwrap.ledger.snapshot import LeaseStatus
+from gpuwrap.system.watch import wait_for_events
+
+_GRACE_SECONDS = 5.0
+
+
+def investigate(
+    ledger: Ledger,
+    statuses: list[LeaseStatus],
+    env: dict[str, str],
+    seconds: float = _GRACE_SECONDS,
+) -> list[LeaseStatus]:
+    """Return the leases that still hold their cards. The next sweep removes the others.
+
+    Each runtime gets `seconds` for all its answers, so one that hangs costs that only once.
+    """
+    deadlines: dict[str, float] = {}
+    remaining = []
+    for status in statuses:
+        lease, verdict = status.lease, status.verdict
+        if verdict.state is State.UNSURE:
+            tracker = None
+            if container := lease.container:
+                tracker = runtimes.get(container.runtime).tracker(container, lease.caller.uid, env)
+                if tracker:
+                    limit = time.monotonic() + min(seconds, _GRACE_SECONDS)
+                    tracker.deadline = deadlines.setdefault(container.place, limit)
+            verdict = liveness.from_outside(lease, tracker, has_keeper=status.has_keeper)
+        if verdict.state is State.ENDED:
+            ledger.mark_ended(lease, verdict.ending)
+        else:
+            seen = lease._replace(container=verdict.container or lease.container)
+            remaining.append(LeaseStatus(seen, verdict, status.has_keeper))
+    return remaining
+
+
+def last_look(ledger: Ledger, statuses: list[LeaseStatus], env: dict[str, str]) -> bool:
+    """For a caller about to give up. Returns whether any of the leases may have ended."""
+    deadline = time.monotonic() + _GRACE_SECONDS
+    remaining = investigate(ledger, statuses, env)
+    if len(remaining) < len(statuses):
+        return True
+    # Perhaps only its keeper can tell that the work has just ended. Give the keeper a moment.
+    doubts = [each.lease.caller.id for each in remaining if each.verdict.state is State.UNSURE]
+    await_keepers(ledger, doubts, deadline)
+    return bool(doubts)
+
+
+def await_keepers(ledger: Ledger, keys: list[str], deadline: float) -> None:
+    """Sleep until the keepers of these leases have gone, or until `deadline` (monotonic)."""
+    for key in keys:
+        if (keeper := fifo.open_writer(ledger.folder, f"{key}.keeper")) is not None:
+            wait_for_events([keeper], deadline - time.monotonic())
+            os.close(keeper)

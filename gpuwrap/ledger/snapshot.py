@@ -1,0 +1,124 @@
+"""A snapshot: what one reading of the ledger shows."""
+
+import time
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from gpuwrap.errors import Refusal
+from gpuwrap.gpus import names
+from gpuwrap.ledger.liveness import State, Verdict
+from gpuwrap.ledger.records import Drain, Lease, Waiter
+from gpuwrap.placement import forecast, planner
+from gpuwrap.placement.need import LeaseSummary, WaiterSummary
+from gpuwrap.placement.planner import Plan
+from gpuwrap.system import processes
+from gpuwrap.system.processes import Process
+
+
+class RestorableDamage(Refusal):
+    """Damage to a lease whose keeper lives, and will write the record again."""
+
+
+class LeaseStatus(NamedTuple):
+    lease: Lease
+    verdict: Verdict
+    has_keeper: bool
+
+    @property
+    def ends_with_its_process(self) -> bool:
+        """Whether the lease is held by a process that we can see, and by nothing else."""
+        lease = self.lease
+        return self.verdict.state is State.BUSY and not lease.container and lease.until is None
+
+    @property
+    def process(self) -> Process:
+        """The process that holds the cards: the job's own, then a descendant or container."""
+        own, container = self.lease.caller.process, self.lease.container
+        if container and container.process and not own.life().alive:
+            return self.verdict.survivor or container.process
+        return self.verdict.survivor or own
+
+    @property
+    def survivor_name(self) -> str:
+        found = (survivor := self.verdict.survivor) and processes.stat(survivor.pid)
+        return found.name if found else "a process"
+
+    @property
+    def lacks_keeper(self) -> bool:
+        return not self.has_keeper and self.lease.until is None
+
+
+class Snapshot(NamedTuple):
+    """The ledger at one moment, without whatever the kernel proves to have ended."""
+
+    statuses: list[LeaseStatus]
+    queue: list[Waiter]
+    """In order. The waiters whose ids are in `stopped` keep their places, but are passed over."""
+    stopped: set[str]
+    damage: list[Refusal]
+    """Records that cannot be read. Each may cover any card, so nothing is granted meanwhile."""
+    stale_files: list[str]
+    drains: dict[str, Drain]
+    """By card."""
+    ended: list[LeaseStatus]
+    """The ended leases among the stale files, for the history."""
+    recorded: set[str]
+    """The ids of all the leases that have a file, ended and damaged ones included."""
+    ties: dict[str, int]
+    """By card, how many stopped containers can have no other."""
+
+    @classmethod
+    def blank(cls) -> "Snapshot":
+        return cls([], [], set(), [], [], {}, [], set(), {})
+
+    @property
+    def leases(self) -> list[Lease]:
+        return [status.lease for status in self.statuses]
+
+    @property
+    def contenders(self) -> list[Waiter]:
+        return [waiter for waiter in self.queue if waiter.caller.id not in self.stopped]
+
+    @property
+    def lasting_damage(self) -> Refusal | None:
+        return next((each for each in self.damage if not isinstance(each, RestorableDamage)), None)
+
+    @property
+    def orphans(self) -> set[str]:
+        """The waiters whose enclosing lease has ended. They may now have other cards to use."""
+        live = {lease.caller.id for lease in self.leases}
+        inside = [waiter for waiter in self.queue if waiter.need.within]
+        return {waiter.caller.id for waiter in inside if waiter.need.within[-1] not in live}
+
+    def reservations(self, uid: int) -> list[Lease]:
+        return [each for each in self.leases if each.until is not None and each.caller.uid == uid]
+
+    def confusable(self, cards: Iterable[str]) -> dict[str, str]:
+        """Those of `cards` that may be held or drained under another name, each with that name."""
+        taken = {*self.drains, *(card for lease in self.leases for card in lease.cards)}
+        return names.confusable(set(cards), taken)
+
+    def plan(self, loads: dict[str, float]) -> Plan:
+        """Who can be granted what now, given strangers' memory by card."""
+        held, waiting = self._summaries()
+        waiting = [] if self.damage else waiting
+        return Plan(held, waiting, loads, self._withheld(), time.time_ns(), self.ties)
+
+    def expected_starts(self, loads: dict[str, float]) -> dict[str, int]:
+        """By waiter, for those that cannot start now and whose start the stated times show."""
+        now = time.time_ns()
+        found = forecast.starts(*self._summaries(), loads, self._withheld(), now)
+        return {key: start for key, start in found.items() if start > now and not self.damage}
+
+    @property
+    def parked(self) -> dict[str, str]:
+        """The waiters that no free card would help, each with a reason from `placement.usage`."""
+        return planner.parked(*self._summaries(), self._withheld())
+
+    def _summaries(self) -> tuple[list[LeaseSummary], list[WaiterSummary]]:
+        return [each.summary for each in self.leases], [each.summary for each in self.contenders]
+
+    def _withheld(self) -> set[str]:
+        """The cards that no waiter may be given, whatever room they have."""
+        wanted = (card for waiter in self.queue for card in waiter.need.uuids)
+        return {*self.drains, *self.confusable(wanted)}

@@ -1,0 +1,98 @@
+"""Tell lease holders' own processes from strangers, who compute on a card without a lease."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gpuwrap.gpus.device import Use
+from gpuwrap.ledger.records import Lease
+from gpuwrap.settings.units import show_size
+from gpuwrap.system import descendants, processes
+
+# Display servers and the MPS server, which can hold a compute context but are no one's job. Linux
+# keeps 15 characters of a name.
+_NOT_JOBS = {
+    *("X", "Xorg", "Xwayland", "gnome-remote-de", "gnome-shell", "kwin_wayland", "kwin_x11"),
+    "nvidia-cuda-mps",
+}
+
+
+class GpuProcess(NamedTuple):
+    card: str
+    pid: int
+    memory: float
+    """Infinite where the driver does not say."""
+    name: str = ""
+    """Empty if the process is hidden from us, or has ended."""
+    uid: int | None = None
+    owners: frozenset[str] = frozenset()
+    """The leases that it is, or may be, part of."""
+
+    def describe(self) -> str:
+        memory = show_size(int(self.memory)) if self.memory < math.inf else "memory"
+        if self.name and self.uid is not None:
+            return f"{processes.user_name(self.uid)} ({self.name}, PID {self.pid})"
+        return f"an unseen process ({memory} in use)"
+
+
+def identify(uses: dict[str, list[Use]], leases: list[Lease]) -> list[GpuProcess]:
+    """Name whoever computes on the cards. This can block on /proc: never hold the lock."""
+    gpu_processes = []
+    for card, listed in uses.items():
+        holders = [lease for lease in leases if card in lease.cards]
+        for pid, memory in listed:
+            process = GpuProcess(card, pid, math.inf if memory is None else memory)
+            found = processes.stat(pid) if pid else None
+            if not found or not found.life.alive:
+                owners = frozenset(lease.caller.id for lease in holders)
+                gpu_processes.append(process._replace(owners=owners))
+            elif found.name not in _NOT_JOBS:
+                owners = frozenset(_owners(pid, holders))
+                uid = processes.real_uid(pid)
+                gpu_processes.append(process._replace(name=found.name, uid=uid, owners=owners))
+    return gpu_processes
+
+
+def among(gpu_processes: list[GpuProcess], leases: list[Lease]) -> list[GpuProcess]:
+    """The strangers among these processes. One whose lease has been released counts too."""
+    live = {lease.caller.id for lease in leases}
+    return [process for process in gpu_processes if live.isdisjoint(process.owners)]
+
+
+def loads(strangers: list[GpuProcess]) -> dict[str, float]:
+    totals: dict[str, float] = {}
+    for stranger in strangers:
+        totals[stranger.card] = totals.get(stranger.card, 0) + stranger.memory
+    return totals
+
+
+def _owners(pid: int, holders: list[Lease]) -> Iterator[str]:
+    family = set(processes.ancestry(pid)) if holders else set()
+    for lease in holders:
+        caller = lease.caller
+        if (
+            descendants.has_tag(pid, caller.id)
+            or descendants.has_variable(pid, caller.id)
+            or (caller.process.pid in family and caller.process.life().alive)
+            or _in_container(family, lease)
+            or _cannot_tell(lease)
+        ):
+            yield caller.id
+
+
+def _in_container(family: set[int], lease: Lease) -> bool:
+    first = lease.container and lease.container.process
+    if not (first and first.life().alive and (found := processes.stat(first.pid))):
+        return False
+    if first.pid in family:
+        return True
+    # What `docker exec` starts has another parent, but shares the container's own cgroup, if any.
+    group = processes.read(first.pid, "cgroup")
+    is_own = group != processes.read(found.parent, "cgroup")
+    return is_own and any(processes.read(pid, "cgroup") == group for pid in family)
+
+
+def _cannot_tell(lease: Lease) -> bool:
+    """Whether the lease's own processes are unknown, so that any on its card may be one."""
+    process = lease.container.process if lease.container else lease.caller.process
+    return process is None or not process.in_view

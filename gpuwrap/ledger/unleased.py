@@ -1,0 +1,42 @@
+"""Find containers that gpuwrap gave cards, and that have been started again without it."""
+
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+from gpuwrap import runtimes
+from gpuwrap.ledger import ties
+from gpuwrap.ledger.ledger import Ledger
+from gpuwrap.runtimes.container import Container, Unreachable
+
+_ANSWER_SECONDS = 2
+
+
+class Unleased(NamedTuple):
+    runtime: str
+    name: str
+    cards: tuple[str, ...]
+
+    @property
+    def remedy(self) -> str:
+        return f"To give it one: gpuwrap {self.runtime} start {self.name}"
+
+
+def find(ledger: Ledger, environment: dict[str, str]) -> list[Unleased]:
+    """Ask each runtime that has had stopped containers, if this caller would use it anyway."""
+    found = []
+    for runtime, place in ties.read(ledger.folder):
+        if not (
+            tracker := runtimes.get(runtime).tracker(Container(runtime, place), -1, environment)
+        ):
+            continue
+        tracker.deadline = time.monotonic() + _ANSWER_SECONDS
+        with suppress(Unreachable):
+            # A container may start or end while the runtime answers, so read before and after.
+            before, containers = ledger.read(queue=False).leases, tracker.made()
+            leases = before + ledger.read(queue=False).leases
+            ties.note(ledger.folder, runtime, place, containers, leases)
+            held = {lease.mark for lease in leases}
+            running = (each for each in containers if each.is_running and each.mark not in held)
+            found += [Unleased(runtime, each.name, tuple(each.cards)) for each in running]
+    return found

@@ -1,1 +1,0 @@
-"""The parts of a wait (see `allocate.wait`): queue entry, wake-ups, blockers and cancelling."""

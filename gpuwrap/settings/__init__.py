@@ -1,0 +1,1 @@
+"""What a call of gpuwrap is told: its options, variables and config files, and their grammars."""

@@ -1,0 +1,77 @@
+"""The shims that `gpuwrap exec` puts on its job's PATH, so that containers get the job's cards.
+
+They store nothing about any one job, so a user's jobs share them. Every `exec` loads this module.
+"""
+
+import os
+import stat
+import sys
+from contextlib import suppress
+from zlib import crc32  # `hashlib` is slow to load, and each file's content is checked anyway.
+
+from gpuwrap.console import quoted
+from gpuwrap.errors import Refusal
+from gpuwrap.ledger.folder import SPARED
+from gpuwrap.shims import script
+from gpuwrap.system import programs
+
+
+def put_on_path(options: dict[str, str], environment: dict[str, str]) -> None:
+    """Add a shim for each installed runtime that has none yet, such as a pipeline's."""
+    searched = {"PATH": programs.SYSTEM_PATH, **environment}
+    names = [n for n in script.installed_runtimes(searched) if not programs.has_shim(n, searched)]
+    if not names:
+        return
+    texts = script.texts(names, {**options, "borrows": "1"}, searched)
+    # Import and library paths are left out: they can differ for every job, and any job's will do.
+    identity = sys.executable, __file__, options, [programs.locate(n, searched) for n in names]
+    leaf = f"exec-{crc32(ascii(identity).encode()):08x}"
+    faults = []
+    for parents in _locations(environment):
+        umask = os.umask(0o077)
+        try:
+            _write([*parents, folder := os.path.join(parents[-1], leaf)], texts)
+            environment["PATH"] = f"{folder}:{searched['PATH']}"
+            return
+        except (Refusal, OSError) as error:
+            faults.append(f"  {error}")
+        finally:
+            os.umask(umask)
+    raise Refusal(
+        "cannot write the shims that keep this job's containers to its GPUs",
+        "Set XDG_CACHE_HOME to a folder of your own, from which programs may run.",
+        details=tuple(faults),
+    )
+
+
+def _locations(environment: dict[str, str]) -> list[list[str]]:
+    """Where the shims may go, best first. Each is a chain of folders that the user must own."""
+    temporary = [f"/tmp/gpuwrap-{os.geteuid()}"]
+    if os.path.isabs(cache := environment.get("XDG_CACHE_HOME", "")):
+        return [[cache, f"{cache}/gpuwrap"], temporary]
+    if os.path.isabs(home := environment.get("HOME", "")) and os.path.isdir(home):
+        return [[home, f"{home}/.cache", f"{home}/.cache/gpuwrap"], temporary]
+    return [temporary]
+
+
+def _write(folders: list[str], texts: dict[str, str]) -> None:
+    script.check_for_path(folders[-1])
+    for folder in folders:
+        with suppress(FileExistsError):
+            os.mkdir(folder)
+        # Another user who could change the folder could choose the programs that the job runs.
+        link, target = os.lstat(folder), os.stat(folder)
+        is_open = target.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+        if is_open or {link.st_uid, target.st_uid} != {os.geteuid()}:
+            raise Refusal(f"other users can change {quoted(folder)}")
+    for name, text in texts.items():
+        if not _is_written(path := os.path.join(folders[-1], name), text):
+            script.save(folders[-1], {name: text})
+            with suppress(OSError):  # The sticky bit keeps /tmp cleaners off, where it can be set.
+                os.chmod(path, 0o700 | SPARED)
+
+
+def _is_written(path: str, text: str) -> bool:
+    with suppress(OSError), open(path, "rb") as file:
+        return file.read() == os.fsencode(text) and os.access(path, os.X_OK)
+    return False
