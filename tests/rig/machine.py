@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 
 from rig import driver
@@ -29,11 +30,21 @@ def job_files(state_folder):
     ]
 
 
+def set_constants(machine, module, **values):
+    """Have the machine's later calls use these values for constants of one of gpuwrap's modules.
+
+    A name that the module lacks is an error, or a test would go on passing after a rename.
+    """
+    lines = [f"import gpuwrap.cli, {module}"]
+    for name, value in values.items():
+        assert hasattr(import_module(module), name), f"{module} has no {name}"
+        lines.append(f"{module}.{name} = {value!r}")
+    lines.append("raise SystemExit(gpuwrap.cli.main())")
+    machine.program = [sys.executable, "-c", "; ".join(lines)]
+
+
 def set_intervals(machine, **seconds):
-    """Have the machine's later calls use these values of `gpuwrap.settings.intervals`."""
-    changes = "; ".join(f"intervals.{name} = {value}" for name, value in seconds.items())
-    imports = "from gpuwrap import cli; from gpuwrap.settings import intervals"
-    machine.program = [sys.executable, "-c", f"{imports}; {changes}; raise SystemExit(cli.main())"]
+    set_constants(machine, "gpuwrap.settings.intervals", **seconds)
 
 
 class Machine:
@@ -115,6 +126,15 @@ class Machine:
 
     def status(self, **options):
         return json.loads(self.output("status", "--json", **options))
+
+    def waiters(self, **options):
+        """The launches that `status` shows as waiting, in the queue's order."""
+        return self.status(**options)["queue"]
+
+    def still_waits(self, launch, **options):
+        """Whether `status` shows a launch in the queue, and not as about to get its cards."""
+        causes = [each["cause"] for each in self.waiters(**options) if each["pid"] == launch.pid]
+        return bool(causes) and "starting" not in causes
 
     def leases(self):
         found = {}
