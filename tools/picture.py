@@ -22,7 +22,7 @@ from rich.console import Console
 from rich.text import Text
 
 from gpuwrap.acquire.allocation import new_caller
-from gpuwrap.ledger import history
+from gpuwrap.ledger import files, history
 from gpuwrap.ledger.records import Lease
 from gpuwrap.settings.request import WHOLE
 
@@ -133,7 +133,7 @@ def remember(machine):
     text = "".join(json.dumps(line | {"reservation": False}) + "\n" for line in lines)
     machine.state.mkdir()
     machine.state.chmod(0o777)
-    (machine.state / history.CURRENT).write_text(text)
+    (machine.state / files.HISTORY).write_text(text)
 
 
 def draw(machine, *words):

@@ -11,7 +11,7 @@ from gpuwrap.acquire.node_view import NodeView
 from gpuwrap.acquire.wait import Wait
 from gpuwrap.gpus import probe
 from gpuwrap.ledger import keeper
-from gpuwrap.ledger.ledger import Ledger
+from gpuwrap.ledger.transaction import Transaction
 
 # What has just been done when each function returns.
 STAGES = {
@@ -19,8 +19,8 @@ STAGES = {
     (QueueEntry, "save"): "lock, read the ledger, and choose a card",
     (probe, "ask"): "ask the driver about that card, in a child",
     (NodeView, "check"): "match the cards again",
-    (Ledger, "sweep"): "lock, and read the ledger again",
-    (Ledger, "add"): "place, and write the lease",
+    (Transaction, "sweep"): "lock, and read the ledger again",
+    (Transaction, "add"): "place, and write the lease",
     (Wait, "run"): "leave the queue, and unlock",
     (keeper, "start"): "fork the keeper",
 }

@@ -10,12 +10,12 @@ from gpuwrap.acquire.cancel import Cancellation
 from gpuwrap.acquire.entry import QueueEntry
 from gpuwrap.acquire.node_view import NodeView
 from gpuwrap.console import Console
-from gpuwrap.errors import Refusal
-from gpuwrap.ledger.folder import LONGEST_QUEUE, Vanished
+from gpuwrap.ledger.folder import Vanished
 from gpuwrap.ledger.ledger import Ledger
 from gpuwrap.ledger.lifecycle import OwnedLease
 from gpuwrap.ledger.records import Caller, Lease, Waiter
 from gpuwrap.ledger.snapshot import Snapshot
+from gpuwrap.ledger.transaction import Transaction
 from gpuwrap.placement.need import LeaseSummary
 from gpuwrap.runtimes.container import Container
 
@@ -36,8 +36,6 @@ class Attempt:
         self.entry = QueueEntry(ledger, Waiter(caller, view.need, turn=0, since=0))
         self.offered: list[str] = []
         """The cards that are ours once the driver has confirmed that they are healthy and idle."""
-        self._owes_wakeups = False
-        """Whether we have swept files away or moved waiters back, which may let others start."""
         self._last_seen: object = None
 
     def run(self, deadline: float, console: Console, *, join: bool) -> OwnedLease | Blockers:
@@ -51,13 +49,10 @@ class Attempt:
         ledger, entry, key = self.ledger, self.entry, self.entry.waiter.caller.id
         container = self._container()  # Asked each time: a daemon can stop during a long wait.
         is_new = entry.fifo is None
-        with ledger.locked(deadline, console.note):
+        with ledger.change(deadline, console.note) as change:
             self.cancellation.check()
             entry.refresh()
-            snapshot = ledger.sweep(up_to=None if is_new else entry.waiter.place)
-            # A live keeper wakes the others itself, which keeps a long queue out of our hand-off.
-            kept = {each.lease.caller.id for each in snapshot.ended if each.has_keeper}
-            self._owes_wakeups |= any(name[:16] not in kept for name in snapshot.stale_files)
+            snapshot = change.sweep(up_to=None if is_new else entry.waiter.place)
             if is_new and (damage := snapshot.lasting_damage):
                 raise damage
             stored = next((each for each in snapshot.queue if each.caller.id == key), None)
@@ -66,32 +61,24 @@ class Attempt:
             cards = plan.cards(key)
             if join or cards:
                 for waiter in outranked:
-                    ledger.rewrite(waiter)
-                    self._owes_wakeups = True
+                    change.rewrite(waiter)
             offered = self._best_offer(list(cards), blockers)
             if cards and not self.view.unchecked(offered):
-                owned = self._grant(plan.grants[key], container)
-                with suppress(OSError):  # Another try would wait for the lease that we now have.
-                    ledger.wake_these(snapshot, plan.grants.keys() - {key})
+                owned = self._grant(change, plan.grants[key], container)
+                change.wake_only(snapshot, plan.grants)
                 return owned
             self.offered = offered
-            if join and is_new and not cards and len(snapshot.queue) > LONGEST_QUEUE:
-                raise Refusal(
-                    f"the queue is full: {LONGEST_QUEUE:,} launches wait already",
-                    "Start fewer at once. `gpuwrap status` shows whose they are.",
-                )
             if join or cards:
                 need = self.view.need.marked(blockers.busy, offered)
                 entry.waiter = entry.waiter._replace(need=need)
-                entry.save(stored)
+                entry.save(change, stored, has_turn=bool(cards))
             else:
                 snapshot.queue.remove(entry.waiter)
         with ledger.folder.explained():
             wakeup.ping(ledger.folder, blockers)
         # Not on every try: waiters that see different strangers would wake each other for ever.
-        if self._may_let_others_pass(blockers) or self._owes_wakeups:
-            self._owes_wakeups = False
-            ledger.wake(ledger.read(), but=key)
+        if self._may_let_others_pass(blockers):
+            ledger.wake_waiters()
         return blockers
 
     def _take_place(self, snapshot: Snapshot, *, is_new: bool) -> tuple[Blockers, list[Waiter]]:
@@ -131,7 +118,9 @@ class Attempt:
         is_better = need.merit(others) > need.merit(cards) and self.view.unchecked(others)
         return others if is_better else cards
 
-    def _grant(self, planned: LeaseSummary, container: Container | None) -> OwnedLease:
+    def _grant(
+        self, change: Transaction, planned: LeaseSummary, container: Container | None
+    ) -> OwnedLease:
         me, now = self.entry.waiter, planned.since
         lease = Lease(me.caller, planned.cards, me.need.within, me.turn, now, container)
         lease = lease._replace(
@@ -139,6 +128,6 @@ class Attempt:
         )
         lease = lease._replace(borrows=me.need.borrows, job=me.need.job, keeper_records=True)
         lease = lease._replace(wanted=me.need.describe())
-        owned = OwnedLease(lease, self.ledger.add(lease), planned.parts)
+        owned = OwnedLease(lease, change.add(lease), planned.parts)
         self.entry.remove()
         return owned

@@ -7,14 +7,17 @@ yet and gets no signal, so it listens on a FIFO named after its container, and w
 import os
 import time
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from gpuwrap.acquire import arrivals
 from gpuwrap.acquire.cidfile import Placeholder
 from gpuwrap.console import Console, quoted
 from gpuwrap.errors import Cancelled
-from gpuwrap.ledger import fifo
+from gpuwrap.ledger import fifo, files
+from gpuwrap.ledger.files import File
 from gpuwrap.ledger.folder import Folder
 from gpuwrap.ledger.ledger import Ledger
+from gpuwrap.ledger.records import Lease
 from gpuwrap.system.processes import Process
 from gpuwrap.system.watch import Watch, wait_for_events
 
@@ -25,6 +28,13 @@ _START_PAUSE = 0.02
 
 class QueueAgain(Exception):
     """What a launch waits for has changed, so it leaves the queue and asks anew."""
+
+
+class _NameFifo(NamedTuple):
+    ledger: Ledger
+    job_id: str
+    name: str
+    descriptor: int
 
 
 class Cancellation:
@@ -45,11 +55,12 @@ class Cancellation:
         self.name = name
         self.cancel_file = cancel_file
         self._placeholder = Placeholder(cidfile) if cidfile else None
-        in_cidfile = self._placeholder.name if self._placeholder else ""
-        self.names = list(dict.fromkeys(filter(None, [name, *aliases, in_cidfile])))
+        self.names = self._with_placeholder([name, *aliases])
         """Every name by which `stop` may cancel the launch."""
         self._parents = [(found := Process.find(pid)) and Watch.on(found) for pid in parents]
-        self._fifos: list[tuple[Folder, str, int]] = []
+        self._fifos: list[_NameFifo] = []
+        self._listener: tuple[Ledger, str, float, Console] | None = None
+        """The arguments of the last `listen`."""
 
     def __enter__(self) -> "Cancellation":
         return self
@@ -58,13 +69,35 @@ class Cancellation:
         if self._placeholder:
             self._placeholder.remove()
         # After a grant the FIFOs stay, closed by exec, and their names lead `stop` to the lease.
-        for folder, name, _descriptor in self._fifos if failure else ():
-            folder.remove(name)
+        if failure:
+            for each in self._fifos:
+                each.ledger.remove_name_fifo(each.job_id, each.name)
 
-    def listen(self, ledger: Ledger, key: str, deadline: float, console: Console) -> None:
-        with ledger.locked(deadline, console.note):
-            for name in (key + _suffix(each) for each in self.names):
-                self._fifos.append((ledger.folder, name, fifo.create(ledger.folder, name)))
+    def listen(self, ledger: Ledger, job_id: str, deadline: float, console: Console) -> None:
+        """Make a FIFO for each name, through which `cancel` reaches the job with this id."""
+        self._listener = ledger, job_id, deadline, console
+        made = {each.name for each in self._fifos if each.job_id == job_id}
+        if new := [name for name in self.names if name not in made]:
+            with ledger.change(deadline, console.note) as change:
+                for name in new:
+                    descriptor = change.add_name_fifo(job_id, name)
+                    self._fifos.append(_NameFifo(ledger, job_id, name, descriptor))
+
+    def rename(self, names: Iterable[str]) -> None:
+        """Go by these names from now on. Call this outside any transaction.
+
+        Raises `Cancelled` if the launch was cancelled under an old name.
+        """
+        self.names = self._with_placeholder(names)
+        if self._listener:
+            self.listen(*self._listener)
+        dropped = [each for each in self._fifos if each.name not in self.names]
+        for each in dropped:
+            each.ledger.remove_name_fifo(each.job_id, each.name)
+        self._check_fifos()
+        for each in dropped:
+            self._fifos.remove(each)
+            os.close(each.descriptor)
 
     def announce(self) -> None:
         """Once the launch has to wait, give its --cidfile a name by which to cancel it."""
@@ -75,70 +108,72 @@ class Cancellation:
     def descriptors(self) -> list[int]:
         """These become readable when there is something for `check` to find."""
         pidfds = [watch.pidfd for watch in self._parents if watch and watch.pidfd is not None]
-        return [*pidfds, *self._callers, *(descriptor for _, _, descriptor in self._fifos)]
+        return [*pidfds, *self._callers, *(each.descriptor for each in self._fifos)]
 
     def check(self) -> None:
         if self.cancel_file and os.path.exists(self.cancel_file):
             raise Cancelled("the pipeline was interrupted, so this task will not run")
-        if self._fifos and wait_for_events([descriptor for _, _, descriptor in self._fifos], 0):
-            who = quoted(self.name) if self.name else "this launch"
-            raise Cancelled(f"{who} was stopped while it waited, and will not run")
+        self._check_fifos()
         if not all(watch and not watch.ended() for watch in self._parents):
             raise Cancelled("the task's shell ended while it waited, so it will not run")
         if self._callers and wait_for_events(self._callers, 0):
             raise Cancelled("the program no longer waits")
 
+    def _check_fifos(self) -> None:
+        if self._fifos and wait_for_events([each.descriptor for each in self._fifos], 0):
+            who = quoted(self.name) if self.name else "this launch"
+            raise Cancelled(f"{who} was stopped while it waited, and will not run")
 
-def cancel(path: str, names: list[str]) -> dict[str, str]:
+    def _with_placeholder(self, names: Iterable[str]) -> list[str]:
+        in_cidfile = self._placeholder.name if self._placeholder else ""
+        return list(dict.fromkeys(filter(None, [*names, in_cidfile])))
+
+
+def cancel(path: str, names: list[str], *, await_arrivals: bool = True) -> dict[str, str]:
     """Cancel this user's waiters that go by these names.
 
     Returns each name that belonged to a launch. A launch that had its cards already is left to
     start, and its name maps to its container's id. A cancelled one's maps to "".
+    With `await_arrivals`, /proc is first searched for launches too new to listen for this.
     """
-    arrivals.await_listening(names)
+    if await_arrivals:
+        arrivals.await_listening(names)
     if not os.path.isdir(path):
         return {}
-    folder = Folder(path, create=False)
-    suffixes = {_suffix(name): name for name in names}
+    with Folder(path, create=False) as folder, folder.explained():
+        return _cancel(Ledger(folder), {files.name_digest(name): name for name in names})
 
-    def listed() -> list[str]:
-        return [e for e in folder.names() if e[16:] in suffixes and _is_mine(folder, e)]
 
-    found: dict[str, str] = {}
+def _cancel(ledger: Ledger, by_digest: dict[str, str]) -> dict[str, str]:
+    folder, found = ledger.folder, {}
     deadline = time.monotonic() + _START_SECONDS
-    with folder.explained():
-        ends = {entry: fifo.open_writer(folder, entry) for entry in listed()}
-        for entry in ends:  # Cancel all before waiting, or the next could start as one leaves.
-            fifo.wake(folder, entry)
-        for entry, end in ends.items():
-            if end is not None:
-                wait_for_events([end], deadline - time.monotonic())
-                os.close(end)
-                found[suffixes[entry[16:]]] = ""
-        for entry in listed():  # List again: a `start` makes new FIFOs with its containers' leases.
-            while _is_starting(folder, entry[:16]) and time.monotonic() < deadline:
-                time.sleep(_START_PAUSE)
-            if (lease := Ledger(folder).find(entry[:16])) and lease.container:
-                found[suffixes[entry[16:]]] = lease.container.id
+    ends = {file: fifo.open_writer(folder, file.name) for file in _own_fifos(folder, by_digest)}
+    for file in ends:  # Cancel all before waiting, or the next could start as one leaves.
+        fifo.wake(folder, file.name)
+    for file, end in ends.items():
+        if end is not None:
+            wait_for_events([end], deadline - time.monotonic())
+            os.close(end)
+            found[by_digest[file.digest]] = ""
+    # List again: a `start` makes new FIFOs with its containers' leases.
+    for file in _own_fifos(folder, by_digest):
+        while _is_starting(ledger.find(file.id)) and time.monotonic() < deadline:
+            time.sleep(_START_PAUSE)
+        lease = ledger.find(file.id)
+        if lease and lease.container:
+            found[by_digest[file.digest]] = lease.container.id
     return found
 
 
-def _is_mine(folder: Folder, name: str) -> bool:
-    """Anyone can make a FIFO of any name, which must not keep a container from being stopped."""
-    found = folder.status(name)
-    return found is not None and found.st_uid == os.geteuid()
+def _own_fifos(folder: Folder, digests: Iterable[str]) -> list[File]:
+    """This user's FIFOs for these names. Another's must not keep a container from being stopped."""
+    named = (file for file in files.parse(folder.names()) if file.digest in digests)
+    statuses = {file: folder.status(file.name) for file in named}
+    return [file for file, status in statuses.items() if status and status.st_uid == os.geteuid()]
 
 
-def _is_starting(folder: Folder, key: str) -> bool:
+def _is_starting(lease: Lease | None) -> bool:
     """Whether the lease has a client, but as yet no container for the runtime to stop."""
-    lease = Ledger(folder).find(key)
     if not lease or not lease.container or lease.container.process:
         return False
-    return lease.caller.process.life().alive
-
-
-def _suffix(name: str) -> str:
-    """A digest, since a command's arguments may be secret and everyone can list the folder."""
-    from hashlib import sha256
-
-    return ".name-" + sha256(os.fsencode(f"{os.geteuid()} {name.lstrip('/')}")).hexdigest()[:16]
+    return lease.caller.life().alive

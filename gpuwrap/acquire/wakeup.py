@@ -1,6 +1,6 @@
 """How a waiter sleeps, and what wakes it. It sleeps in one `poll`, which ends when:
 
-- someone who has made room for it writes to its FIFO (`Ledger.wake`);
+- someone who has made room for it writes to its FIFO (`Ledger.change`);
 - the waiter just ahead leaves the queue, and so closes its own FIFO;
 - a job with no container exits on one of its cards. Only the first waiter watches for that;
 - it is cancelled;
@@ -13,9 +13,10 @@ from contextlib import ExitStack, suppress
 
 from gpuwrap.acquire.blockers import Blockers
 from gpuwrap.acquire.cancel import Cancellation
+from gpuwrap.acquire.entry import check_not_cancelled
 from gpuwrap.ledger import fifo
 from gpuwrap.ledger.folder import Folder
-from gpuwrap.ledger.ledger import fifo_name, is_stopped, record_name
+from gpuwrap.ledger.reader import is_stopped
 from gpuwrap.ledger.records import Waiter
 from gpuwrap.settings import intervals
 from gpuwrap.system.watch import Watch, ready
@@ -27,13 +28,22 @@ _MOST_WATCHES = 128
 def sleep(
     folder: Folder, blockers: Blockers, own_fifo: int, cancellation: Cancellation, seconds: float
 ) -> bool:
-    """Returns whether an event ended the sleep, and not a timer."""
+    """Sleep for at most `seconds`. Returns whether an event ended the sleep, and not a timer."""
+    by_event = _sleep(folder, blockers, own_fifo, cancellation, seconds)
+    # Look before the next try, so that a cancelled queue does not line up for the lock.
+    check_not_cancelled(folder, blockers.me)
+    return by_event
+
+
+def _sleep(
+    folder: Folder, blockers: Blockers, own_fifo: int, cancellation: Cancellation, seconds: float
+) -> bool:
     nearest, deadline = blockers.nearest_ahead, time.monotonic() + seconds
     jobs = [] if blockers.ahead else [e for e in blockers.statuses if e.ends_with_its_process]
     descriptors = [own_fifo, *cancellation.descriptors]
     with folder.explained(), ExitStack() as undo:
         for waiter in nearest:
-            if (end := fifo.open_writer(folder, fifo_name(waiter))) is None:
+            if (end := fifo.open_writer(folder, waiter.fifo)) is None:
                 return True
             undo.callback(os.close, end)
             descriptors.append(end)
@@ -64,12 +74,12 @@ def sleep(
 def ping(folder: Folder, blockers: Blockers) -> None:
     """Ping the waiters just ahead. Where /proc hides one, only an unread ping shows it stopped."""
     for waiter in blockers.nearest_ahead:
-        fifo.ping(folder, fifo_name(waiter))
+        fifo.ping(folder, waiter.fifo)
 
 
 def _may_never_be_woken(folder: Folder, me: Waiter, nearest: list[Waiter]) -> bool:
     """Whether our own files have been deleted, or a waiter just ahead has been stopped."""
-    is_listed = folder.status(fifo_name(me)) and folder.status(record_name(me))
+    is_listed = folder.status(me.fifo) and folder.status(me.file)
     return not is_listed or any(
-        is_stopped(each, fifo.unread_for(folder, fifo_name(each)) or 0) for each in nearest
+        is_stopped(each, fifo.unread_for(folder, each.fifo) or 0) for each in nearest
     )

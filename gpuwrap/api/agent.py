@@ -9,7 +9,7 @@ from gpuwrap.acquire.cancel import Cancellation
 from gpuwrap.cli import settings
 from gpuwrap.console import Console
 from gpuwrap.errors import Cancelled, OutOfTime, Refusal, Unavailable, as_refusal
-from gpuwrap.ledger import keeper, lifecycle, liveness
+from gpuwrap.ledger import keeper, lifecycle, work
 from gpuwrap.ledger.ledger import Ledger
 from gpuwrap.ledger.lifecycle import OwnedLease
 from gpuwrap.ledger.records import Caller
@@ -75,7 +75,7 @@ def _finish(ledger: Ledger, owned: OwnedLease) -> None:
     # If the program has died, how this agent then ends says nothing about the job.
     lease = owned.lease._replace(ending=owned.lease.ending or Ending())
     owned = owned._replace(lease=lease)
-    if lease.container or liveness.of_descendants(lease, has_keeper=False).survivor:
+    if lease.container or work.of(lease.caller, None).of_descendants(has_keeper=False).survivor:
         keeper.start(ledger, owned, Daemon(lease.container.place) if lease.container else None)
     else:
         lifecycle.release(ledger, lease)

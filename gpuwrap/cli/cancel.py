@@ -21,13 +21,13 @@ def run(call: Call) -> None:
     # Under the lock, no waiter can be granted its cards between our look and our mark.
     with (
         open_ledger(folder.locate(call.environment)) as ledger,
-        ledger.locked(tell=console.say) if ledger else nullcontext(),
+        ledger.change(tell=console.say) if ledger else nullcontext() as change,
     ):
         snapshot = ledger.read() if ledger else Snapshot.blank()
         waiters, refusals = _named(call.operands, snapshot)
         waiters += [] if call.operands else _mine(snapshot)
-        if ledger and not chosen.dry_run:
-            ledger.cancel(waiters)
+        if change and not chosen.dry_run:
+            change.cancel(waiters)
     for waiter in waiters:
         console.report(f"{'would cancel' if chosen.dry_run else 'cancelled'} {waiter.caller.id}")
     if not call.operands:

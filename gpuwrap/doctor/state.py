@@ -11,7 +11,8 @@ from contextlib import suppress
 from gpuwrap.errors import Refusal
 from gpuwrap.finding import Finding, error, ok, refused, warning
 from gpuwrap.ledger import crash, recovery, unleased
-from gpuwrap.ledger.folder import LOCK, Folder, new_id
+from gpuwrap.ledger.files import CRASH, LOCK
+from gpuwrap.ledger.folder import Folder
 from gpuwrap.ledger.ledger import Ledger, open_ledger
 from gpuwrap.ledger.liveness import State
 from gpuwrap.settings import config
@@ -58,10 +59,8 @@ def _missing(path: str) -> Finding:
 def _existing(ledger: Ledger, environment: dict[str, str]) -> Iterator[Finding]:
     path = ledger.folder.path
     yield from _permissions(ledger.folder)
-    with ledger.locked(deadline=0), ledger.folder.explained():
-        trial = f"{new_id()}.draft"  # If it is left behind, the next sweep removes it.
-        ledger.folder.write(trial, b"\n")
-        ledger.folder.remove(trial)
+    with ledger.change(deadline=0) as change:
+        change.try_writing()
     yield ok(f"{path} can be locked and written to")
 
     snapshot = ledger.read_for_report()
@@ -73,23 +72,21 @@ def _existing(ledger: Ledger, environment: dict[str, str]) -> Iterator[Finding]:
     for damage in snapshot.damage:
         yield refused(damage, "Delete the file.")
     for status in recovery.investigate(ledger, snapshot.statuses, environment):
-        key = status.lease.caller.id
+        lease_id = status.lease.id
         if status.verdict.state is State.UNSURE:
             yield warning(
-                f"lease {key} stays held because {status.verdict.why}",
-                f"If its work is over: gpuwrap release {key}",
+                f"lease {lease_id} stays held because {status.verdict.why}",
+                f"If its work is over: gpuwrap release {lease_id}",
             )
         elif status.lacks_keeper:
             yield warning(
-                f"lease {key} has no keeper, so its release may be late",
+                f"lease {lease_id} has no keeper, so its release may be late",
                 "The next launch releases it once its work has ended. Do not kill gpuwrap-keeper.",
             )
     for each in unleased.find(ledger, environment):
         yield warning(f"the container {each.name} runs on GPUs without a lease", each.remedy)
     if crashed := crash.describe(ledger.folder):
-        yield warning(
-            crashed, f"No GPU is lost by that. Report it, then delete {path}/{crash.NAME}"
-        )
+        yield warning(crashed, f"No GPU is lost by that. Report it, then delete {path}/{CRASH}")
 
 
 def _permissions(shared: Folder) -> Iterator[Finding]:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from gpuwrap.acquire.allocation import Allocation
 from gpuwrap.gpus.grant import GrantedCards
 from gpuwrap.launch.project import Slot
-from gpuwrap.ledger import folder, strangers, ties
+from gpuwrap.ledger import folder, strangers
 from gpuwrap.ledger.ledger import read_snapshot
 from gpuwrap.ledger.snapshot import Snapshot
 from gpuwrap.placement.need import LeaseSummary, Need, WaiterSummary
@@ -30,8 +30,7 @@ def grant(
         own = Made("", "", dict.fromkeys(chosen.uuids.split(","), WHOLE), is_running=False)
         with suppress(Unreachable):
             ledger, made = allocation.ledger, [*tracker.made(), own]
-            leases = ledger.read(queue=False).leases
-            ties.note(ledger.folder, container.runtime, container.place, made, leases)
+            ledger.note_ties(container, made)
     # No lease ever has this id. It marks the container, for the leases that `start` will take.
     return chosen if settings.dry_run else chosen._replace(lease=folder.new_id())
 

@@ -5,16 +5,17 @@ import time
 from contextlib import suppress
 
 from gpuwrap.errors import Refusal, as_refusal
+from gpuwrap.ledger import files
 from gpuwrap.ledger.folder import Folder
+from gpuwrap.ledger.ledger import Ledger
 from gpuwrap.system.processes import user_name
 
-NAME = "keeper.crash"
 _SHOWN_SECONDS = 7 * 86400
 _LONGEST = 300
 
 
-def record(folder: Folder, lease: str, error: Exception) -> None:
-    """An unexpected error's text is left out: it may quote arguments, and the note is public."""
+def record(ledger: Ledger, lease_id: str, error: Exception) -> None:
+    """Write the note. An unexpected error's text is left out, since it may quote secrets."""
     import traceback
 
     if isinstance(error, Refusal | MemoryError):
@@ -23,14 +24,14 @@ def record(folder: Folder, lease: str, error: Exception) -> None:
         what = (isinstance(error, OSError) and error.strerror) or type(error).__name__
     frame = traceback.extract_tb(error.__traceback__)[-1]
     where = f"{os.path.basename(frame.filename)}:{frame.lineno}"
-    with suppress(OSError):
-        folder.write(NAME, os.fsencode(f"{what} ({where}, lease {lease})\n"))
+    with suppress(Refusal), ledger.change(deadline=0) as change:
+        change.note_crash(f"{what} ({where}, lease {lease_id})\n")
 
 
 def describe(folder: Folder) -> str:
     """A sentence on the last crash, if there has been one lately."""
     with suppress(OSError, ValueError):
-        data, status = folder.read(NAME, listed=False)
+        data, status = folder.read(files.CRASH, listed=False)
         if 0 <= time.time() - status.st_mtime < _SHOWN_SECONDS:
             when = time.strftime("%Y-%m-%d %H:%M", time.localtime(status.st_mtime))
             what = data[:_LONGEST].decode(errors="replace").strip()

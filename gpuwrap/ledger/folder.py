@@ -10,12 +10,13 @@ from itertools import islice
 
 from gpuwrap.console import quoted
 from gpuwrap.errors import Refusal, Unavailable, as_refusal, is_shortage
+from gpuwrap.ledger import files
+from gpuwrap.ledger.files import LOCK, Kind
 from gpuwrap.ledger.lease_locks import LeaseLocks
 from gpuwrap.settings import config
 from gpuwrap.system import mounts
 
 DEFAULT_PATH = "/var/tmp/gpuwrap"
-LOCK = "lock"
 SPARED = stat.S_ISVTX
 """systemd-tmpfiles deletes no file that has this in its mode, however old."""
 LARGEST_RECORD = 1 << 20
@@ -68,7 +69,9 @@ def chosen(environment: dict[str, str]) -> tuple[str, str]:
 class Folder:
     def __init__(self, path: str, *, create: bool) -> None:
         self.path = path
-        self._read_since_listing = 0
+        self.entries_listed = 0
+        self.bytes_read = 0
+        """The size of the records that have been read since the last listing."""
         self._lock: os.stat_result | None = None
         with self.explained():
             self.descriptor = self._open(create)
@@ -105,11 +108,12 @@ class Folder:
 
     def names(self) -> list[str]:
         """Begin a reading of the folder, which raises `Overfull` once it passes a limit."""
-        self._read_since_listing = 0
+        self.bytes_read = 0
         with os.scandir(self.descriptor) as entries:
             names = [entry.name for entry in islice(entries, MOST_ENTRIES + 1)]
         if len(names) > MOST_ENTRIES:
             raise Overfull(self.path, f"{MOST_ENTRIES:,} files")
+        self.entries_listed = len(names)
         return names
 
     def status(self, name: str) -> os.stat_result | None:
@@ -140,8 +144,8 @@ class Folder:
             # Anyone can fill the lock or the history, and rename it to pass for its owner's record.
             if status.st_mode & stat.S_IWOTH:
                 raise ValueError("anyone can write to it")
-            self._read_since_listing += status.st_size if listed else 0
-            if self._read_since_listing > LARGEST_LEDGER:
+            self.bytes_read += status.st_size if listed else 0
+            if self.bytes_read > LARGEST_LEDGER:
                 raise Overfull(self.path, f"{LARGEST_LEDGER >> 20} MiB of records")
             return os.read(descriptor, status.st_size), status
         finally:
@@ -205,11 +209,11 @@ class Folder:
                 try:
                     os.unlink(name, dir_fd=self.descriptor)
                 except IsADirectoryError:  # What is in it is not ours to delete.
-                    self.rename(name, f"{new_id()}.stray")
+                    self.rename(name, files.name(new_id(), Kind.STRAY))
 
     @contextmanager
     def _draft(self, data: bytes, mode: int) -> Iterator[str]:
-        name = f"{new_id()}.draft"
+        name = files.name(new_id(), Kind.DRAFT)
         try:
             with open(self.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL), "wb") as file:
                 os.fchmod(file.fileno(), mode | SPARED)  # Whatever the umask.

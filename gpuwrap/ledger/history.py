@@ -5,33 +5,49 @@ Every launch loads this module, so whatever only a reader needs is in `reports/`
 
 import json
 import os
-import re
 import stat
 import time
 from collections.abc import Iterable
 from contextlib import suppress
 
+from gpuwrap.ledger import files
+from gpuwrap.ledger.files import HISTORY
 from gpuwrap.ledger.folder import SPARED, Folder
 from gpuwrap.ledger.records import Caller, Lease, Waiter
 from gpuwrap.settings.request import WHOLE
 from gpuwrap.system.ending import FINISHED, KILLED, OUTCOMES, UNKNOWN, Ending
 
 FORMAT = 1
-CURRENT = "history.jsonl"
 FILE_BYTES = 8 << 20
 OLD_FILES = 7
 
-_OLD = re.compile(r"history\.([0-9]{1,18})\.jsonl")
+# A file may grow to this size before a writer that has the lock begins the next.
+_UNLOCKED_BYTES = FILE_BYTES * 3 // 2
 _LONGEST_TEXT = 512
 
 Row = dict[str, object]
 
 
 def record(folder: Folder, rows: Iterable[Row]) -> None:
-    """The caller holds the lock. A failure loses these lines, and must never cost anyone a job."""
+    """Add lines, under the lock. A failure loses them, and must never cost anyone a job."""
     with suppress(OSError):
-        if text := "".join(json.dumps(row, separators=(",", ":")) + "\n" for row in rows):
-            _append(folder, text.encode())
+        if data := _encode(rows):
+            descriptor = _open_current(folder, FILE_BYTES - len(data) - 1)
+            if descriptor is None:
+                _retire(folder)
+                descriptor = _open_current(folder, FILE_BYTES)
+            if descriptor is not None:
+                _append(descriptor, data)
+
+
+def record_unlocked(folder: Folder, row: Row) -> bool:
+    """Add a line, unless a file must first be set aside. One appending write needs no lock."""
+    with suppress(OSError):
+        descriptor = _open_current(folder, _UNLOCKED_BYTES)
+        if descriptor is not None:
+            _append(descriptor, _encode([row]))
+            return True
+    return False
 
 
 def of_lease(lease: Lease, ending: Ending | None, *, has_keeper: bool, at: int = 0) -> Row:
@@ -41,7 +57,7 @@ def of_lease(lease: Lease, ending: Ending | None, *, has_keeper: bool, at: int =
     """
     container, own = lease.container, lease.ending
     ended, exact = _end(lease, at or time.time_ns(), has_keeper=has_keeper)
-    if lease.until is not None:
+    if lease.is_reservation:
         ending = Ending(FINISHED)
     elif (
         own and not ending and (not container or (container.is_attached and own.outcome != KILLED))
@@ -50,7 +66,7 @@ def of_lease(lease: Lease, ending: Ending | None, *, has_keeper: bool, at: int =
     occasional: Row = {
         "container": container and container.name[:_LONGEST_TEXT],
         "within": lease.within,
-        "reservation": lease.until is not None,
+        "reservation": lease.is_reservation,
         "estimated": not exact,
         "waited_for": lease.wanted,
     }
@@ -77,11 +93,11 @@ def ending_of(row: Row) -> Ending:
     return Ending(outcome, status if isinstance(status, int) else None)
 
 
-def latest(folder: Folder, key: str) -> Row | None:
+def latest(folder: Folder, job_id: str) -> Row | None:
     """The last line with this id, if it is recent enough to be in the current file."""
-    with suppress(OSError, ValueError), open(folder.open(CURRENT, os.O_RDONLY), "rb") as file:
+    with suppress(OSError, ValueError), open(folder.open(HISTORY, os.O_RDONLY), "rb") as file:
         text = file.read(2 * FILE_BYTES) or b""
-        start = text.rindex(b'{"format":%d,"id":"%s"' % (FORMAT, key.encode()))
+        start = text.rindex(b'{"format":%d,"id":"%s"' % (FORMAT, job_id.encode()))
         return dict(json.loads(text[start:].partition(b"\n")[0]))
     return None
 
@@ -107,22 +123,26 @@ def _row(
     }
 
 
-def files(folder: Folder) -> list[str]:
+def names(folder: Folder) -> list[str]:
     """The history's files, oldest first. The current one is named even if it does not exist yet."""
-    return [*(name for _, name in _old(folder)[-OLD_FILES:]), CURRENT]
+    return [*(name for _, name in _old(folder)[-OLD_FILES:]), HISTORY]
 
 
 def _end(lease: Lease, now: int, *, has_keeper: bool) -> tuple[int, bool]:
     """The latest time at which the lease can have ended, and whether that time is exact."""
     if lease.until is not None:
         return min(now, lease.until), True
-    if lease.caller.boot.is_over and not (lease.container and lease.container.restarts):
+    if lease.caller.boot.is_over and not lease.work.outlasts_reboot:
         return now - time.clock_gettime_ns(time.CLOCK_BOOTTIME), False
     return now, has_keeper
 
 
-def _append(folder: Folder, data: bytes) -> None:
-    descriptor = _open_current(folder, room=len(data) + 1)
+def _encode(rows: Iterable[Row]) -> bytes:
+    return "".join(json.dumps(row, separators=(",", ":")) + "\n" for row in rows).encode()
+
+
+def _append(descriptor: int, data: bytes) -> None:
+    """Write to the current file, and close it."""
     try:
         # A full disk or a power cut may have left half a line, which must not spoil this one.
         size = os.fstat(descriptor).st_size
@@ -132,19 +152,29 @@ def _append(folder: Folder, data: bytes) -> None:
         os.close(descriptor)
 
 
-def _open_current(folder: Folder, room: int) -> int:
-    flags = os.O_RDWR | os.O_APPEND
-    if found := folder.status(CURRENT):
-        # With a second link it could be some file of ours that another user has put here.
-        plain = stat.S_ISREG(found.st_mode) and found.st_nlink == 1
-        if plain and found.st_size + room <= FILE_BYTES:
-            with suppress(PermissionError):
-                if os.path.samestat(os.fstat(descriptor := folder.open(CURRENT, flags)), found):
-                    return descriptor
-                os.close(descriptor)
-                raise FileExistsError  # It was swapped for another file since the check.
-        _retire(folder)
-    descriptor = folder.open(CURRENT, flags | os.O_CREAT | os.O_EXCL)
+def _open_current(folder: Folder, largest: int) -> int | None:
+    """Open the current file, or create it. None if it is too large, or unfit to be added to."""
+    if not folder.status(HISTORY):
+        with suppress(FileExistsError):  # A waiter that leaves has just made it.
+            return _create_current(folder)
+    found = folder.status(HISTORY)
+    # With a second link it could be some file of ours that another user has put here.
+    if not (found and stat.S_ISREG(found.st_mode) and found.st_nlink == 1):
+        return None
+    if found.st_size > largest:
+        return None
+    try:
+        descriptor = folder.open(HISTORY, os.O_RDWR | os.O_APPEND)
+    except PermissionError:
+        return None
+    if not os.path.samestat(os.fstat(descriptor), found):
+        os.close(descriptor)
+        raise FileExistsError  # It was swapped for another file since the check.
+    return descriptor
+
+
+def _create_current(folder: Folder) -> int:
+    descriptor = folder.open(HISTORY, os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_EXCL)
     with suppress(OSError):
         os.fchmod(descriptor, 0o666 | SPARED)  # Any user may add the next line.
     return descriptor
@@ -153,11 +183,9 @@ def _open_current(folder: Folder, room: int) -> int:
 def _retire(folder: Folder) -> None:
     """Set the current file aside, whatever it is, and drop the oldest."""
     old = _old(folder)
-    name = f"history.{old[-1][0] + 1 if old else 1}.jsonl"
-    folder.rename(CURRENT, name)
+    folder.rename(HISTORY, files.old_history(old[-1][0] + 1 if old else 1))
     folder.remove(*(name for _, name in old[: 1 - OLD_FILES]))
 
 
 def _old(folder: Folder) -> list[tuple[int, str]]:
-    matches = filter(None, map(_OLD.fullmatch, folder.names()))
-    return sorted((int(match[1]), match.string) for match in matches)
+    return files.old_histories(folder.names())

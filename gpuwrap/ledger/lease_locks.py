@@ -1,7 +1,7 @@
 """Lease locks: the kernel's own list of the leases that have a keeper, which no `rm` can erase.
 
 Each is a read lock on one byte of the state folder's *parent*, at an offset made from the folder's
-name and the lease's id. It says nothing else, and lasts as long as a process has its descriptor.
+name and the lease's id. It says nothing else, and lasts while a process has its own descriptor.
 If a lease has a lock and no record, the record was deleted, and its keeper will restore it.
 """
 
@@ -25,42 +25,78 @@ class LeaseLocks:
     def __init__(self, state: str) -> None:
         parent, name = os.path.split(os.path.realpath(state))
         self._first = int.from_bytes(os.fsencode(name)) % _SECTIONS * _SPAN
+        self._held: dict[str, int] = {}
+        """By lease, the descriptor that carries its lock. It is -1 where there are no locks."""
         try:
-            self.descriptor = os.open(parent, os.O_RDONLY | os.O_DIRECTORY)
+            self._parent = os.open(parent, os.O_RDONLY | os.O_DIRECTORY)
         except OSError as error:
             if is_shortage(error):
                 raise
-            self.descriptor = -1
+            self._parent = -1
 
     def close(self) -> None:
-        with suppress(OSError):
-            os.close(self.descriptor)
+        for descriptor in self._parent, *self._held.values():
+            _close(descriptor)
+        self._held.clear()
 
-    def take(self, key: str) -> None:
-        self._call(fcntl.F_OFD_SETLK, fcntl.F_RDLCK, self._offset(key), 1)
+    def take(self, lease_id: str) -> None:
+        """Lock through a descriptor of its own, so that each keeper inherits only its own lock."""
+        self.drop(lease_id)
+        self._held[lease_id] = -1
+        if self._parent >= 0:
+            own = self._held[lease_id] = os.open(".", os.O_RDONLY, dir_fd=self._parent)
+            _call(own, fcntl.F_OFD_SETLK, fcntl.F_RDLCK, self._offset(lease_id), 1)
 
-    def drop(self, key: str) -> None:
-        self._call(fcntl.F_OFD_SETLK, fcntl.F_UNLCK, self._offset(key), 1)
+    def drop(self, lease_id: str) -> None:
+        """Unlock, if this process has the lock. That also unlocks it for any fork."""
+        if lease_id in self._held:
+            own = self._held[lease_id]
+            _call(own, fcntl.F_OFD_SETLK, fcntl.F_UNLCK, self._offset(lease_id), 1)
+            self.hand_over(lease_id)
 
-    def has(self, key: str) -> bool:
-        return self._any(self._offset(key), self._offset(key) + 1)
+    def hand_over(self, lease_id: str) -> None:
+        """Leave a lock to the keeper that has inherited it."""
+        _close(self._held.pop(lease_id, -1))
 
-    def has_others_than(self, keys: Iterable[str]) -> bool:
-        known = sorted(map(self._offset, keys))
+    def descriptors(self, lease_id: str) -> list[int]:
+        """Those that the keeper of this lease must keep open."""
+        return [self._parent, self._held.get(lease_id, -1)]
+
+    def forget_all_but(self, lease_id: str) -> None:
+        """For a new keeper, in which the descriptors of other leases have been closed."""
+        self._held = {each: self._held[each] for each in self._held if each == lease_id}
+
+    def is_ours(self, lease_id: str) -> bool:
+        return lease_id in self._held
+
+    def has(self, lease_id: str) -> bool:
+        return self._any(self._offset(lease_id), self._offset(lease_id) + 1)
+
+    def has_others_than(self, lease_ids: Iterable[str]) -> bool:
+        known = sorted(map(self._offset, lease_ids))
         starts = [self._first, *(offset + 1 for offset in known)]
         return any(map(self._any, starts, [*known, self._first + _SPAN]))
 
-    def _offset(self, key: str) -> int:
-        return self._first + int(key[:_ID_DIGITS], 16)
+    def _offset(self, lease_id: str) -> int:
+        return self._first + int(lease_id[:_ID_DIGITS], 16)
 
     def _any(self, start: int, end: int) -> bool:
-        # Unlike F_OFD_GETLK, F_GETLK also finds the locks of our own descriptor.
-        found = start < end and self._call(fcntl.F_GETLK, fcntl.F_WRLCK, start, end - start)
+        if start >= end:
+            return False
+        found = _call(self._parent, fcntl.F_GETLK, fcntl.F_WRLCK, start, end - start)
         return found == (fcntl.F_RDLCK, 1)  # A longer lock is some other program's.
 
-    def _call(self, command: int, kind: int, start: int, length: int) -> tuple[int, int] | None:
-        with suppress(OSError, ValueError):
-            answer = fcntl.fcntl(self.descriptor, command, _FLOCK.pack(kind, 0, start, length, 0))
-            kind, _, _, length, _ = _FLOCK.unpack(answer)
-            return kind, length
-        return None
+
+def _call(
+    descriptor: int, command: int, kind: int, start: int, length: int
+) -> tuple[int, int] | None:
+    with suppress(OSError, ValueError):
+        answer = fcntl.fcntl(descriptor, command, _FLOCK.pack(kind, 0, start, length, 0))
+        kind, _, _, length, _ = _FLOCK.unpack(answer)
+        return kind, length
+    return None
+
+
+def _close(descriptor: int) -> None:
+    if descriptor >= 0:
+        os.close(descriptor)

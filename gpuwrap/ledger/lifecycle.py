@@ -1,15 +1,25 @@
-"""Release a lease, or restore its record. Only the lease's owner or its keeper does these."""
+"""What a lease's owner or its keeper does with it after the grant. Nothing here forks."""
 
 import os
-from contextlib import suppress
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
 from typing import NamedTuple
 
 from gpuwrap.errors import Refusal
-from gpuwrap.ledger import fifo, history, records
-from gpuwrap.ledger.ledger import Ledger, fifo_name
+from gpuwrap.ledger import fifo, history, recovery
+from gpuwrap.ledger.files import Kind
+from gpuwrap.ledger.lease_locks import LeaseLocks
+from gpuwrap.ledger.ledger import Ledger, open_ledger
 from gpuwrap.ledger.records import Caller, Lease
+from gpuwrap.runtimes.container import Container
+from gpuwrap.settings import intervals
 from gpuwrap.settings.request import Share
 from gpuwrap.system.ending import UNKNOWN, Ending
+
+_PAUSE = 0.05
+# A keeper that takes longer than this over a small task is stopped or stuck.
+_KEEPER_SECONDS = 10
 
 
 class OwnedLease(NamedTuple):
@@ -22,60 +32,113 @@ class OwnedLease(NamedTuple):
 
 
 def release(ledger: Ledger, lease: Lease, ending: Ending | None = None) -> None:
+    """End a lease of this process's own, and add it to the history."""
     with suppress(OSError):
         ledger.folder.refresh(create=False)
-    if ledger.has(lease) or ledger.is_released(lease):
-        with ledger.locked():
-            ledger.folder.lease_locks.drop(lease.caller.id)
-            ledger.mark_ended(lease, ending)
-            ledger.sweep(queue=False)
-    ledger.folder.lease_locks.drop(lease.caller.id)
-    ledger.folder.remove(f"{lease.caller.id}.ended")
+    if ledger.has(lease.id, Kind.LEASE, Kind.ENDED):
+        with ledger.change() as change:
+            change.end_own(lease, ending)
+    ledger.folder.lease_locks.drop(lease.id)
     # Wake waiters even if one has already swept the lease: it may not have read the whole queue.
-    snapshot = ledger.read()
-    ledger.wake(snapshot)
-    if snapshot.stale_files:
-        with ledger.locked():
-            ledger.wake(ledger.sweep())
+    if ledger.wake_waiters().stale_files:
+        with ledger.change() as change:
+            change.sweep()
 
 
 def give_up(ledger: Ledger, owned: OwnedLease) -> None:
     """Free cards that were never used, and so have no place in the history."""
-    with ledger.locked():
-        ledger.remove(owned.lease)
+    with ledger.change() as change:
+        change.withdraw(owned.lease)
         os.close(owned.keeper_fifo)
-        ledger.wake(ledger.sweep())
 
 
 def record_ending(ledger: Ledger, caller: Caller, began: int, ending: Ending) -> None:
     """For a job's parent: see that the history gets this ending, even if the job had no lease."""
-    with ledger.locked():
-        for kind in "lease", "ended":
-            if (lease := ledger.find(caller.id, kind)) and lease.cards:
-                amended = records.encode(lease._replace(ending=ending))
-                ledger.folder.write(f"{caller.id}.{kind}", amended)
-                return
-        if not (row := history.latest(ledger.folder, caller.id)):
-            without_cards = Lease(caller, {}, (), 0, began, None)
-            history.record(
-                ledger.folder, [history.of_lease(without_cards, ending, has_keeper=True)]
-            )
+    with ledger.change() as change:
+        if (lease := ledger.find(caller.id)) and lease.cards:
+            change.rewrite(lease._replace(ending=ending))
+        elif (lease := ledger.find(caller.id, Kind.ENDED)) and lease.cards:
+            change.rewrite_ended(lease._replace(ending=ending))
+        elif not (row := history.latest(ledger.folder, caller.id)):
+            without_cards = Lease(caller, cards={}, within=(), turn=0, since=began, container=None)
+            change.record([history.of_lease(without_cards, ending, has_keeper=True)])
         elif row.get("outcome") == UNKNOWN and "container" not in row:  # Its keeper was killed.
-            history.record(ledger.folder, [row | history.ending_fields(ending)])
+            change.record([row | history.ending_fields(ending)])
 
 
-def restore(ledger: Ledger, lease: Lease) -> None:
-    """Put back the record and the FIFO of a running lease, if they are damaged or deleted."""
-    folder, key, its_fifo = ledger.folder, lease.caller.id, fifo_name(lease)
+def restore(ledger: Ledger, lease: Lease) -> int | None:
+    """Put back the record and the FIFO of a running lease, if they are damaged or deleted.
+
+    Returns the keeper's end of the FIFO, if that had to be made again.
+    """
+    folder, new_fifo = ledger.folder, None
     with suppress(Refusal, OSError):  # On a full disk it is tried again.
         folder.refresh()
-        if ledger.is_released(lease) or (ledger.find(key) and fifo.has_reader(folder, its_fifo)):
-            return
-        with ledger.locked():
+        is_whole = ledger.find(lease.id) and fifo.has_reader(folder, lease.fifo)
+        if is_whole or ledger.is_released(lease):
+            return None
+        with ledger.change() as change:
             if ledger.is_released(lease):
-                return
-            ledger.rewrite(ledger.find(key) or lease)
-            if not fifo.has_reader(folder, its_fifo):
-                fifo.create(folder, its_fifo)
-            ledger.wake(ledger.sweep())
+                return None
+            change.rewrite(ledger.find(lease.id) or lease)
+            if not fifo.has_reader(folder, lease.fifo):
+                new_fifo = change.add_keeper_fifo(lease)
         ledger.flush(lease)
+    return new_fifo
+
+
+# For a program that holds a lease through `gpuwrap.lease`. Any of its threads may call these.
+
+
+def attach_container(state: str, lease_id: str, container: Container) -> bool:
+    """Have the containers with the lease's label hold its cards. False if the lease has ended."""
+
+    def attach(lease: Lease) -> Lease:
+        never_removed = container._replace(may_start_later=True)
+        return lease._replace(shares_label=True).with_container(lease.container or never_removed)
+
+    return _tell_keeper(state, lease_id, attach)
+
+
+def leave(state: str, lease_id: str, ending: Ending) -> None:
+    """Note that the `with` block is over. Only containers and descendants now hold the cards.
+
+    If there are none, this returns once the lease is gone and the history has its line.
+    """
+
+    def as_left(lease: Lease) -> Lease:
+        return lease._replace(caller=lease.caller._replace(has_left=True), ending=ending)
+
+    _tell_keeper(state, lease_id, as_left)
+    with open_ledger(state) as ledger:
+        if not ledger:
+            return
+        own = [each for each in ledger.read(queue=False).statuses if each.lease.id == lease_id]
+        if recovery.investigate(ledger, own, dict(os.environ)):
+            return
+        recovery.await_keepers(ledger, [lease_id], time.monotonic() + _KEEPER_SECONDS)
+        with ledger.change() as change:  # If the keeper was killed, this sweep ends the lease.
+            change.sweep(queue=False)
+
+
+def _tell_keeper(state: str, lease_id: str, edit: Callable[[Lease], Lease]) -> bool:
+    """Edit a lease's record, and wake its keeper to read it. False if the lease has ended."""
+    deadline = time.monotonic() + intervals.RESTORE + _KEEPER_SECONDS
+    while True:
+        with open_ledger(state) as ledger:
+            if ledger:
+                with ledger.change() as change:
+                    if ledger.has(lease_id, Kind.ENDED):
+                        return False
+                    if lease := ledger.find(lease_id):
+                        lease = edit(lease)
+                        change.rewrite(lease)
+                        fifo.wake(ledger.folder, lease.fifo)
+                if lease:
+                    ledger.flush(lease)
+                    return True
+        # The record is damaged or deleted. If its keeper lives, it is about to be restored.
+        with closing(LeaseLocks(state)) as locks:
+            if not locks.has(lease_id) or time.monotonic() > deadline:
+                return False
+        time.sleep(_PAUSE)

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from gpuwrap.errors import OutOfTime
-from gpuwrap.ledger.folder import LOCK, Folder
+from gpuwrap.ledger.files import LOCK
+from gpuwrap.ledger.folder import Folder
 from gpuwrap.system import processes
 
 # Blocked while the lock is held: a stop would hold up the node, and an exit leave stale files.

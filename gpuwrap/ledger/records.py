@@ -9,11 +9,17 @@ from functools import lru_cache
 from types import UnionType
 from typing import Any, NamedTuple, get_origin
 
+from gpuwrap.ledger import files, work
+from gpuwrap.ledger.caller import Caller
+from gpuwrap.ledger.files import Kind
+from gpuwrap.ledger.work import Reservation, Work
 from gpuwrap.placement.need import MOST_CARDS, MOST_PARTS, LeaseSummary, Need, WaiterSummary
 from gpuwrap.runtimes.container import Container
 from gpuwrap.settings.request import PRIORITIES, WHOLE, Share
 from gpuwrap.system.ending import Ending
-from gpuwrap.system.processes import Boot, Process
+from gpuwrap.system.processes import Process
+
+__all__ = ["Caller", "Drain", "Lease", "Place", "Waiter"]
 
 FORMAT = 1
 
@@ -30,33 +36,11 @@ _OPTIONAL = {
     *("borrows", "by_variable", "is_busy", "is_minor", "job", "preferred", "replaces", "survivor"),
     *("due", "may_start_later", "moved", "parts", "passed", "priority", "time"),
     *("ending", "is_attached", "is_entered", "keeper_records", "name", "ties", "wanted"),
+    *("has_left", "shares_label"),
 }
 
 Place = tuple[int, int, str]
 """A waiter's turn, when it entered that turn, and its id. The queue is sorted by these."""
-
-
-class Caller(NamedTuple):
-    """The gpuwrap call behind a record. Its process becomes the runtime's."""
-
-    id: str
-    """Also the name of the record's file."""
-    uid: int
-    """Read from the file's owner, which cannot be faked."""
-    program: str
-    boot: Boot
-    process: Process
-    task: str = ""
-    """What a workflow engine calls the job."""
-    folder: str = ""
-    """Where that engine runs it."""
-    by_variable: bool = False
-    """Whether its descendants are found by GPUWRAP_LEASE and not by a tag (see `descendants`)."""
-    name: str = ""
-    """What tells the job from others: its --name, its task, its container or its script."""
-
-    def title(self, container: str = "") -> str:
-        return self.name or self.task or container or self.program
 
 
 class Waiter(NamedTuple):
@@ -67,6 +51,18 @@ class Waiter(NamedTuple):
     """Nanoseconds since the epoch."""
     moved: int = 0
     """When a job of its user's with a higher priority last moved it back a turn."""
+
+    @property
+    def id(self) -> str:
+        return self.caller.id
+
+    @property
+    def file(self) -> str:
+        return files.name(self.id, Kind.WAITER)
+
+    @property
+    def fifo(self) -> str:
+        return files.name(self.id, Kind.WAITER_FIFO)
 
     @property
     def place(self) -> Place:
@@ -104,15 +100,34 @@ class Lease(NamedTuple):
     """How the caller's own process ended, or its `with` block, if the caller itself has said."""
     keeper_records: bool = False
     """Whether its line of the history is left to its keeper, who knows how the work ended."""
+    shares_label: bool = False
+    """Whether its caller may put its label on several containers. `container` is one of them."""
+
+    @property
+    def id(self) -> str:
+        return self.caller.id
+
+    @property
+    def file(self) -> str:
+        return files.name(self.id, Kind.LEASE)
+
+    @property
+    def fifo(self) -> str:
+        return files.name(self.id, Kind.KEEPER_FIFO)
+
+    @property
+    def work(self) -> Work:
+        if self.until is not None:
+            return Reservation(self.until)
+        return work.of(self.caller, self.container, self.survivor)
+
+    @property
+    def is_reservation(self) -> bool:
+        return isinstance(self.work, Reservation)
 
     @property
     def name(self) -> str:
         return self.caller.title(self.container.name if self.container else "")
-
-    @property
-    def covers_descendants(self) -> bool:
-        """False for a container's client, whose descendants are only the runtime's helpers."""
-        return self.caller.by_variable or not self.container
 
     @property
     def mark(self) -> str:
@@ -121,13 +136,28 @@ class Lease(NamedTuple):
 
     @property
     def summary(self) -> LeaseSummary:
-        key, uid, reserved = self.caller.id, self.caller.uid, self.until is not None
-        summary = LeaseSummary(key, self.cards, self.within, uid, reserved, self.borrows, self.job)
-        return summary._replace(since=self.since, due=self.until or self.due, passed=self.passed)
+        return LeaseSummary(
+            self.id,
+            self.cards,
+            self.within,
+            self.caller.uid,
+            self.is_reservation,
+            self.borrows,
+            self.job,
+            since=self.since,
+            due=self.until or self.due,
+            passed=self.passed,
+        )
+
+    def with_container(self, container: Container) -> "Lease":
+        """This lease, with its container as the runtime has shown it."""
+        if self.shares_label:  # Any of the others may restart, whatever the policy of this one.
+            container = container._replace(restarts=True)
+        return self._replace(container=container)
 
     def overdue_by(self, now: int) -> int:
         """The nanoseconds for which its job has run past its time, or 0."""
-        return max(now - self.due, 0) if self.due and self.until is None else 0
+        return max(now - self.due, 0) if self.due and not self.is_reservation else 0
 
 
 class Drain(NamedTuple):

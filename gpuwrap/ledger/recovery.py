@@ -4,13 +4,15 @@ import os
 import time
 
 from gpuwrap import runtimes
-from gpuwrap.ledger import fifo, liveness
+from gpuwrap.ledger import fifo, files
+from gpuwrap.ledger.files import Kind
 from gpuwrap.ledger.ledger import Ledger
 from gpuwrap.ledger.liveness import State
 from gpuwrap.ledger.snapshot import LeaseStatus
 from gpuwrap.system.watch import wait_for_events
 
 _GRACE_SECONDS = 5.0
+_PAUSE = 0.01
 
 
 def investigate(
@@ -34,11 +36,11 @@ def investigate(
                 if tracker:
                     limit = time.monotonic() + min(seconds, _GRACE_SECONDS)
                     tracker.deadline = deadlines.setdefault(container.place, limit)
-            verdict = liveness.from_outside(lease, tracker, has_keeper=status.has_keeper)
+            verdict = lease.work.from_outside(tracker, has_keeper=status.has_keeper)
         if verdict.state is State.ENDED:
             ledger.mark_ended(lease, verdict.ending)
         else:
-            seen = lease._replace(container=verdict.container or lease.container)
+            seen = lease.with_container(verdict.container) if verdict.container else lease
             remaining.append(LeaseStatus(seen, verdict, status.has_keeper))
     return remaining
 
@@ -50,14 +52,21 @@ def last_look(ledger: Ledger, statuses: list[LeaseStatus], env: dict[str, str]) 
     if len(remaining) < len(statuses):
         return True
     # Perhaps only its keeper can tell that the work has just ended. Give the keeper a moment.
-    doubts = [each.lease.caller.id for each in remaining if each.verdict.state is State.UNSURE]
+    doubts = [each.lease.id for each in remaining if each.verdict.state is State.UNSURE]
     await_keepers(ledger, doubts, deadline)
     return bool(doubts)
 
 
-def await_keepers(ledger: Ledger, keys: list[str], deadline: float) -> None:
-    """Sleep until the keepers of these leases have gone, or until `deadline` (monotonic)."""
-    for key in keys:
-        if (keeper := fifo.open_writer(ledger.folder, f"{key}.keeper")) is not None:
+def await_keepers(ledger: Ledger, lease_ids: list[str], deadline: float) -> None:
+    """Sleep until the keepers of these leases are done, or until `deadline` (monotonic)."""
+    for lease_id in lease_ids:
+        keeper = fifo.open_writer(ledger.folder, files.name(lease_id, Kind.KEEPER_FIFO))
+        if keeper is not None:
             wait_for_events([keeper], deadline - time.monotonic())
             os.close(keeper)
+        # A sweep by another process removes the FIFO, and leaves the history to the keeper.
+        while ledger.has(lease_id, Kind.ENDED) and ledger.is_kept(lease_id):
+            ended = ledger.find(lease_id, Kind.ENDED)
+            if not (ended and ended.cards) or time.monotonic() > deadline:
+                break
+            time.sleep(_PAUSE)

@@ -28,15 +28,15 @@ class LeaseStatus(NamedTuple):
     def ends_with_its_process(self) -> bool:
         """Whether the lease is held by a process that we can see, and by nothing else."""
         lease = self.lease
-        return self.verdict.state is State.BUSY and not lease.container and lease.until is None
+        return self.verdict.state is State.BUSY and not lease.container and not lease.is_reservation
 
     @property
     def process(self) -> Process:
         """The process that holds the cards: the job's own, then a descendant or container."""
-        own, container = self.lease.caller.process, self.lease.container
-        if container and container.process and not own.life().alive:
+        caller, container = self.lease.caller, self.lease.container
+        if container and container.process and not caller.life().alive:
             return self.verdict.survivor or container.process
-        return self.verdict.survivor or own
+        return self.verdict.survivor or caller.process
 
     @property
     def survivor_name(self) -> str:
@@ -45,7 +45,7 @@ class LeaseStatus(NamedTuple):
 
     @property
     def lacks_keeper(self) -> bool:
-        return not self.has_keeper and self.lease.until is None
+        return not self.has_keeper and not self.lease.is_reservation
 
 
 class Snapshot(NamedTuple):
@@ -77,7 +77,7 @@ class Snapshot(NamedTuple):
 
     @property
     def contenders(self) -> list[Waiter]:
-        return [waiter for waiter in self.queue if waiter.caller.id not in self.stopped]
+        return [waiter for waiter in self.queue if waiter.id not in self.stopped]
 
     @property
     def lasting_damage(self) -> Refusal | None:
@@ -86,12 +86,12 @@ class Snapshot(NamedTuple):
     @property
     def orphans(self) -> set[str]:
         """The waiters whose enclosing lease has ended. They may now have other cards to use."""
-        live = {lease.caller.id for lease in self.leases}
+        live = {lease.id for lease in self.leases}
         inside = [waiter for waiter in self.queue if waiter.need.within]
-        return {waiter.caller.id for waiter in inside if waiter.need.within[-1] not in live}
+        return {waiter.id for waiter in inside if waiter.need.within[-1] not in live}
 
     def reservations(self, uid: int) -> list[Lease]:
-        return [each for each in self.leases if each.until is not None and each.caller.uid == uid]
+        return [each for each in self.leases if each.is_reservation and each.caller.uid == uid]
 
     def confusable(self, cards: Iterable[str]) -> dict[str, str]:
         """Those of `cards` that may be held or drained under another name, each with that name."""

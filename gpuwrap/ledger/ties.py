@@ -9,17 +9,17 @@ from collections import Counter
 from contextlib import suppress
 
 from gpuwrap.errors import Refusal
+from gpuwrap.ledger import files
 from gpuwrap.ledger.folder import Folder
 from gpuwrap.ledger.records import Lease
 from gpuwrap.runtimes.container import Made
 
-NAME = "ties.json"
 _MOST_PLACES = 64
 
 
 def read(folder: Folder) -> dict[tuple[str, str], dict[str, int]]:
     with suppress(OSError, ValueError, TypeError, AttributeError, RecursionError, OverflowError):
-        entries = json.loads(folder.read(NAME, listed=False)[0])
+        entries = json.loads(folder.read(files.TIES, listed=False)[0])
         return {
             (str(runtime), str(place)): {card: int(number) for card, number in cards.items()}
             for runtime, place, cards in entries[-_MOST_PLACES:]
@@ -43,4 +43,4 @@ def note(
         entries = [[*key, own] for key, own in known.items()]
         entries += [[runtime, place, cards]] * bool(containers)
         with suppress(OSError, Refusal):
-            folder.write(NAME, json.dumps(entries).encode())
+            folder.write(files.TIES, json.dumps(entries).encode())

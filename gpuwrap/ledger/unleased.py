@@ -35,7 +35,7 @@ def find(ledger: Ledger, environment: dict[str, str]) -> list[Unleased]:
             # A container may start or end while the runtime answers, so read before and after.
             before, containers = ledger.read(queue=False).leases, tracker.made()
             leases = before + ledger.read(queue=False).leases
-            ties.note(ledger.folder, runtime, place, containers, leases)
+            ledger.note_ties(Container(runtime, place), containers)
             held = {lease.mark for lease in leases}
             running = (each for each in containers if each.is_running and each.mark not in held)
             found += [Unleased(runtime, each.name, tuple(each.cards)) for each in running]

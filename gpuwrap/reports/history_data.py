@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gpuwrap.ledger import history
+from gpuwrap.ledger.files import Kind
 from gpuwrap.ledger.folder import Folder
 from gpuwrap.ledger.ledger import Ledger, open_ledger
 from gpuwrap.system.ending import OUTCOMES, UNKNOWN, Ending
@@ -106,7 +107,7 @@ def read(state: str, since: int, uid: int | None) -> History:
             )
             running += filter(None, map(_checked, json.loads(live)))
             with ledger.folder.explained():
-                for name in history.files(ledger.folder):
+                for name in history.names(ledger.folder):
                     lines += map(_checked, _read_file(ledger.folder, name, since))
     # Keyed by id, since a file that is rotated during the reading can be read twice.
     finished = list({each.id: each for each in lines if each and each.ended >= since}.values())
@@ -133,7 +134,7 @@ def _await_keepers(ledger: Ledger) -> None:
             key = name.removesuffix(".ended")
             while key != name and ledger.folder.status(name) and ledger.folder.lease_locks.has(key):
                 if time.monotonic() > deadline or not getattr(
-                    ledger.find(key, "ended"), "cards", 0
+                    ledger.find(key, Kind.ENDED), "cards", 0
                 ):
                     break
                 time.sleep(0.01)

@@ -6,6 +6,7 @@ import os
 import select
 import struct
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 
 from gpuwrap.errors import is_shortage
@@ -76,14 +77,14 @@ class Watch:
             os.close(descriptor)
 
 
-def wait_for_any(watches: list[Watch], seconds: float) -> None:
-    """Return when one of the processes has ended, or after `seconds`."""
+def wait_for_any(watches: list[Watch], seconds: float, others: Sequence[int] = ()) -> None:
+    """Return when a process has ended or one of `others` is readable, or after `seconds`."""
     deadline = time.monotonic() + seconds
     pidfds = [watch.pidfd for watch in watches if watch.pidfd is not None]
     step = seconds if len(pidfds) == len(watches) else _POLL_SECONDS
     while not any(watch.ended() for watch in watches):
         left = deadline - time.monotonic()
-        if left <= 0 or wait_for_events(pidfds, min(step, left)):
+        if left <= 0 or wait_for_events([*pidfds, *others], min(step, left)):
             return
 
 

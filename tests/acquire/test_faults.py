@@ -147,7 +147,7 @@ def test_a_fork_does_not_keep_the_lock(machine, fork, then):
         import ctypes, os
         from gpuwrap.ledger.ledger import Ledger
         from gpuwrap.ledger.folder import Folder
-        with Ledger(Folder({str(machine.state)!r}, create=True)).locked():
+        with Ledger(Folder({str(machine.state)!r}, create=True)).change():
             if not {fork}:
                 os.read(0, 1)
                 os._exit(0)

@@ -138,9 +138,9 @@ def test_a_program_that_sees_no_card_is_an_error(node):
 )
 def test_a_shared_or_leaked_card_is_an_error(node, verdict, error):
     (node.folder / "sitecustomize.py").write_text(
-        "from gpuwrap.ledger import keeper, liveness\n"
+        "from gpuwrap.ledger import keeper, liveness, work\n"
         "keeper.start = lambda *_: None\n"
-        f"liveness.from_kernel = lambda *_, **__: liveness.Verdict(liveness.State.{verdict})\n"
+        f"work.Processes.from_kernel = lambda *_, **__: liveness.{verdict}\n"
     )
     assert error in findings(node, "exec", env={"PYTHONPATH": node.folder})[-1]
 

@@ -203,7 +203,7 @@ def test_ctrl_z_takes_effect_only_once_the_lock_is_released(machine):
         import os, signal
         from gpuwrap.ledger.ledger import Ledger
         from gpuwrap.ledger.folder import Folder
-        with Ledger(Folder({str(machine.state)!r}, create=True)).locked():
+        with Ledger(Folder({str(machine.state)!r}, create=True)).change():
             os.kill(os.getpid(), signal.SIGTSTP)
     """
     job = machine.spawn([sys.executable, "-c", program], start_new_session=False, process_group=0)

@@ -19,16 +19,17 @@ def replace(owner, name, value):
 # Everyone gets the lock at once. The pause stands for being preempted between reading and writing.
 NO_LOCK = """
 import filelock, time
-from gpuwrap.ledger.ledger import Ledger
-add = Ledger.add
+from gpuwrap.ledger.transaction import Transaction
+add = Transaction.add
 replace(filelock, "lock_descriptor", lambda *_, **__: True)
-replace(Ledger, "add", lambda *given, **named: time.sleep(0.02) or add(*given, **named))
+replace(Transaction, "add", lambda *given, **named: time.sleep(0.02) or add(*given, **named))
 """
 # A container counts as ended as soon as its client has.
 NO_CONTAINER_CHECK = """
-from gpuwrap.ledger import liveness
-ended, busy = liveness.Verdict(liveness.State.ENDED), liveness.Verdict(liveness.State.BUSY)
-replace(liveness, "from_runtime", lambda *_, client_ended, **__: ended if client_ended else busy)
+from gpuwrap.ledger.liveness import BUSY, ENDED
+from gpuwrap.ledger.work import ContainerRun
+by_client = lambda *_, client_ended, **__: ENDED if client_ended else BUSY
+replace(ContainerRun, "from_runtime", by_client)
 """
 # Nothing shows that a lease whose record was deleted still has a keeper.
 NO_LEASE_LOCKS = """
@@ -37,9 +38,8 @@ replace(LeaseLocks, "take", lambda *_: None)
 """
 # Only a keeper can end a lease.
 NO_RECOVERY = """
-from gpuwrap.ledger import liveness
-busy = liveness.Verdict(liveness.State.BUSY)
-replace(liveness, "from_kernel", lambda *_, **__: busy)
+from gpuwrap.ledger import liveness, work
+replace(work.Processes, "from_kernel", lambda *_, **__: liveness.BUSY)
 """
 SABOTAGES = {
     "the lock": (NO_LOCK, "--runtimes exec --forked=1 --job-faults=0 --node-fault-every=0"),

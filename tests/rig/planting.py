@@ -10,6 +10,7 @@ from pathlib import Path
 
 from gpuwrap.ledger import records
 from gpuwrap.runtimes.container import Container
+from gpuwrap.system.processes import Process
 from rig import runtimes
 from rig.processes import eventually, state
 
@@ -89,7 +90,7 @@ class UntrustedFolder:
 
     def live(self, sample):
         """The fields of a sample record, as if the bystander had written it."""
-        process = records.Process.find(self._bystander.pid)
+        process = Process.find(self._bystander.pid)
         return fields_of(sample._replace(caller=sample.caller._replace(process=process)))
 
     def abandoned(self, runtime, place):

@@ -1,0 +1,234 @@
+"""Read the ledger. Every record is whole without the lock, but only under it do they all agree."""
+
+import math
+import os
+import time
+from contextlib import suppress
+
+from gpuwrap.errors import Refusal
+from gpuwrap.ledger import fifo, files, records, ties
+from gpuwrap.ledger.files import File, Kind
+from gpuwrap.ledger.folder import Folder
+from gpuwrap.ledger.liveness import ENDED, State
+from gpuwrap.ledger.records import Caller, Lease, Place, Waiter
+from gpuwrap.ledger.snapshot import LeaseStatus, RestorableDamage, Snapshot
+from gpuwrap.settings import intervals
+from gpuwrap.system.ending import Ending
+from gpuwrap.system.processes import Life
+
+RESTORE = "Its keeper writes it again within seconds. If not, continue a stopped gpuwrap-keeper."
+
+# Read even if the queue is not. A waiter that was far behind may have been granted other cards.
+_ALWAYS_READ = Kind.LEASE, Kind.ENDED, Kind.DRAIN
+
+
+class Reader:
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+        self.known_ended: dict[str, Ending | None] = {}
+        """The leases that this process knows to have ended, though /proc may not show it."""
+        self.own_waiters: set[str] = set()
+        """The ids of the waiters that this process has ever added."""
+        self._has_protected = False
+        self._places: dict[str, Place] = {}
+        """The place of each waiter seen so far, which can only move back. See `read`."""
+
+    def read(self, *, queue: bool = True, up_to: Place | None = None) -> Snapshot:
+        """Read the leases and drains and, with `queue`, the waiters.
+
+        Waiters known to be behind the place `up_to` are not read, since they cannot affect what
+        that place gets. With 500 queued, that spares the first waiter over nine tenths of its work.
+        """
+        snapshot = Snapshot.blank()
+        with self.folder.explained():
+            names = self.folder.names()
+            if not self._has_protected:
+                self.protect(names)
+            listed = files.parse(names)
+            known = self._places.keys() & {file.id for file in listed}
+            behind = {e: self._places[e] for e in known if up_to and self._places[e] > up_to}
+            self._read_files(
+                [e for e in listed if e.kind in _ALWAYS_READ or (queue and e.id not in behind)],
+                snapshot,
+            )
+            if files.TIES in names:
+                snapshot.ties.update(ties.by_card(self.folder))
+        if queue:
+            self._places = behind | {waiter.id: waiter.place for waiter in snapshot.queue}
+        snapshot.statuses.sort(key=lambda status: status.lease.since)
+        snapshot.queue.sort(key=lambda waiter: waiter.place)
+        return snapshot
+
+    def protect(self, names: list[str] | None = None) -> list[str]:
+        """Keep systemd-tmpfiles from an older gpuwrap's files. Returns those left exposed."""
+        self._has_protected = True
+        long_lived = files.long_lived(names or self.folder.names())
+        return [name for name in long_lived if not self.folder.protect(name)]
+
+    def mark_ended(self, lease: Lease | str, ending: Ending | None = None) -> None:
+        """Have the next sweep remove a lease (or its id) that was found ended without the lock."""
+        self.known_ended[lease if isinstance(lease, str) else lease.id] = ending
+
+    def find(self, lease_id: str, kind: Kind = Kind.LEASE) -> Lease | None:
+        """The record of a lease, whether or not its work has ended, if it can be read."""
+        with suppress(OSError, ValueError):
+            data, status = self.folder.read(files.name(lease_id, kind), listed=False)
+            return records.decode_lease(data, lease_id, status.st_uid)
+        return None
+
+    def find_waiter(self, waiter_id: str, kind: Kind = Kind.WAITER) -> Waiter | None:
+        """The record of a waiter, dead or not, if it can be read."""
+        with suppress(OSError, ValueError):
+            data, status = self.folder.read(files.name(waiter_id, kind), listed=False)
+            return records.decode_waiter(data, waiter_id, status.st_uid)
+        return None
+
+    def has(self, job_id: str, *kinds: Kind) -> bool:
+        """Whether this id has a file of one of these kinds. They are looked for in order."""
+        return any(self.folder.status(files.name(job_id, kind)) for kind in kinds)
+
+    def is_released(self, lease: Lease) -> bool:
+        """Whether gpuwrap itself has removed a lease whose keeper still lives."""
+        return self.has(lease.id, Kind.ENDED)
+
+    def is_kept(self, lease_id: str) -> bool:
+        """Whether a lease's keeper lives, or the process that is about to start one."""
+        if self.folder.lease_locks.has(lease_id):
+            return True
+        return fifo.has_reader(self.folder, files.name(lease_id, Kind.KEEPER_FIFO))
+
+    def lacks_a_record(self, snapshot: Snapshot) -> bool:
+        """Whether a lease lock has no record. If read without the lock, it may merely be new."""
+        return self.folder.lease_locks.has_others_than(snapshot.recorded)
+
+    # The steps of `read`.
+
+    def _read_files(self, listed: list[File], snapshot: Snapshot) -> None:
+        waiters = {file.id for file in listed if file.kind in (Kind.WAITER, Kind.CANCELLED)}
+        leases = {file.id for file in listed if file.kind is Kind.LEASE}
+        lone_fifos = []  # These can exist before or after the record that they belong to.
+        for file in listed:
+            match file.kind:
+                case Kind.LEASE:
+                    self._read_lease(file, snapshot)
+                case Kind.DRAIN:
+                    self._read_drain(file, snapshot)
+                case Kind.WAITER:
+                    self._read_waiter(file, snapshot)
+                case Kind.CANCELLED:
+                    self._read_cancelled(file, snapshot)
+                case Kind.ENDED:
+                    snapshot.recorded.add(file.id)
+                    if not self.is_kept(file.id):
+                        snapshot.stale_files.append(file.name)
+                case Kind.DRAFT:
+                    snapshot.stale_files.append(file.name)
+                case Kind.WAITER_FIFO if file.id not in waiters:
+                    snapshot.stale_files.append(file.name)
+                case Kind.KEEPER_FIFO if file.id not in leases:
+                    lone_fifos.append(file)
+                case Kind.PARENT_FIFO | Kind.NAME_FIFO:
+                    lone_fifos.append(file)
+        live = {each.id for each in snapshot.leases} | {each.id for each in snapshot.queue}
+        for file in lone_fifos:
+            if file.id not in live and not fifo.has_reader(self.folder, file.name):
+                snapshot.stale_files.append(file.name)
+
+    def _read_lease(self, file: File, snapshot: Snapshot) -> None:
+        its_fifo = files.name(file.id, Kind.KEEPER_FIFO)
+        has_keeper = fifo.has_reader(self.folder, its_fifo)
+        snapshot.recorded.add(file.id)
+        try:
+            data, status = self.folder.read(file.name)
+            if _lost_in_a_crash(data, status):
+                snapshot.stale_files.extend([file.name, its_fifo])
+                return
+            lease = records.decode_lease(data, file.id, status.st_uid)
+        except FileNotFoundError:
+            snapshot.recorded.discard(file.id)
+            return
+        except (OSError, ValueError) as error:
+            if file.id in self.known_ended:
+                snapshot.stale_files.extend([file.name, its_fifo])
+            else:
+                snapshot.damage.append(_damage(self.folder.path, file, error, has_keeper))
+            return
+        if file.id in self.known_ended:
+            verdict = ENDED
+        else:
+            verdict = lease.work.from_kernel(has_keeper=has_keeper)
+        if verdict.state is State.ENDED:
+            snapshot.stale_files.extend([file.name, its_fifo])
+            snapshot.ended.append(LeaseStatus(lease, verdict, has_keeper))
+        else:
+            snapshot.statuses.append(LeaseStatus(lease, verdict, has_keeper))
+
+    def _read_drain(self, file: File, snapshot: Snapshot) -> None:
+        try:
+            data, status = self.folder.read(file.name)
+            drain = records.decode_drain(data, status.st_uid)
+        except FileNotFoundError:
+            return
+        except (OSError, ValueError):
+            fault = f"{os.path.join(self.folder.path, file.name)} is damaged or of a newer gpuwrap"
+            remedy = "It takes some GPU out of service. Delete it, and drain that GPU again."
+            snapshot.damage.append(Refusal(fault, remedy))
+        else:
+            snapshot.drains[drain.card] = drain
+
+    def _read_waiter(self, file: File, snapshot: Snapshot) -> None:
+        its_fifo = files.name(file.id, Kind.WAITER_FIFO)
+        try:
+            data, status = self.folder.read(file.name)
+            waiter = records.decode_waiter(data, file.id, status.st_uid)
+        except (OSError, ValueError):
+            waiter = None  # It holds no card, and if it lives it will write its record again.
+        if waiter and not waiter.caller.boot.is_current and not waiter.caller.boot.is_over:
+            return  # It waits on another machine, which shares the folder.
+        unread = fifo.unread_for(self.folder, its_fifo)
+        if unread is None:
+            snapshot.stale_files.extend([file.name, its_fifo])
+        elif waiter:
+            snapshot.queue.append(waiter)
+            if is_stopped(waiter, unread):
+                snapshot.stopped.add(file.id)
+
+    def _read_cancelled(self, file: File, snapshot: Snapshot) -> None:
+        """Keep the record while its waiter lives, which would otherwise join the queue again."""
+        its_fifo = files.name(file.id, Kind.WAITER_FIFO)
+        if fifo.has_reader(self.folder, its_fifo):
+            return
+        waiter = self.find_waiter(file.id, Kind.CANCELLED)
+        if not (waiter and waiter.caller.process.life().alive):
+            snapshot.stale_files.extend([file.name, its_fifo])
+
+
+def is_cancelled(folder: Folder, caller: Caller) -> bool:
+    """Whether `Transaction.cancel` has renamed a waiter's record."""
+    found = folder.status(files.name(caller.id, Kind.CANCELLED))
+    # With a second link it could be some file of theirs that another user has put here.
+    return bool(found and found.st_uid == caller.uid and found.st_nlink == 1)
+
+
+def is_stopped(waiter: Waiter, unread_for: float) -> bool:
+    """Whether /proc shows a waiter as stopped, or it has left its FIFO unread for too long."""
+    life = waiter.caller.process.life()
+    limits = {Life.UNSEEN: intervals.UNREAD_BY_UNSEEN, Life.RUNNING: intervals.UNREAD_BY_RUNNING}
+    return life is Life.STOPPED or unread_for > limits.get(life, math.inf)
+
+
+def _lost_in_a_crash(data: bytes, status: os.stat_result) -> bool:
+    """A power cut can leave a new file blank. A lease that can outlast one is flushed to disk."""
+    booted = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+    return not data.strip(b"\0") and status.st_mtime < booted
+
+
+def _damage(state: str, file: File, error: OSError | ValueError, has_keeper: bool) -> Refusal:
+    path = os.path.join(state, file.name)
+    if isinstance(error, records.NewerFormat):
+        return Refusal(f"cannot read the lease {path}: {error}", "Upgrade this gpuwrap.")
+    fault = f"the lease {path} is damaged: {getattr(error, 'strerror', error)}"
+    if has_keeper:
+        return RestorableDamage(fault, RESTORE)
+    remedy = "It may hold any GPU. If its job is over, its owner or root can run: gpuwrap release"
+    return Refusal(fault, f"{remedy} {file.id}")

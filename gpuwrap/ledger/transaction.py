@@ -1,0 +1,259 @@
+"""Change the ledger. A `Transaction` exists only inside `with ledger.change()`, under the lock."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from gpuwrap.errors import Refusal
+from gpuwrap.ledger import fifo, files, history, records, ties
+from gpuwrap.ledger.files import File, Kind
+from gpuwrap.ledger.folder import LARGEST_LEDGER, LONGEST_QUEUE, MOST_ENTRIES, new_id
+from gpuwrap.ledger.reader import RESTORE, Reader
+from gpuwrap.ledger.records import Drain, Lease, Place, Waiter
+from gpuwrap.ledger.snapshot import RestorableDamage, Snapshot
+from gpuwrap.runtimes.container import Container, Made
+from gpuwrap.system.ending import CANCELLED, KILLED, Ending
+
+# The share of the folder's limits that the queue may fill. The rest is left for leases.
+_QUEUE_SHARE = 0.75
+
+
+class Transaction:
+    """Each write takes effect at once, and is not undone if the block fails. Only `end` waits."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader, self._folder = reader, reader.folder
+        self._to_end: dict[str, Ending | None] = {}
+        self._queue_length: int | None = None
+        """As the last sweep found it, if that read the whole queue."""
+        self._has_woken = False
+        self._has_made_room = False
+
+    @property
+    def owes_wakeups(self) -> bool:
+        """Whether a change may have let a waiter start."""
+        return self._has_made_room and not self._has_woken
+
+    def sweep(self, *, queue: bool = True, up_to: Place | None = None) -> Snapshot:
+        """Read the ledger, remove its stale files, and add the ended jobs to the history."""
+        self._reader.known_ended |= self._to_end
+        self._to_end = {}
+        snapshot = self._reader.read(queue=queue, up_to=up_to)
+        self._queue_length = len(snapshot.queue) if queue and not up_to else None
+        if self._reader.lacks_a_record(snapshot):
+            deleted = f"a job's lease has been deleted from {self._folder.path}"
+            snapshot.damage.append(RestorableDamage(deleted, RESTORE))
+        stale = files.parse(snapshot.stale_files)
+        rows = dict(self._history_of(snapshot, stale))
+        for file in stale:
+            self._discard(file)
+        # A record that could not be removed will be met again, and must not be counted twice.
+        self.record(rows[name] for name in rows if not self._folder.status(name))
+        # A live keeper wakes the others itself, which keeps a long queue out of a hand-off.
+        kept = {each.lease.id for each in snapshot.ended if each.has_keeper}
+        self._has_made_room |= any(file.id not in kept for file in stale)
+        return snapshot
+
+    def wake_only(self, snapshot: Snapshot, waiter_ids: Iterable[str]) -> None:
+        """Wake these waiters now, and spare the reading of the whole queue when the block ends."""
+        self._has_woken = True
+        with suppress(OSError):  # The change has been made, and every waiter also has a timer.
+            wake(self._reader, snapshot, waiter_ids)
+
+    def finish(self) -> None:
+        """Carry out any `end` that no sweep has. `Ledger.change` calls this."""
+        if self._to_end:
+            self.sweep(queue=False)
+
+    # Leases and waiters.
+
+    def add(self, record: Lease | Waiter, *, has_turn: bool = False) -> int:
+        """Write a record and make its FIFO. Returns the owner's end of the FIFO.
+
+        A new waiter is refused if the queue is full, unless it `has_turn` and is about to leave.
+        """
+        if isinstance(record, Waiter):
+            if not has_turn and record.id not in self._reader.own_waiters:
+                self._check_room()
+            self._reader.own_waiters.add(record.id)
+        data = records.encode(record)
+        try:
+            if isinstance(record, Lease):
+                self._folder.lease_locks.take(record.id)
+            self._folder.write(record.file, data)
+            # Whoever makes a new lock file after this check will find the record or the lease lock.
+            self._folder.check_lock()
+            return fifo.create(self._folder, record.fifo)
+        except OSError:
+            self._folder.lease_locks.drop(record.id)
+            self._folder.remove(record.file, record.fifo)
+            raise
+
+    def rewrite(self, record: Lease | Waiter) -> None:
+        if isinstance(record, Lease):
+            before = self._reader.find(record.id)
+            self._has_made_room |= not before or before.summary != record.summary
+        self._folder.write(record.file, records.encode(record))
+        if isinstance(record, Waiter) and record.id not in self._reader.own_waiters:
+            self._has_made_room = True
+            if not self._folder.status(record.fifo):  # It has just left, which takes no lock.
+                self._folder.remove(record.file)
+
+    def amend(self, lease_id: str, **changes: Any) -> Lease | None:
+        """Change some fields of a lease's record. Returns the result, or None if it has none."""
+        if lease := self._reader.find(lease_id):
+            lease = lease._replace(**changes)
+            self.rewrite(lease)
+        return lease
+
+    def end(self, lease: Lease | str, ending: Ending | None = None) -> None:
+        """End a lease, which enters the history. This happens at the next sweep or the block's end.
+
+        So a lease that takes over its cards is on disk first, whenever this process is killed.
+        """
+        lease_id = lease if isinstance(lease, str) else lease.id
+        self._to_end[lease_id] = ending
+        self._has_made_room = True
+        if self._folder.lease_locks.is_ours(lease_id):
+            self._folder.lease_locks.drop(lease_id)
+
+    def end_own(self, lease: Lease, ending: Ending | None) -> None:
+        """End a lease for its keeper, who wakes the waiters itself once the lock is free."""
+        self.end(lease, ending)
+        self._has_woken = True
+        if self._reader.is_released(lease):
+            self._folder.remove(lease.fifo)  # While it is open, the lease counts as kept.
+
+    def withdraw(self, lease: Lease) -> None:
+        """Remove a lease whose work never began, with no line in the history. Its keeper exits."""
+        self._has_made_room = True
+        if self._folder.lease_locks.is_ours(lease.id) or not self._reader.is_kept(lease.id):
+            self._folder.lease_locks.drop(lease.id)
+            self._folder.remove(lease.file, lease.fifo)
+            return
+        # A keeper never restores an ended lease, and one without cards has no line in the history.
+        self.rewrite_ended(lease._replace(cards={}))
+        self._folder.remove(lease.file)
+        fifo.wake(self._folder, lease.fifo)
+
+    def rewrite_ended(self, lease: Lease) -> None:
+        """Write the record that an ended lease has until its keeper is gone."""
+        self._folder.write(files.name(lease.id, Kind.ENDED), records.encode(lease))
+
+    def touch(self, waiter: Waiter) -> None:
+        """Renew a record's time. If its waiter is killed, that tells how long it had waited."""
+        with suppress(OSError):
+            os.utime(waiter.file, dir_fd=self._folder.descriptor, follow_symlinks=False)
+
+    def cancel(self, waiters: list[Waiter]) -> None:
+        """Take waiters out of the queue, by renaming their records, which a full disk allows."""
+        for waiter in waiters:
+            with suppress(FileNotFoundError):  # A waiter may leave without the lock.
+                self._folder.rename(waiter.file, files.name(waiter.id, Kind.CANCELLED))
+        for waiter in waiters:
+            fifo.wake(self._folder, waiter.fifo)
+        self._has_made_room = True
+
+    # FIFOs. Each method returns the owner's end.
+
+    def add_keeper_fifo(self, lease: Lease) -> int:
+        """Make a keeper's FIFO again, after it was deleted."""
+        return fifo.create(self._folder, lease.fifo)
+
+    def add_name_fifo(self, job_id: str, container_name: str) -> int:
+        """Make the FIFO through which a `stop` of that name cancels a launch."""
+        return fifo.create(self._folder, files.name_fifo(job_id, container_name))
+
+    def add_parent_fifo(self, job_id: str) -> int:
+        """Make the FIFO of a detached job's parent. `gpuwrap wait` sleeps until it is closed."""
+        return fifo.create(self._folder, files.name(job_id, Kind.PARENT_FIFO))
+
+    # The other files.
+
+    def drain(self, drain: Drain) -> None:
+        self._folder.write(files.drain(drain.card), records.encode(drain))
+        self._has_made_room = True  # A waiter for that card stops holding others back.
+
+    def resume(self, card: str) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(files.drain(card), dir_fd=self._folder.descriptor)
+        self._has_made_room = True
+
+    def record(self, rows: Iterable[history.Row]) -> None:
+        """Add lines to the history."""
+        history.record(self._folder, rows)
+
+    def note_ties(self, where: Container, made: list[Made]) -> None:
+        """Save the containers that the daemon or store of `where` has just shown."""
+        leases = self._reader.read(queue=False).leases
+        ties.note(self._folder, where.runtime, where.place, made, leases)
+
+    def note_crash(self, text: str) -> None:
+        self._folder.write(files.CRASH, os.fsencode(text))
+
+    def try_writing(self) -> None:
+        """Write a file and remove it. If it is left behind, the next sweep removes it."""
+        trial = files.name(new_id(), Kind.DRAFT)
+        self._folder.write(trial, b"\n")
+        self._folder.remove(trial)
+
+    def _check_room(self) -> None:
+        """Refuse a new waiter well before the ledger is too large for anyone to read."""
+        length = self._queue_length
+        if length is None:
+            length = len(self._reader.read().queue)
+        if (
+            length >= LONGEST_QUEUE
+            or self._folder.bytes_read > LARGEST_LEDGER * _QUEUE_SHARE
+            or self._folder.entries_listed > MOST_ENTRIES * _QUEUE_SHARE
+        ):
+            raise Refusal(
+                f"the queue is full: {length:,} launches wait already",
+                "Start fewer at once. `gpuwrap status` shows whose they are.",
+            )
+
+    def _discard(self, file: File) -> None:
+        """Remove a stale file. A lease that is still locked is renamed, or it would seem deleted.
+
+        Such a lease enters the history once its keeper has dropped the lock.
+        """
+        if file.kind is Kind.LEASE and self._folder.lease_locks.has(file.id):
+            with suppress(OSError):
+                self._folder.rename(file.name, files.name(file.id, Kind.ENDED))
+        self._folder.remove(file.name)
+
+    def _history_of(
+        self, snapshot: Snapshot, stale: list[File]
+    ) -> Iterator[tuple[str, history.Row]]:
+        """The line for each stale record, by the name of its file."""
+        endings = self._reader.known_ended
+        for lease, _, has_keeper in snapshot.ended:
+            is_left_to_keeper = lease.keeper_records and self._folder.lease_locks.has(lease.id)
+            if lease.cards and not is_left_to_keeper:
+                row = history.of_lease(lease, endings.get(lease.id), has_keeper=has_keeper)
+                yield lease.file, row
+        for file in stale:
+            if file.kind not in (Kind.ENDED, Kind.WAITER, Kind.CANCELLED):
+                continue
+            if not (status := self._folder.status(file.name)):
+                continue
+            if file.kind is Kind.ENDED:
+                ended = self._reader.find(file.id, file.kind)
+                if ended and ended.keeper_records and ended.cards:
+                    ending, at = endings.get(file.id), status.st_ctime_ns
+                    yield file.name, history.of_lease(ended, ending, has_keeper=True, at=at)
+            elif file.id not in snapshot.recorded:
+                waiter = self._reader.find_waiter(file.id, file.kind)
+                if not waiter or waiter.caller.process.life().alive:
+                    continue  # If it lives, only its FIFO is gone.
+                if file.kind is Kind.CANCELLED and history.latest(self._folder, file.id):
+                    continue  # It wrote its own line after all.
+                ending = Ending(CANCELLED if file.kind is Kind.CANCELLED else KILLED)
+                yield file.name, history.of_waiter(waiter, ending, last_seen=status.st_mtime_ns)
+
+
+def wake(reader: Reader, snapshot: Snapshot, waiter_ids: Iterable[str]) -> None:
+    """Wake these waiters, and the stopped ones, so that those try again when they continue."""
+    for waiter_id in {*waiter_ids, *snapshot.stopped} - reader.own_waiters:
+        fifo.wake(reader.folder, files.name(waiter_id, Kind.WAITER_FIFO))
