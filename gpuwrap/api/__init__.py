@@ -24,6 +24,7 @@ from gpuwrap.ledger.ledger import Ledger
 from gpuwrap.runtimes import limits
 from gpuwrap.runtimes.container import LABEL, Container, labels_for
 from gpuwrap.runtimes.docker import settings as docker
+from gpuwrap.runtimes.docker.daemon import Daemon
 from gpuwrap.settings.request import LONGEST_NAME, WHOLE
 from gpuwrap.system import children, descendants
 from gpuwrap.system.ending import FAILED, FINISHED, Ending
@@ -127,7 +128,7 @@ class Grant:
     def _followed(self) -> str:
         """The lease's id, once its record names the daemon that `docker.from_env()` would use."""
         socket = docker.find_socket([], self._variables | {"DOCKER_CONTEXT": "default"})
-        if docker.is_down(socket) or not os.access(socket, os.W_OK):
+        if Daemon(socket).is_down() or not os.access(socket, os.W_OK):
             raise Refusal(f"cannot reach a Docker daemon at {socket}", "Set DOCKER_HOST.")
         if not _amend(self._state, self.id, container=Container("docker", socket)):
             raise Refusal("the lease has ended", "Start its work inside the `with` block.")

@@ -13,7 +13,7 @@ from gpuwrap.ledger import keeper, lifecycle, work
 from gpuwrap.ledger.ledger import Ledger
 from gpuwrap.ledger.lifecycle import OwnedLease
 from gpuwrap.ledger.records import Caller
-from gpuwrap.runtimes.docker.tracker import Daemon
+from gpuwrap.runtimes.docker.tracker import DockerTracker
 from gpuwrap.settings import intervals, options
 from gpuwrap.system import children, programs
 from gpuwrap.system.ending import Ending
@@ -76,6 +76,8 @@ def _finish(ledger: Ledger, owned: OwnedLease) -> None:
     lease = owned.lease._replace(ending=owned.lease.ending or Ending())
     owned = owned._replace(lease=lease)
     if lease.container or work.of(lease.caller, None).of_descendants(has_keeper=False).survivor:
-        keeper.start(ledger, owned, Daemon(lease.container.place) if lease.container else None)
+        keeper.start(
+            ledger, owned, DockerTracker(lease.container.place) if lease.container else None
+        )
     else:
         lifecycle.release(ledger, lease)

@@ -47,6 +47,8 @@ def _dispatch(arguments: list[str], environment: dict[str, str]) -> None:
         _check_and_run(given, call, lambda: _run_subcommand(call))
     else:
         command = runtimes.read(words, environment, *SUBCOMMANDS)
+        if command.action == Action.COMPOSE_STOP:
+            command.action = Action.PASS
         if command.action == Action.ENTER:
             asks = any(option.name in (*options.REQUESTING, "detach") for option in given)
             asks = asks or any(map(environment.get, REQUEST_VARIABLES))

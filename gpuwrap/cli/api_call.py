@@ -19,11 +19,9 @@ from gpuwrap.runtimes.client import labels
 from gpuwrap.runtimes.container import CARDS_LABEL, LABEL, Target, labelled_cards
 from gpuwrap.runtimes.docker import body, replica
 from gpuwrap.runtimes.docker import settings as docker
-from gpuwrap.runtimes.docker.api_launch import ApiLaunch
-from gpuwrap.runtimes.docker.body import Body
-from gpuwrap.runtimes.docker.tracker import Daemon, PatientDaemon
-from gpuwrap.runtimes.launch import Invocation
-from gpuwrap.runtimes.oci.start import as_target
+from gpuwrap.runtimes.docker.api import ApiCreate
+from gpuwrap.runtimes.docker.daemon import PATIENT_SECONDS, Daemon
+from gpuwrap.runtimes.docker.existing import targets_of
 from gpuwrap.settings.request import Request
 from gpuwrap.settings.values import Settings
 from gpuwrap.shims import call as shim
@@ -42,9 +40,9 @@ def main() -> None:
             server.send(agent.serve(server.recv()))
 
 
-def settle(job: ApiLaunch, task: Task, context: Context) -> Settings | Invocation:
+def settle(job: ApiCreate, task: Task, context: Context) -> Settings | bytes:
     """The settings of a container that needs cards, or else the line with which it runs at once."""
-    if own := job.body.replica:
+    if own := job.replica:
         task.name = own.task
     chosen = shim_launch.settle(job, task, context.stored, context.variables)
     if isinstance(chosen, Settings) and chosen.dry_run:
@@ -60,7 +58,7 @@ class _Agent:
         self._task.caller = _STDIN
 
     def serve(self, call: Call) -> Reply:
-        self._context, self._daemon = call.context, PatientDaemon(call.context.daemon)
+        self._context, self._daemon = call.context, Daemon(call.context.daemon, PATIENT_SECONDS)
         step = {"create": self._create, "service": self._check_service}.get(call.action)
         try:
             return (step or self._start)(call)
@@ -72,23 +70,21 @@ class _Agent:
 
     def _create(self, call: Call) -> Reply:
         assert call.request
-        asked = Body(body.parse(call.request.body), call.subject)
-        if self._is_served(asked.labels):
+        fields = body.parse(call.request.body)
+        job = ApiCreate(fields, call.subject, self._daemon, self._context.variables)
+        if self._is_served(job.labels):
             return self._forward(call)
         # A client pulls the image after this answer, and should not have to queue a second time.
-        if asked.image and not self._daemon.image(asked.image):
-            return http.error(404, f"No such image: {asked.image}")
-        job = ApiLaunch(asked, self._daemon, self._context.variables)
+        if job.image and not self._daemon.image(job.image):
+            return http.error(404, f"No such image: {job.image}")
         job.only_creates = self._context.only_creates
-        if (line := self._line(job)).words == asked.words:
+        if (data := self._line(job)) == job.unchanged():
             return self._forward(call)
-        changed = job.command.environment | dict(line.variables)
-        data = asked.rewritten(line.words, {k: v for k, v in changed.items() if v is not None})
-        return http.ask(self._daemon.place, call.request._replace(body=data))
+        return http.ask(self._daemon.socket, call.request._replace(body=data))
 
-    def _line(self, job: ApiLaunch) -> Invocation:
-        chosen, own = settle(job, self._task, self._context), job.body.replica
-        if isinstance(chosen, Invocation):
+    def _line(self, job: ApiCreate) -> bytes:
+        chosen, own = settle(job, self._task, self._context), job.replica
+        if isinstance(chosen, bytes):
             if not (own and not job.spec.has_gpu_flag and (cause := job.unasked_cards())):
                 return chosen
             chosen = self._settings()._replace(request=Request("a service with no request", 0))
@@ -113,9 +109,9 @@ class _Agent:
     def _lease_again(self, call: Call) -> list[str]:
         def targets() -> list[Target]:
             found = self._daemon.inspect(call.subject)
-            if not found or self._daemon.inherits_label(found) or self._is_served(labels(found)):
+            if not found or self._is_served(labels(found)):
                 return []
-            return [as_target(found, Daemon(self._daemon.place), "docker", call.action)]
+            return targets_of(found, self._daemon, is_restart=call.action == "restart").ours
 
         own = replica.of(labels(self._daemon.inspect(call.subject) or {}))
         self._task.name = own.task if own else ""
@@ -155,4 +151,4 @@ class _Agent:
         return shim.explain_pool(chosen._replace(dry_run=False), stored)
 
     def _forward(self, call: Call) -> Reply:
-        return http.ask(self._daemon.place, call.request) if call.request else Reply(204, [], b"")
+        return http.ask(self._daemon.socket, call.request) if call.request else Reply(204, [], b"")

@@ -18,11 +18,12 @@ from gpuwrap.gpus import probe
 from gpuwrap.launch.project import Slot
 from gpuwrap.launch.task import Task
 from gpuwrap.runtimes import Command
-from gpuwrap.runtimes.docker.api_launch import ApiLaunch
-from gpuwrap.runtimes.docker.body import Body
+from gpuwrap.runtimes.docker.api import ApiCreate
+from gpuwrap.runtimes.docker.body import Json
+from gpuwrap.runtimes.docker.daemon import PATIENT_SECONDS, Daemon
 from gpuwrap.runtimes.docker.replica import Replica
-from gpuwrap.runtimes.docker.settings import Remote, find_socket, socket_of
-from gpuwrap.runtimes.docker.tracker import Daemon, PatientDaemon
+from gpuwrap.runtimes.docker.settings import find_socket, socket_of
+from gpuwrap.runtimes.errors import Remote
 from gpuwrap.settings.values import Settings
 from gpuwrap.shims import call
 from gpuwrap.system import programs
@@ -57,7 +58,7 @@ def _serve(
         command.execute(command.words, {})
     programs.require(command.words[0], command.environment)
     daemon = _daemon(command)
-    context = Context(daemon.place, stored, variables, only_creates=line.only_creates)
+    context = Context(daemon.socket, stored, variables, only_creates=line.only_creates)
     is_dry = chosen.dry_run or line.is_on("dry-run")
 
     # The containers of a job under `gpuwrap exec` use that job's cards, and wait for nothing.
@@ -81,8 +82,9 @@ def _daemon(command: Command) -> Daemon:
     client = command.client()
     client.options = [each for each in client.options if each.name in ("config", "context", "host")]
     is_plugin = "compose" in command.name.split()
-    daemon = PatientDaemon(
-        socket_of(client) if is_plugin else find_socket(client.options, client.environment)
+    daemon = Daemon(
+        socket_of(client) if is_plugin else find_socket(client.options, client.environment),
+        PATIENT_SECONDS,
     )
     daemon.check()
     return daemon
@@ -101,11 +103,10 @@ def _project(line: Line, daemon: Daemon, chosen: Settings) -> Project | None:
     return None
 
 
-def _settle(body: Body, daemon: Daemon, context: Context) -> tuple[ApiLaunch, Settings] | None:
-    job = ApiLaunch(body, daemon, context.variables)
+def _settle(body: Json, daemon: Daemon, context: Context) -> tuple[ApiCreate, Settings] | None:
+    job = ApiCreate(body, "", daemon, context.variables)
     if not isinstance(chosen := api_call.settle(job, Task({}), context), Settings):
         return None
-    job.prefers_cdi = chosen.cdi
     return job, chosen
 
 

@@ -9,7 +9,7 @@ from gpuwrap.launch import join
 from gpuwrap.launch.task import Task
 from gpuwrap.placement.matching import Impossible
 from gpuwrap.runtimes import Action, Command, wishes
-from gpuwrap.runtimes.launch import Invocation, Launch
+from gpuwrap.runtimes.launch import Launch, Rewritten
 from gpuwrap.settings.request import Request
 from gpuwrap.settings.values import Settings
 from gpuwrap.shims import borrowing, call
@@ -42,30 +42,31 @@ def _launch(
 
         compose.run(command, stored, variables, task)
     job = wrap.read(command)
-    if isinstance(chosen := settle(job, task, stored, variables), Invocation):
-        command.execute(*chosen)
+    if not isinstance(chosen := settle(job, task, stored, variables), Settings):
+        command.execute(chosen.words, chosen.variables)
     wrap.carry_out(command, job, chosen, task)
 
 
 def settle(
-    job: Launch | None, task: Task, stored: dict[str, str], variables: dict[str, str]
-) -> Settings | Invocation:
+    job: Launch[Rewritten] | None, task: Task, stored: dict[str, str], variables: dict[str, str]
+) -> Settings | Rewritten:
     """The call's settings or, for a launch that needs no card, the line that runs at once."""
     inner = dict(job.variables) if job else {}  # gpuwrap's options can be among the container's.
     if TASK in inner and _MODEL in inner:  # An engine has put its request there.
         task.settings[_MODEL] = inner.pop(_MODEL)
     task.name = inner.pop(TASK, task.name)
 
-    implicit, hides_cards = "", False
+    implicit, hides_cards = None, False
     has_request = task.settings or any(name.startswith("GPUWRAP_") for name in inner)
-    is_up_to_flags = job and not (job.command.on_host or has_request)
+    is_up_to_flags = job and not (job.on_host or has_request)
     if job and is_up_to_flags and not (job.joins and join.lease_of(job, variables)):
-        implicit = "" if job.spec.has_gpu_flag or job.only_help else job.implicit_request()
+        implicit = None if job.spec.has_gpu_flag or job.only_help else job.implicit_request()
+        job.spec = implicit.spec if implicit else job.spec
         if not (job.spec.has_gpu_flag or implicit):
-            return Invocation(job.command.words, {})
+            return job.unchanged()
         if job.spec.only_driver and not job.only_help:
             job.check_extras()
-            return Invocation(job.masked(), {})
+            return job.masked()
         hides_cards = wishes.hides_every_card(job.spec)
     if job:
         own = {name: text for name, text in job.spec.lists.items() if not _is_pool(text, stored)}
@@ -83,7 +84,7 @@ def settle(
     elif implicit:
         task.can_use_cpu = True
         console.Console(chosen.verbosity).note(
-            f"this launch counts as asking for a GPU, since {implicit};"
+            f"this launch counts as asking for a GPU, since {implicit.cause};"
             " for none, give it --env GPUWRAP_GPUS=0"
         )
     if task.is_orphan:  # It may start at once, as it would without gpuwrap, but not later.

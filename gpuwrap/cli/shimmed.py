@@ -39,6 +39,8 @@ def main() -> int:
         if "real" in stored and not programs.locate(words[0], environment):
             words[0] = stored["real"]
         command = _read(words, environment)
+        if command.action == Action.COMPOSE_STOP:
+            command.action = Action.PASS
         if command.action == Action.ENTER:
             asks = command.runtime.asks_on_entering(command)
             command.action = Action.LAUNCH if asks else Action.PASS

@@ -9,7 +9,7 @@ from gpuwrap.errors import Refusal
 from gpuwrap.flags import Option
 from gpuwrap.ledger import folder
 from gpuwrap.runtimes import Command
-from gpuwrap.runtimes.container import Unreachable
+from gpuwrap.runtimes.errors import Unreachable
 from gpuwrap.runtimes.oci import grammars
 from gpuwrap.runtimes.oci.start import read_id, split
 

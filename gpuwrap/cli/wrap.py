@@ -1,7 +1,5 @@
 """`gpuwrap RUNTIME ...`, `gpuwrap exec ...`, and the same behind a shim."""
 
-import os
-
 from gpuwrap import console, runtimes, this_job
 from gpuwrap.cli import settings
 from gpuwrap.errors import Refusal
@@ -10,6 +8,8 @@ from gpuwrap.launch.run import Run
 from gpuwrap.launch.task import Task
 from gpuwrap.runtimes import Action, Command
 from gpuwrap.runtimes.launch import Invocation, Launch
+from gpuwrap.runtimes.line import LineLaunch
+from gpuwrap.runtimes.shell import shell_line
 from gpuwrap.settings.values import Settings
 
 
@@ -27,7 +27,7 @@ def run(given: list[Option], command: Command) -> None:
     )
 
 
-def read(command: Command) -> Launch | None:
+def read(command: Command) -> Launch[Invocation] | None:
     """The launch that the command makes, or None if it is no launch."""
     if command.action == Action.UNSUPPORTED:
         raise Refusal(
@@ -39,7 +39,7 @@ def read(command: Command) -> Launch | None:
     return _container_under_exec(command) or command.runtime.launch(command)
 
 
-def _container_under_exec(command: Command) -> Launch | None:
+def _container_under_exec(command: Command) -> Launch[Invocation] | None:
     """Treat `gpuwrap exec docker run ...` as a container's launch if it could leave the grant."""
     words, environment = command.words, command.environment
     is_named = command.name in runtimes.main_names()
@@ -48,7 +48,7 @@ def _container_under_exec(command: Command) -> Launch | None:
     if (inner := runtimes.read(words, environment)).action != Action.LAUNCH:
         return None
     job = inner.runtime.launch(inner)
-    if inner.runtime.env_prefixes:  # It inherits the mask, unless its line sets another.
+    if job.inherits_variables:  # It inherits the mask, unless its line sets another.
         escapes = any(text != environment.get(name) for name, text in job.spec.lists.items())
     else:
         escapes = job.spec.has_gpu_flag
@@ -56,7 +56,7 @@ def _container_under_exec(command: Command) -> Launch | None:
 
 
 def carry_out(
-    command: Command, job: Launch | None, chosen: Settings, task: Task | None = None
+    command: Command, job: Launch[Invocation] | None, chosen: Settings, task: Task | None = None
 ) -> None:
     """Replace this process with the command, or print the command in a dry run."""
     job = None if job and job.only_help else job
@@ -66,11 +66,12 @@ def carry_out(
         start.prepare(command, chosen, task or Task({}))
     if chosen.dry_run:
         unchanged = Invocation(command.words, {})
-        _print(Run(job, chosen, task).invocation() if job else unchanged)
+        console.report(shell_line(Run(job, chosen, task).invocation() if job else unchanged))
     elif job:
-        if job.command.on_host:
+        assert isinstance(job, LineLaunch)
+        if job.on_host:
             _shim_runtimes(job.command, chosen)
-        Run(job, chosen, task).run()
+        Run(job, chosen, task).run(job.command)
     elif command.action == Action.STOP:
         from gpuwrap.cli import stop
 
@@ -92,21 +93,3 @@ def _shim_runtimes(command: Command, chosen: Settings) -> None:
     if state := chosen.environment.get("GPUWRAP_STATE_DIR", "").strip():
         options["GPUWRAP_STATE_DIR"] = state  # The job may clear its variables.
     for_exec.put_on_path(options, command.environment)
-
-
-def _print(invocation: Invocation) -> None:
-    changes = invocation.variables.items()
-    removals = [f"-u {name}" for name, value in changes if value is None]
-    assignments = [f"{name}={_quote(value)}" for name, value in changes if value is not None]
-    start = ["env", *removals] if removals else []
-    console.report(" ".join([*start, *assignments, *map(_quote, invocation.words)]))
-
-
-def _quote(word: str) -> str:
-    """Quote a word for a shell, and escape any character that a terminal would act on."""
-    import shlex
-
-    if word.replace("\n", "").replace("\t", "").isprintable():
-        return shlex.quote(word)
-    plain = {byte for byte in range(32, 127) if byte not in b"\\'"}
-    return "$'" + "".join(chr(b) if b in plain else f"\\{b:03o}" for b in os.fsencode(word)) + "'"

@@ -25,8 +25,8 @@ from gpuwrap.ledger.lifecycle import give_up
 from gpuwrap.ledger.records import Lease
 from gpuwrap.phrases import gpus
 from gpuwrap.placement.matching import Impossible
-from gpuwrap.runtimes.docker.api_launch import ApiLaunch
-from gpuwrap.runtimes.docker.body import Body
+from gpuwrap.runtimes.docker.api import ApiCreate
+from gpuwrap.runtimes.docker.body import Json
 from gpuwrap.runtimes.docker.replica import Replica
 from gpuwrap.settings.request import WHOLE, Part, Request, Share, show_share
 from gpuwrap.settings.values import Settings
@@ -40,7 +40,7 @@ _SHARING = (
 class _Service(NamedTuple):
     """A service that asks for cards."""
 
-    job: ApiLaunch
+    job: ApiCreate
     allocation: Allocation
     console: Console
 
@@ -67,7 +67,7 @@ class ProjectGrant:
         project: Project,
         settings: Settings,
         task: Task,
-        settle: Callable[[Body], tuple[ApiLaunch, Settings] | None],
+        settle: Callable[[Json], tuple[ApiCreate, Settings] | None],
     ) -> None:
         """`settle` reads a container's request. It gives None for one that needs no card."""
         self._line, self._project, self._task, self._settle = line, project, task, settle
@@ -86,7 +86,8 @@ class ProjectGrant:
         for replica in self.plan.new:
             service = self._service(replica)
             assert service
-            for warning in service.job.warnings(service.allocation.grant(found[replica].cards)):
+            grant = service.allocation.grant(found[replica].cards)
+            for warning in service.job.warnings(grant, self._settings.cdi):
                 service.console.note(warning)
         return found
 

@@ -6,8 +6,8 @@ import re
 from gpuwrap import flags
 from gpuwrap.flags import Option
 from gpuwrap.runtimes import Command
-from gpuwrap.runtimes.command import LaunchGrammar
 from gpuwrap.runtimes.docker import STANDALONE, STANDALONE_MENU
+from gpuwrap.runtimes.menu import LaunchGrammar
 from gpuwrap.runtimes.oci.start import split
 from gpuwrap.system import programs
 

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 from gpuwrap import flags
 from gpuwrap.compose.line import Line
 from gpuwrap.runtimes.client import documents, labels
-from gpuwrap.runtimes.container import CARDS_LABEL, LABEL, Unreachable, labelled_cards
 from gpuwrap.runtimes.docker import replica
-from gpuwrap.runtimes.docker.api_launch import ApiLaunch
-from gpuwrap.runtimes.docker.body import Body, Json
+from gpuwrap.runtimes.docker.body import Json
+from gpuwrap.runtimes.docker.daemon import Daemon
+from gpuwrap.runtimes.docker.existing import can_compute
 from gpuwrap.runtimes.docker.replica import Replica
-from gpuwrap.runtimes.docker.tracker import Daemon
-from gpuwrap.runtimes.oci.tracker import name_of
+from gpuwrap.runtimes.errors import Unreachable
+from gpuwrap.runtimes.oci.inspection import name_of, ownership
 from gpuwrap.settings.request import Share
 
 
@@ -59,9 +59,7 @@ class Project:
         for each in self._daemon.having(f"{replica.PREFIX}project={self.name}"):
             if not ((own := replica.of(given := labels(each))) and own.number):
                 continue
-            is_ours = LABEL in given and not self._daemon.inherits_label(each)
-            # Its variables are left out, since the image's are among them.
-            asked = ApiLaunch(Body({"HostConfig": each["HostConfig"]}), self._daemon, {}).spec
+            owned = ownership(each, self._daemon)
             found.append(
                 Existing(
                     own,
@@ -69,9 +67,9 @@ class Project:
                     name_of(each),
                     each["State"]["Running"],
                     given.get(f"{replica.PREFIX}config-hash", ""),
-                    given[LABEL] if is_ours else "",
-                    labelled_cards(given.get(CARDS_LABEL, "")) if is_ours else {},
-                    asked.has_gpu_flag and not (is_ours or asked.only_driver),
+                    owned.mark if owned else "",
+                    owned.cards if owned else {},
+                    not owned and can_compute(each, self._daemon),
                 )
             )
         return found
@@ -92,7 +90,7 @@ class Project:
     def is_orphan(self, container: Existing) -> bool:
         return container.replica.service not in self._all_services
 
-    def body(self, own: Replica) -> Body:
+    def body(self, own: Replica) -> Json:
         """What bears on GPUs in the request with which Compose will create this container."""
         service = self.services[own.service]
         variables = service.get("environment", {}) | ({} if own.number else self._line.variables)
@@ -111,7 +109,7 @@ class Project:
             "Runtime": service.get("runtime"),
         }
         entries = [f"{name}={value}" for name, value in variables.items() if value is not None]
-        return Body({"Env": entries, "HostConfig": host, "Labels": own.labels()})
+        return {"Env": entries, "HostConfig": host, "Labels": own.labels()}
 
     def _config(self) -> tuple[str, dict[str, Json]]:
         for document, _ in documents(self._ask("config", "--format=json", *self._line.services)):

@@ -104,11 +104,9 @@ class Checks:
 
 def _check_runtime(name: str, usable: tuple[Device, ...], settings: Settings) -> Iterator[Finding]:
     programs.require(name, settings.environment)
-    command = runtimes.read([name, "run", "IMAGE"], settings.environment)
-    job = command.runtime.launch(command)
-    job.prefers_cdi = settings.cdi
-    job.check()
+    # A script named `docker` is asked whether it is Podman only for a line that starts something.
+    command = runtimes.read([name, "run"], settings.environment)
     by_toolkit = [card for card in usable if not vendors.get(card.vendor).attaches_by_nodes]
-    yield from job.diagnose(by_toolkit)
+    yield from command.runtime.diagnose(command, by_toolkit, settings.cdi)
     if len(by_toolkit) > 1 and cannot_hide(by_toolkit):
         yield ok("this machine cannot hide GPUs from a container, so a variable masks the others")

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from contextlib import suppress
+from typing import Any
 
 from gpuwrap.acquire.allocation import Allocation
 from gpuwrap.gpus.grant import GrantedCards
@@ -11,14 +12,15 @@ from gpuwrap.ledger.ledger import read_snapshot
 from gpuwrap.ledger.snapshot import Snapshot
 from gpuwrap.placement.need import LeaseSummary, Need, WaiterSummary
 from gpuwrap.placement.planner import Plan
-from gpuwrap.runtimes.container import Made, Unreachable
+from gpuwrap.runtimes.container import Made
+from gpuwrap.runtimes.errors import Unreachable
 from gpuwrap.runtimes.launch import Launch
 from gpuwrap.settings.request import WHOLE, Share
 from gpuwrap.settings.values import Settings
 
 
 def grant(
-    job: Launch, allocation: Allocation, settings: Settings, slot: Slot | None
+    job: Launch[Any], allocation: Allocation, settings: Settings, slot: Slot | None
 ) -> GrantedCards:
     if not settings.dry_run:
         job.check()

@@ -7,6 +7,7 @@ until that container has gone, so a launch that fails frees nothing.
 import os
 import time
 from contextlib import suppress
+from typing import Any
 
 from gpuwrap import this_job
 from gpuwrap.acquire.allocation import Allocation, new_caller
@@ -28,11 +29,11 @@ from gpuwrap.settings.values import Settings
 
 
 class JobRequest:
-    def __init__(self, job: Launch, settings: Settings, task: Task, console: Console) -> None:
+    def __init__(self, job: Launch[Any], settings: Settings, task: Task, console: Console) -> None:
         self._job, self._task, self._console = job, task, console
         self._settings = settings._replace(vendor=job.spec.vendor)
         self._deadline = time.monotonic() + settings.timeout
-        environments = settings.environment, job.command.environment
+        environments = settings.environment, job.environment
         self.request, self._is_wish, self._note = wishes.settle(
             job.spec, task.request or settings.request, settings.fallback, environments
         )
@@ -40,7 +41,7 @@ class JobRequest:
     def allocation(self, cancellation: Cancellation | None = None) -> Allocation:
         """Raises `Impossible` if the pool can never meet the request."""
         job, task, console = self._job, self._task, self._console
-        program, name = os.path.basename(job.command.words[0]), self._settings.name or job.title
+        program, name = job.program, self._settings.name or job.title
         key = this_job.current.id
         caller = new_caller(program, task.name, task.folder, key=key, name=task.name or name)
         settings = self._settings = self._settings._replace(replaces=self._replaced_leases())
@@ -75,7 +76,11 @@ class JobRequest:
         task, match = self._task, allocation.view.match
         # A trial, so that a command that cannot be rewritten is refused before it waits.
         cards = match.pool.pick(tuple(allocation.view.need.uuids[:1]))
-        self._job.rewrite(GrantedCards(cards, vendors=match.node.vendors), self._settings.patterns)
+        self._job.rewrite(
+            GrantedCards(cards, vendors=match.node.vendors),
+            self._settings.patterns,
+            self._settings.cdi,
+        )
         task.before_wait()
         while True:
             with suppress(QueueAgain):

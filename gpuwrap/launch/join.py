@@ -6,7 +6,7 @@ If the container holds a lease, the command's own lease is inside that one.
 
 import math
 import os
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpuwrap.console import Console, quoted
 from gpuwrap.errors import Refusal
@@ -43,7 +43,7 @@ class Entered(NamedTuple):
         return part._replace(cards=tuple(c._replace(ordinal=inside[c.uuid]) for c in part.cards))
 
 
-def find(job: Launch, settings: Settings) -> Entered | None:
+def find(job: Launch[Any], settings: Settings) -> Entered | None:
     """None for an instance that holds no cards. The command is then a launch like any other."""
     if box := job.box():
         return Entered(box.name, _of_box(box, settings.environment))
@@ -51,7 +51,7 @@ def find(job: Launch, settings: Settings) -> Entered | None:
     return grant and Entered(job.joins, grant)
 
 
-def takes_all(entered: Entered, job: Launch, asked: Request, settings: Settings) -> bool:
+def takes_all(entered: Entered, job: Launch[Any], asked: Request, settings: Settings) -> bool:
     """Whether a command simply shares all of an instance's cards, and needs no lease."""
     if job.container():
         return False
@@ -94,7 +94,7 @@ def _of_box(box: Box, environment: dict[str, str]) -> GrantedCards:
     return GrantedCards(cards, vendors=node.vendors, lease=box.mark if is_held else "")
 
 
-def _of_instance(job: Launch, settings: Settings) -> GrantedCards | None:
+def _of_instance(job: Launch[Any], settings: Settings) -> GrantedCards | None:
     if not (lease := lease_of(job, settings.environment)):
         return None
     node = probe.discover() if settings.dry_run else _confirmed(lease, settings.environment)
@@ -110,14 +110,14 @@ def _of_instance(job: Launch, settings: Settings) -> GrantedCards | None:
     return job.as_seen_inside(lease.container, held)
 
 
-def lease_of(job: Launch, environment: dict[str, str]) -> Lease | None:
+def lease_of(job: Launch[Any], environment: dict[str, str]) -> Lease | None:
     """The lease of the container that the job enters."""
     leases = read_snapshot(folder.locate(environment), queue=False).leases
     same_name = {
         lease.caller.id: container
         for lease in leases
         if (container := lease.container)
-        and (container.runtime, container.name) == (job.command.runtime.name, job.joins)
+        and (container.runtime, container.name) == (job.runtime, job.joins)
         and lease.caller.uid == os.geteuid()
         and lease.caller.process.in_view
     }

@@ -1,6 +1,6 @@
 """A launch: settle the request, find the pool, wait for a lease, leave a keeper, and exec."""
 
-from typing import NoReturn
+from typing import Generic, NoReturn
 
 from gpuwrap import this_job
 from gpuwrap.acquire.allocation import Allocation
@@ -15,19 +15,22 @@ from gpuwrap.launch.task import Task
 from gpuwrap.ledger import keeper
 from gpuwrap.ledger.lifecycle import OwnedLease, give_up
 from gpuwrap.placement.matching import EmptyPool, Impossible
-from gpuwrap.runtimes import limits
-from gpuwrap.runtimes.launch import Invocation, Launch
+from gpuwrap.runtimes import Command
+from gpuwrap.runtimes.launch import Invocation, Launch, Rewritten
 from gpuwrap.settings.values import Settings
 from gpuwrap.system import programs
 
 
-class Run:
+class Run(Generic[Rewritten]):
     def __init__(
-        self, job: Launch, settings: Settings, task: Task | None = None, slot: Slot | None = None
+        self,
+        job: Launch[Rewritten],
+        settings: Settings,
+        task: Task | None = None,
+        slot: Slot | None = None,
     ) -> None:
         """`slot` has the cards that the job's Compose project has set aside for it, if any."""
         self.lease, self._slot = "", slot
-        job.prefers_cdi = settings.cdi
         wants_cards = not settings.request or settings.request.size != 0
         self._entered = join.find(job, settings) if job.joins and wants_cards else None
         settings = self._entered.limit(settings) if self._entered else settings
@@ -36,14 +39,13 @@ class Run:
         self._wanted = JobRequest(job, settings, self._task, self._console)
         self._request = self._wanted.request
 
-    def run(self) -> NoReturn:
-        command = self._job.command
+    def run(self: "Run[Invocation]", command: Command) -> NoReturn:
         programs.require(command.words[0], command.environment)
         invocation = self.invocation()
         this_job.current.about_to_start()
-        command.execute(*invocation)
+        command.execute(invocation.words, invocation.variables)
 
-    def invocation(self) -> Invocation:
+    def invocation(self) -> Rewritten:
         """The rewritten command. Except in a dry run, this process holds its cards on return."""
         grant = GrantedCards((), vendors=vendors.possible())
         if self._request.size != 0:
@@ -96,12 +98,10 @@ class Run:
         while not self._task.after_wait():  # Wait until the engine gives back the task's RAM.
             pass
 
-    def _rewrite(self, grant: GrantedCards) -> Invocation:
+    def _rewrite(self, grant: GrantedCards) -> Rewritten:
         job = self._job
         if not grant.cards and not self._settings.dry_run:
             job.check_extras()
-        for warning in job.warnings(grant):
+        for warning in job.warnings(grant, self._settings.cdi):
             self._console.note(warning)
-        for name in "GPUWRAP_SHARE", *limits.inherited(job.command.environment):
-            job.command.environment.pop(name, None)  # These describe an enclosing job's share.
-        return job.rewrite(grant, self._settings.patterns)
+        return job.rewrite(grant, self._settings.patterns, self._settings.cdi)

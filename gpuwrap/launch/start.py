@@ -37,7 +37,7 @@ def prepare(command: Command, settings: Settings, task: Task) -> None:
     if not settings.dry_run:
         programs.require(command.words[0], command.environment)
     program = os.path.basename(command.words[0])
-    Start(program, lambda: command.runtime.targets(command), settings, task).run()
+    Start(program, lambda: command.runtime.targets(command).ours, settings, task).run()
 
 
 class _Containers(NamedTuple):
@@ -133,6 +133,8 @@ class Start:
             Cancellation(aliases=_spellings([target])).listen(ledger, key, math.inf, self._console)
             ledger.flush(owned.lease)
             keeper.start(ledger, owned, target.tracker)
+            if target.policy:
+                target.tracker.set_policy(target.container.id, target.policy)
             self._console.detail(f"lease {key} holds the GPUs of {_names([target])}")
         return [owned.lease.caller.id for _, owned in leases]
 

@@ -18,7 +18,8 @@ from gpuwrap.ledger.ledger import Ledger
 from gpuwrap.ledger.lifecycle import OwnedLease, release, restore
 from gpuwrap.ledger.liveness import State
 from gpuwrap.ledger.records import Lease
-from gpuwrap.runtimes.container import Tracker, Unreachable
+from gpuwrap.runtimes.container import Tracker
+from gpuwrap.runtimes.errors import Unreachable
 from gpuwrap.settings import intervals
 from gpuwrap.system import children, descendants
 from gpuwrap.system.ending import FAILED, KILLED, Ending

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from gpuwrap import runtimes
 from gpuwrap.ledger import ties
 from gpuwrap.ledger.ledger import Ledger
-from gpuwrap.runtimes.container import Container, Unreachable
+from gpuwrap.runtimes.container import Container
+from gpuwrap.runtimes.errors import Unreachable
 
 _ANSWER_SECONDS = 2
 

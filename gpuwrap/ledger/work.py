@@ -13,14 +13,8 @@ from contextlib import suppress
 from gpuwrap import runtimes
 from gpuwrap.ledger.caller import Caller
 from gpuwrap.ledger.liveness import BUSY, ENDED, State, Verdict
-from gpuwrap.runtimes.container import (
-    Container,
-    ContainerStatus,
-    Phase,
-    Tracker,
-    Unreachable,
-    label,
-)
+from gpuwrap.runtimes.container import Container, ContainerStatus, Phase, Tracker, label
+from gpuwrap.runtimes.errors import Unreachable
 from gpuwrap.system import descendants, namespaces, processes
 from gpuwrap.system.ending import Ending
 from gpuwrap.system.processes import Life, Process

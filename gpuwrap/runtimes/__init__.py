@@ -1,47 +1,38 @@
-"""The table of container runtimes. To add one, subclass `runtime.Runtime`, and add a line here.
+"""Container runtimes: read what a launch asks for, rewrite it for a grant, and follow its work.
 
-A command that gpuwrap passes through loads this module, `command`, `runtime` and one runtime's
-`__init__`. To keep that quick, those import nothing that a bare interpreter has not loaded.
+This module finds a program's runtime in `table`, and loads only that one. The modules inside the
+package never import it.
 """
 
 import os
+from importlib import import_module
 
-from gpuwrap.runtimes.command import Action, Command
-from gpuwrap.runtimes.runtime import Runtime
+from gpuwrap.runtimes.menu import Action
+from gpuwrap.runtimes.runtime import Command, Runtime
+from gpuwrap.runtimes.table import OTHER_NAMES, RUNTIMES, main_names
 from gpuwrap.system import programs
 
-__all__ = ["RUNTIMES", "Action", "Command"]
-
-# Each program's name, and the module that has its `RUNTIME`.
-RUNTIMES = {
-    "docker": "gpuwrap.runtimes.docker",
-    "docker-compose": "gpuwrap.runtimes.docker",
-    "docker.io": "gpuwrap.runtimes.docker",
-    "nvidia-docker": "gpuwrap.runtimes.docker",
-    "podman": "gpuwrap.runtimes.podman",
-    "podman-remote": "gpuwrap.runtimes.podman",
-    "apptainer": "gpuwrap.runtimes.apptainer",
-    "singularity": "gpuwrap.runtimes.apptainer",
-}
-OTHER_NAMES = "docker-compose", "docker.io", "nvidia-docker", "podman-remote"
-"""Scripts choose by whether these exist, so one that is not installed never gets a shim."""
+__all__ = [
+    "OTHER_NAMES",
+    "RUNTIMES",
+    "Action",
+    "Command",
+    "Runtime",
+    "get",
+    "is_served",
+    "load_trackers",
+    "main_names",
+    "on_host",
+    "read",
+]
 
 
 def get(name: str) -> Runtime:
-    """For a name that is not in the table, as in a newer gpuwrap's lease, this knows nothing."""
+    """A program's runtime. An unknown name, as in a newer gpuwrap's lease, gets the defaults."""
     if name not in RUNTIMES:
         return Runtime()
-    runtime: Runtime = __import__(RUNTIMES[name], fromlist=["RUNTIME"]).RUNTIME
+    runtime: Runtime = import_module(RUNTIMES[name]).RUNTIME
     return runtime
-
-
-def main_names() -> list[str]:
-    return [name for name in RUNTIMES if name not in OTHER_NAMES]
-
-
-def env_prefixes() -> list[str]:
-    """Every prefix under which some runtime copies a variable into its containers."""
-    return list(dict.fromkeys(prefix for name in RUNTIMES for prefix in get(name).env_prefixes))
 
 
 def load_trackers() -> None:
@@ -62,7 +53,9 @@ def read(words: list[str], environment: dict[str, str], *others: str) -> Command
 
 def on_host(words: list[str], environment: dict[str, str]) -> Command:
     """The command of `gpuwrap exec`."""
-    return Command(Runtime(), words, environment)
+    from gpuwrap.runtimes.host import Host
+
+    return Command(Host(), words, environment)
 
 
 def is_served(program: str, environment: dict[str, str]) -> bool:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from gpuwrap.flags import Option
-from gpuwrap.runtimes.container import Unreachable
+from gpuwrap.runtimes.errors import Unreachable
 from gpuwrap.system.programs import head, is_script
 
 ANSWER_SECONDS = 60
@@ -19,7 +19,7 @@ QUICK_SECONDS = 20
 """For a question that takes a runtime no work, such as --help."""
 # With these, a runtime would send the answer elsewhere, or overwrite the user's file with it.
 _OUTPUT_OPTIONS = "cpu-profile", "help", "memory-profile", "noout", "out"
-_ABSENT = re.compile("(?im)^.*(no such (container|image|object|pod)|image not known).*$")
+_ABSENT = "(?im)^.*(no such (container|image|object|pod)|image not known).*$"
 
 Inspection = dict[str, Any]
 """A container, an image or a pod, as the runtime's `inspect` prints it."""
@@ -32,6 +32,7 @@ class Client:
         self.environment = environment
         self.path = os.path.abspath(path)
         self._folder = os.path.realpath("/proc/self/cwd")  # Its settings may hold relative paths.
+        self._image_labels: dict[str, dict[str, str]] = {}
 
     def ask(self, *words: str, seconds: float | None = ANSWER_SECONDS) -> str:
         """What a subcommand printed, if it succeeded."""
@@ -60,14 +61,22 @@ class Client:
             if listed and all(isinstance(each, dict) and "Id" in each for each in listed):
                 found, printed = listed, rest
                 break
-        if len(found) + len(_ABSENT.findall(f"{printed}\n{complaint}")) < len(names):
-            raise self._failure(words, status, _ABSENT.sub("", complaint))
+        if len(found) + len(re.findall(_ABSENT, f"{printed}\n{complaint}")) < len(names):
+            raise self._failure(words, status, re.sub(_ABSENT, "", complaint))
         return found
 
+    def containers(self, *names: str) -> list[Inspection]:
+        return self.inspect("container", *names)
+
+    def image(self, name: str, seconds: float = ANSWER_SECONDS) -> Inspection | None:
+        found = self.inspect("image", name, seconds=seconds)
+        return found[0] if found else None
+
     def image_labels(self, image_id: str, seconds: float = ANSWER_SECONDS) -> dict[str, str]:
-        """Empty for a container made from a folder, or whose image is gone."""
-        found = self.inspect("image", image_id, seconds=seconds)
-        return labels(found[0]) if found else {}
+        """An image's labels. Empty for a container made from a folder, or whose image is gone."""
+        if image_id not in self._image_labels:
+            self._image_labels[image_id] = labels(self.image(image_id, seconds) or {})
+        return self._image_labels[image_id]
 
     def version(self) -> str:
         """As in `podman version 5.8.0`."""
@@ -116,7 +125,8 @@ class Client:
 
 
 def labels(found: Inspection) -> dict[str, str]:
-    return (found.get("Config") or {}).get("Labels") or {}
+    """The labels in an inspection, or in a row of `ps`."""
+    return (found.get("Config") or found).get("Labels") or {}
 
 
 def documents(printed: str) -> Iterator[tuple[Any, str]]:

@@ -7,8 +7,8 @@ from abc import ABC, abstractmethod
 from enum import Enum, auto
 from typing import NamedTuple
 
-from gpuwrap.errors import Refusal
 from gpuwrap.gpus.grant import GrantedCards
+from gpuwrap.runtimes.errors import Unreachable
 from gpuwrap.settings.request import WHOLE, Share
 from gpuwrap.system.processes import Process
 
@@ -71,16 +71,6 @@ class Made(NamedTuple):
     is_running: bool
 
 
-class Unreachable(Refusal):
-    """The runtime gave no answer, which is neither yes nor no. Uncaught, it refuses the command."""
-
-    def __init__(self, fault: str) -> None:
-        super().__init__(fault, "gpuwrap cannot go on without that answer. Fix it, and try again.")
-
-    def __str__(self) -> str:
-        return self.fault
-
-
 class Tracker(ABC):
     """Asks one daemon or store of a runtime about a lease's container."""
 
@@ -96,6 +86,7 @@ class Tracker(ABC):
         raise Unreachable("its runtime cannot remove containers")
 
     def set_policy(self, container_id: str, policy: str) -> None:
+        """Change a restart policy. `policy` is as --restart takes it, such as on-failure:3."""
         raise Unreachable("it has no restart policies")
 
     def made(self) -> list[Made]:
@@ -127,6 +118,16 @@ class Target(NamedTuple):
     phase: Phase
     cards: dict[str, Share]
     tracker: Tracker
+    policy: str = ""
+    """The restart policy that gpuwrap took from it, to be put back once its lease is held."""
+
+
+class Targets(NamedTuple):
+    """The containers with cards that a command would start."""
+
+    ours: list[Target]
+    foreign: list[str]
+    """The names of the stopped ones that gpuwrap did not make, and that could compute on a GPU."""
 
 
 def label(lease: str) -> str:

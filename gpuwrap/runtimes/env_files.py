@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 _LARGEST = 16 << 20
 
@@ -34,14 +34,17 @@ def set_by_any(paths: Iterable[str], names: Iterable[str]) -> set[str]:
     return {name for path in set(paths) for name in set_by(path, names) or ()}
 
 
-def may_set(paths: list[str], names: Iterable[str]) -> set[str]:
+def may_set(paths: Sequence[str], names: Iterable[str]) -> set[str]:
     """Which of these variables the files set. A file that is not read may set any."""
     found = [set_by(path, names) for path in set(paths)]
     return {name for each in found for name in (names if each is None else each)}
 
 
 def apply(
-    weaker: dict[str, str], paths: list[str], names: Iterable[str], environment: Mapping[str, str]
+    weaker: dict[str, str],
+    paths: Sequence[str],
+    names: Iterable[str],
+    environment: Mapping[str, str],
 ) -> dict[str, str]:
     """Those of `names` that are known once the files have overridden the `weaker` values.
 

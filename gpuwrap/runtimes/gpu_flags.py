@@ -24,13 +24,13 @@ class GpuFlag(NamedTuple):
     names: tuple[str, ...] = ()
     vendor: str = ""
     cdi_kind: str = ""
-    settings: tuple[str, ...] = ()
+    settings: tuple[tuple[str, str], ...] = ()
     """Fields of --gpus that choose no card, such as its capabilities."""
 
 
 def from_gpus(value: str, *, bare_list_names_cards: bool = False) -> GpuFlag:
     """Read --gpus, which is one CSV record. Podman also takes a plain list of cards there."""
-    flag = f"--gpus {value if value.isalnum() and len(value) < 10 else quoted(value)}"
+    flag = spelled_gpus(value)
     try:
         fields = [field.strip() for field in next(csv.reader([value], skipinitialspace=True), [])]
     except csv.Error:
@@ -52,7 +52,17 @@ def from_gpus(value: str, *, bare_list_names_cards: bool = False) -> GpuFlag:
         if key in keyed or key not in ("capabilities", "count", "device", "driver", "options"):
             raise Refusal(f"{flag} is malformed", _EXAMPLES)
         keyed[key] = text.strip()
+    return from_fields(flag, keyed)
 
+
+def spelled_gpus(value: str) -> str:
+    """A --gpus as a message quotes it."""
+    return f"--gpus {value if value.isalnum() and len(value) < 10 else quoted(value)}"
+
+
+def from_fields(flag: str, fields: dict[str, str]) -> GpuFlag:
+    """Read the fields of a --gpus, or of a DeviceRequest in Docker's API."""
+    keyed = dict(fields)
     count, names = keyed.pop("count", None), keyed.pop("device", None)
     if names is None:
         read = _counted(flag, "1" if count is None else count)
@@ -63,7 +73,7 @@ def from_gpus(value: str, *, bare_list_names_cards: bool = False) -> GpuFlag:
     for vendor in vendors.every():
         if vendor.attaches_by_nodes and vendor.is_runtime(keyed.get("driver", "")):
             return read if read.vendor else _for_vendor(vendor.name, read)
-    return read._replace(settings=tuple(f"{key}={text}" for key, text in keyed.items()))
+    return read._replace(settings=tuple(keyed.items()))
 
 
 def from_list(flag: str, text: str) -> GpuFlag:
@@ -96,6 +106,11 @@ def from_cdi(flag: str, devices: list[str]) -> GpuFlag | None:
         return None
     read = from_list(flag, ",".join(name for _, _, name in pairs))._replace(cdi_kind=pairs[0][0])
     return _for_vendor(_CDI_KINDS.get(read.cdi_kind, NVIDIA), read)
+
+
+def from_device(value: str) -> GpuFlag | None:
+    """Read one --device. None unless it is the CDI name of a GPU."""
+    return from_cdi(f"--device {quoted(value)}", [value])
 
 
 def is_cdi_gpu(device: str) -> bool:

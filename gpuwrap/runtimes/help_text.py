@@ -6,9 +6,8 @@ from functools import cache
 from typing import NamedTuple
 
 from gpuwrap.flags import Grammar
-from gpuwrap.runtimes import Command
 from gpuwrap.runtimes.client import QUICK_SECONDS, Client
-from gpuwrap.runtimes.container import Unreachable
+from gpuwrap.runtimes.errors import Unreachable
 
 _HEADING = re.compile(r"^(\S.*):[ \r]*$", re.MULTILINE)
 # As Go's pflag prints one: `  -n, --name string[="default"]   What it does`. The further lines of
@@ -31,24 +30,26 @@ class _Flag(NamedTuple):
     description: str
 
 
-def extend(grammar: Grammar, command: Command) -> Grammar:
-    """A copy of `grammar`, with the further flags that the command's help leaves no doubt about."""
-    client, subcommand = _client(command), tuple(command.name.split()[1:])
-    extended = grammar.copy()
-    for name, flag in _listed(command, subcommand).items():
-        _learn(extended, name, flag, client, subcommand)
-    if command.late_globals and subcommand:
-        # Global flags are allowed here too, but not listed. Their one-letter forms may differ here.
-        for name, flag in _listed(command, ()).items():
-            if name not in extended.takes_value:
-                _learn(extended, name, flag._replace(letter=""), client, ())
-                command.late_globals.add(name)
-    return extended
+class HelpText:
+    def __init__(self, client: Client) -> None:
+        self._client = client
 
+    def extend(self, grammar: Grammar, subcommand: tuple[str, ...]) -> Grammar:
+        """A copy of `grammar`, with the further flags that the help leaves no doubt about."""
+        extended = grammar.copy()
+        for name, flag in _listed(self._client, subcommand).items():
+            _learn(extended, name, flag, self._client, subcommand)
+        return extended
 
-def _client(command: Command) -> Client:
-    """Leave out the line's global options, since any of them may keep the help from showing."""
-    return Client(command.path, [], command.client().environment)
+    def add_globals(self, grammar: Grammar) -> set[str]:
+        """Add the global flags, which a subcommand takes but does not list. Returns their names."""
+        added = set()
+        for name, flag in _listed(self._client, ()).items():
+            if name not in grammar.takes_value:
+                # A one-letter form may mean something else after the subcommand.
+                _learn(grammar, name, flag._replace(letter=""), self._client, ())
+                added.add(name)
+        return added
 
 
 def _learn(
@@ -79,10 +80,10 @@ def _needs_a_value(client: Client, subcommand: tuple[str, ...], name: str) -> bo
 
 
 @cache
-def _listed(command: Command, subcommand: tuple[str, ...]) -> dict[str, _Flag]:
-    """By name. Only lists of options count: examples and a site's banner can look like them."""
+def _listed(client: Client, subcommand: tuple[str, ...]) -> dict[str, _Flag]:
+    """The flags in a help text's lists of options. Examples and a site's banner do not count."""
     try:
-        shown = _client(command).ask(*subcommand, "--help", seconds=QUICK_SECONDS)
+        shown = client.ask(*subcommand, "--help", seconds=QUICK_SECONDS)
     except Unreachable:
         return {}
     _, *parts = _HEADING.split(shown)

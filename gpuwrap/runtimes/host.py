@@ -1,24 +1,34 @@
 """`gpuwrap exec`: a program on the host."""
 
-import os
 from collections.abc import Iterator
 
-from gpuwrap import runtimes
 from gpuwrap.gpus import vendors
 from gpuwrap.gpus.grant import GrantedCards
 from gpuwrap.runtimes import limits
-from gpuwrap.runtimes.launch import Invocation, Launch
+from gpuwrap.runtimes.launch import Invocation
+from gpuwrap.runtimes.line import LineLaunch
+from gpuwrap.runtimes.runtime import Command, Runtime
+from gpuwrap.runtimes.table import ENV_PREFIXES
 
 
-class HostLaunch(Launch):
-    def warnings(self, grant: GrantedCards) -> Iterator[str]:
-        name = os.path.basename(self.command.words[0])
-        is_client = name in runtimes.main_names() and not runtimes.get(name).env_prefixes
-        if is_client and "run" in self.command.rest:
+class Host(Runtime):
+    def launch(self, command: Command) -> "HostLaunch":
+        return HostLaunch(command)
+
+
+class HostLaunch(LineLaunch):
+    def warnings(self, grant: GrantedCards, cdi: bool = False) -> Iterator[str]:
+        name = self.program
+        if name in ("docker", "podman") and "run" in self.command.rest:
             yield f"a container does not inherit its client's GPUs; write `gpuwrap {name} run ...`"
 
-    def rewrite(self, grant: GrantedCards, patterns: tuple[str, ...]) -> Invocation:
-        environment, vendor = self.command.environment, vendors.get(grant.vendor)
+    def masked(self) -> Invocation:
+        return Invocation(self.command.words, vendors.masks())
+
+    def rewrite(
+        self, grant: GrantedCards, patterns: tuple[str, ...] = (), cdi: bool = False
+    ) -> Invocation:
+        environment, vendor = self.environment, vendors.get(grant.vendor)
         variables = grant.masking(same_view=True, unremovable=vendor.preferred_lists(environment))
         variables |= grant.variables()
         removed = self.unset(grant.conflicting(variables))
@@ -28,9 +38,9 @@ class HostLaunch(Launch):
         always = vendor.all_lists if vendor.attaches_by_nodes else ()
         copies = {
             prefix + name: value
-            for prefix in runtimes.env_prefixes()
+            for prefix in ENV_PREFIXES
             for name, value in variables.items()
             if prefix + name in environment or name in always
         }
         variables |= limits.for_share(grant.share, environment)
-        return Invocation(self.command.words, {**variables, **copies, **removed})
+        return self.invocation(self.command.words, {**variables, **copies, **removed})

@@ -1,29 +1,36 @@
-"""One launch, as its runtime reads it, and how it is rewritten for a grant.
+"""One launch: what it asks for, and how it is rewritten for a grant.
 
-A runtime's subclass must write `rewrite`. Every other method has a default.
+A launch is read from a command line, and is then rewritten to an `Invocation`, or from a body of
+Docker's API, and is then rewritten to the bytes of another.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from types import MappingProxyType
+from typing import Generic, NamedTuple, TypeVar
 
-from gpuwrap import runtimes
-from gpuwrap.errors import Refusal
-from gpuwrap.finding import Finding
-from gpuwrap.flags import Grammar, Option, operands, switched_on
-from gpuwrap.gpus import vendors
-from gpuwrap.gpus.device import Device
 from gpuwrap.gpus.grant import GrantedCards
-from gpuwrap.runtimes import Command, scripts
 from gpuwrap.runtimes.container import Container, Tracker
 from gpuwrap.runtimes.spec import GpuSpec
 from gpuwrap.settings.request import Share
+
+Rewritten = TypeVar("Rewritten")
 
 
 class Invocation(NamedTuple):
     words: list[str]
     variables: Mapping[str, str | None]
     """Changes to the runtime's own environment. None removes a variable."""
+    copies: Mapping[str, str] = MappingProxyType({})
+    """Those of `variables` that copy one of the caller's, and which. They may hold secrets."""
+
+
+class Implicit(NamedTuple):
+    """The cards that a runtime would give a launch that has no GPU flag."""
+
+    cause: str
+    spec: GpuSpec
+    """The launch's spec, adjusted for what the runtime adds."""
 
 
 class Box(NamedTuple):
@@ -38,14 +45,27 @@ class Box(NamedTuple):
     """Its GPUWRAP_LEASE, if gpuwrap made it."""
 
 
-class Launch(ABC):
-    def __init__(self, command: Command) -> None:
-        self.command = command
-        self.only_help = False
+class Launch(ABC, Generic[Rewritten]):
+    """Nothing outside a launch changes it, except that Compose sets `only_creates` for the API."""
+
+    inherits_variables = False
+    """Whether the container gets its client's variables, as under Apptainer."""
+
+    def __init__(self, runtime: str, program: str, environment: dict[str, str]) -> None:
+        self.runtime = runtime
+        """The runtime's name, as a lease stores it. Empty on the host."""
+        self.program = program
+        """The client's file name."""
+        self.environment = environment
+        """The client's variables."""
+        self.spec = GpuSpec()
+        self.variables: dict[str, str] = {}
+        """The variables that the launch itself sets in the container."""
         self.name = ""
-        """The container's name, if the command gives it one."""
+        """The container's name, if the launch gives it one."""
         self.cidfile = ""
         """Where the runtime is to write the container's id."""
+        self.only_help = False
         self.only_creates = False
         """Whether the container is left for a later `start`."""
         self.is_attached = True
@@ -53,58 +73,46 @@ class Launch(ABC):
         self.needs_terminal = False
         self.joins = ""
         """The name of the running container that the command enters, if it enters one."""
-        self.payload: list[str] = []
-        """The words from the image on."""
-        self.prefers_cdi = False
-        """Set by the caller: attach cards by their CDI names where there is a choice."""
-        self.variables: dict[str, str] = {}
-        """The variables that the command's own options set in the container."""
-        self.spec = GpuSpec()
-        self.tail: list[str] = []
-        """The words after the options, with any `--`. They are never changed."""
+
+    @property
+    def on_host(self) -> bool:
+        return not self.runtime
 
     @property
     def title(self) -> str:
         """What tells the job from others, if anything does."""
-        return self.name or scripts.name(self.payload[1:] if self.payload else self.command.words)
-
-    def scan(self, grammar: Grammar) -> list[Option]:
-        """Read the subcommand's options, and note the words after them."""
-        name = self.command.name
-        options, self.tail = self.command.scan(grammar, self.command.rest)
-        self.only_help = switched_on(options, "help")
-        self.payload = operands(self.tail)
-        if not self.payload and not self.only_help:
-            raise Refusal(f"`{name}` needs an image", f"See `{name} --help`.")
-        return options
+        return self.name
 
     # Rewriting.
 
     @abstractmethod
-    def rewrite(self, grant: GrantedCards, patterns: tuple[str, ...]) -> Invocation:
-        """The launch with just the granted cards. `patterns` are those of --pass-env."""
+    def rewrite(
+        self, grant: GrantedCards, patterns: tuple[str, ...] = (), cdi: bool = False
+    ) -> Rewritten:
+        """The launch with just the granted cards, and without an enclosing job's share.
 
-    def masked(self) -> list[str]:
-        """The launch as it is, but with every card masked from programs that compute."""
-        masks = [f"--env={v.mask}={v.no_cards}" for v in map(vendors.get, vendors.possible())]
-        return [*self.command.words[: -len(self.tail)], *masks, *self.tail]
+        `patterns` are those of --pass-env. `cdi` attaches cards by their CDI names, if possible.
+        """
 
-    def unset(self, names: Iterable[str]) -> dict[str, None]:
-        """Remove variables from the runtime's environment, also under any runtime's prefix."""
-        spelled = [prefix + name for name in names for prefix in ("", *runtimes.env_prefixes())]
-        return dict.fromkeys(name for name in spelled if name in self.command.environment)
+    @abstractmethod
+    def unchanged(self) -> Rewritten:
+        """The launch as it was given."""
 
-    def warnings(self, grant: GrantedCards) -> Iterable[str]:
+    @abstractmethod
+    def masked(self) -> Rewritten:
+        """The launch as it was given, but with every card masked from programs that compute."""
+
+    def warnings(self, grant: GrantedCards, cdi: bool = False) -> Iterable[str]:
         """A line for each way in which the job will differ from what its user may expect."""
         return ()
 
     # Checking.
 
-    def implicit_request(self) -> str:
-        """For a launch with no GPU flag: why its runtime would give it cards, if it would."""
-        return ""
+    def implicit_request(self) -> Implicit | None:
+        """For a launch with no GPU flag: the cards that its runtime would give it, if any."""
+        return None
 
-    def check_extras(self) -> None:  # noqa: B027 (most runtimes have nothing to check)
+    def check_extras(self) -> None:
         """Refuse a launch, with or without a grant, for which the runtime would use other cards."""
 
     def check(self) -> None:
@@ -114,11 +122,7 @@ class Launch(ABC):
         """
         self.check_extras()
 
-    def diagnose(self, cards: list[Device]) -> Iterable[Finding]:
-        """What `gpuwrap doctor` says of the runtime. `cards` are the pool's that need a toolkit."""
-        return ()
-
-    # Following the container.
+    # The container, and its neighbours.
 
     def container(self) -> Container | None:
         """The container that this launch starts, if it can outlive the runtime's process."""

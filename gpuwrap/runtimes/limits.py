@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 
-from gpuwrap.runtimes import env_files, env_prefixes
+from gpuwrap.runtimes import env_files
+from gpuwrap.runtimes.table import ENV_PREFIXES
 from gpuwrap.settings.request import WHOLE, Share, show_share
 
 RECORD = "GPUWRAP_LIMITS"
@@ -21,7 +22,7 @@ def for_share(
     frameworks = _by_framework(share)
     names = {name for variables in frameworks for name in variables}
     callers = environment.keys() - inherited(environment)
-    given = {name for prefix in ("", *env_prefixes()) for name in names if prefix + name in callers}
+    given = {name for prefix in ("", *ENV_PREFIXES) for name in names if prefix + name in callers}
     given.update(own, env_files.set_by_any(files, names))
 
     limits: dict[str, str] = {}
@@ -33,10 +34,11 @@ def for_share(
 
 def inherited(environment: dict[str, str]) -> list[str]:
     """The variables that an outer call has set for its share, and that nobody has changed."""
+    share = ["GPUWRAP_SHARE"] if "GPUWRAP_SHARE" in environment else []
     if RECORD not in environment:
-        return []
+        return share
     pairs = (entry.partition("=") for entry in environment[RECORD].split(","))
-    return [RECORD, *(name for name, _, value in pairs if environment.get(name) == value)]
+    return [*share, RECORD, *(name for name, _, value in pairs if environment.get(name) == value)]
 
 
 def _by_framework(share: Share) -> list[dict[str, str]]:

@@ -7,7 +7,8 @@ from fnmatch import fnmatchcase
 from gpuwrap.errors import Refusal
 from gpuwrap.gpus import vendors
 from gpuwrap.gpus.device import NVIDIA_LIST
-from gpuwrap.runtimes import env_files, env_prefixes
+from gpuwrap.runtimes import env_files, limits
+from gpuwrap.runtimes.table import ENV_PREFIXES
 
 OURS = {
     *("GPUWRAP_COUNT", "GPUWRAP_GRANTED", "GPUWRAP_LEASE", "GPUWRAP_LIMITS", "GPUWRAP_SHARE"),
@@ -24,7 +25,7 @@ DEFAULT = (
     *("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_*"),
 )
 # These describe the host's view of the cards or gpuwrap's own call, so no pattern passes them.
-_NEVER = (*OURS, "*_VISIBLE_DEVICES", "GPUWRAP_*", *(f"{prefix}*" for prefix in env_prefixes()))
+_NEVER = (*OURS, "*_VISIBLE_DEVICES", "GPUWRAP_*", *(f"{prefix}*" for prefix in ENV_PREFIXES))
 
 
 def parse(text: str, origin: str) -> tuple[str, ...]:
@@ -39,7 +40,7 @@ def parse(text: str, origin: str) -> tuple[str, ...]:
 
 
 def passed(
-    environment: dict[str, str], patterns: tuple[str, ...], own: Iterable[str], files: list[str]
+    environment: dict[str, str], patterns: tuple[str, ...], own: Iterable[str], files: Iterable[str]
 ) -> list[str]:
     """The variables to pass, less those that the command's `own` options or env `files` set."""
 
@@ -50,7 +51,7 @@ def passed(
         by_default = _matches(name, DEFAULT) and "/" not in environment[name]
         return by_default or _matches(name, patterns)
 
-    names = set(filter(wanted, environment)).difference(own)
+    names = set(filter(wanted, environment)).difference(own, limits.inherited(environment))
     for path in set(files) if names else ():
         if (in_file := env_files.set_by(path, names)) is not None:
             names -= in_file

@@ -1,27 +1,36 @@
-"""What gpuwrap needs from a container runtime.
+"""What gpuwrap needs from a container runtime, and a command line as its runtime reads it.
 
-A runtime sets `name` and `menu`, and returns a `job.Launch` for each launch. If its containers can
-outlive the client's process, it also has a `container.Tracker`. Methods import what they need when
-they are called, so that a command which is passed through loads none of it.
+A runtime sets `name` and `menu`, and returns a `Launch` for each launch. If its containers can
+outlive the client's process, it also has a `container.Tracker`. Its methods import those when they
+are called, so that a container that needs no card does not pay for them.
 """
 
-from gpuwrap.flags import Grammar
-from gpuwrap.runtimes.command import Command, Menu
+import os
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, NoReturn
 
-TYPE_CHECKING = False  # `typing` is too slow to load.
+from gpuwrap.errors import Refusal
+from gpuwrap.flags import Grammar, Option, UnknownFlag, values
+from gpuwrap.runtimes.client import Client
+from gpuwrap.runtimes.menu import Action, Menu
+from gpuwrap.runtimes.table import RUNTIMES
+from gpuwrap.system import programs
+
 if TYPE_CHECKING:
-    from gpuwrap.runtimes.container import Container, Target, Tracker
-    from gpuwrap.runtimes.launch import Launch
+    from gpuwrap.finding import Finding
+    from gpuwrap.gpus.device import Device
+    from gpuwrap.runtimes.container import Container, Targets, Tracker
+    from gpuwrap.runtimes.help_text import HelpText
+    from gpuwrap.runtimes.launch import Invocation, Launch
     from gpuwrap.system.processes import Process
 
 REQUEST_VARIABLES = "GPUWRAP_GPUS", "GPUWRAP_MEMORY", "GPUWRAP_MODEL"
 
 
 class Runtime:
-    """Used as it is, it stands for no runtime: the command runs on the host."""
-
     name = ""
-    """Its key in `RUNTIMES`, which leases store."""
+    """Its key in `RUNTIMES`, which leases store. Empty for the host."""
     menu = Menu(Grammar(), {})
     late_globals = Grammar()
     """The global options that may also follow a subcommand."""
@@ -29,8 +38,6 @@ class Runtime:
     """A shim reads a launch in full if one of these is part of a word of its line..."""
     gpu_variables: tuple[str, ...] = ()
     """...or if one of these variables is set."""
-    env_prefixes: tuple[str, ...] = ()
-    """If its containers inherit the client's variables: the prefixes that override those."""
     preparations: tuple[str, ...] = ()
     """Subcommands that take no card, but that an engine runs with the same prefix as a launch."""
     restarts_containers = True
@@ -38,34 +45,36 @@ class Runtime:
 
     # Reading a command.
 
-    def read(self, words: list[str], environment: dict[str, str]) -> Command:
+    def read(self, words: list[str], environment: dict[str, str]) -> "Command":
         return Command(self, words, environment).follow(self.menu)
 
     def can_rewrite(self, name: str, path: str) -> bool:
         """Whether gpuwrap can control the cards of the program `name`, found at `path`."""
         return True
 
-    def launch(self, command: Command) -> "Launch":
-        """For a command with the action LAUNCH or ENTER."""
-        from gpuwrap.runtimes.host import HostLaunch
+    def launch(self, command: "Command") -> "Launch[Invocation]":
+        """Read a command with the action LAUNCH or ENTER."""
+        raise NotImplementedError
 
-        return HostLaunch(command)
-
-    def asks_on_entering(self, command: Command) -> bool:
+    def asks_on_entering(self, command: "Command") -> bool:
         """For the action ENTER: whether the line's own options ask gpuwrap for cards."""
         if not any("GPUWRAP_" in word for word in command.rest):
             return False
         return any(name in REQUEST_VARIABLES for name in self.launch(command).variables)
 
-    def targets(self, command: Command) -> "list[Target]":
-        """For a command with the action START: ask which of gpuwrap's containers it will start."""
-        return []
+    def targets(self, command: "Command") -> "Targets":
+        """For a command with the action START: ask which containers with cards it will start."""
+        raise NotImplementedError
 
-    def may_add_gpus(self, command: Command) -> bool:
+    def may_add_gpus(self, command: "Command") -> bool:
         """Whether its own settings can give cards to a launch that has no GPU flag."""
         return False
 
-    # Judging a lease for a caller other than its keeper. See `state.liveness`.
+    def diagnose(self, command: "Command", cards: "list[Device]", cdi: bool) -> "Iterable[Finding]":
+        """What `gpuwrap doctor` says of it. `cards` are those of the pool that need a toolkit."""
+        return ()
+
+    # Judging a lease for a caller other than its keeper. See `ledger.liveness`.
 
     def tracker(self, container: "Container", uid: int, env: dict[str, str]) -> "Tracker | None":
         """A tracker for the container of user `uid`, if this caller would use that one anyway.
@@ -78,3 +87,99 @@ class Runtime:
     def may_run(self, lease: str, client: "Process", uid: int, container: "Container") -> bool:
         """False only if /proc shows nothing that is the container, or that may yet start it."""
         return True
+
+
+class Command:
+    """A command line, read as far as its subcommand."""
+
+    def __init__(self, runtime: Runtime, words: list[str], environment: dict[str, str]) -> None:
+        self.runtime = runtime
+        self.words = words
+        self.environment = environment
+        self.path = programs.locate(words[0], environment) or words[0]
+        self.name = os.path.basename(words[0])
+        """The program and its subcommands, for messages: `docker container run`."""
+        self.action = Action.LAUNCH
+        self.only_help = False
+        self.options: list[Option] = []
+        """The options before the subcommand."""
+        self.rest = words[1:]
+        """The words after the subcommand."""
+        self.late_globals = set(runtime.late_globals.takes_value)
+        """The names of the global options that may also follow the subcommand."""
+
+    @property
+    def on_host(self) -> bool:
+        return not self.runtime.name
+
+    @property
+    def head(self) -> list[str]:
+        """The words up to and including the subcommand."""
+        return self.words[: len(self.words) - len(self.rest)]
+
+    @property
+    def subcommand(self) -> str:
+        """In its shortest spelling: `run`, `pod start`."""
+        return self.name.partition(" ")[2].removeprefix("container ")
+
+    def follow(self, menu: Menu, *, may_ask: bool = True) -> "Command":
+        """Find the subcommand and its action. `may_ask` allows running the program's --help."""
+        choice: Menu | Action = menu
+        while isinstance(choice, Menu):
+            if may_ask:
+                options, rest = self.scan(choice.grammar, self.rest)
+            else:
+                options, rest = choice.grammar.scan(self.rest, self.name)
+            word = rest[0] if rest else ""
+            if word == "--":  # The runtimes skip the word after it when they look for a subcommand.
+                raise Refusal(
+                    f"cannot tell the subcommand of `{self.name}` after --", "Leave it out."
+                )
+            self.options += options
+            self.rest = rest[1:]
+            self.name += f" {word}"
+            choice = choice.subcommands.get(word, Action.PASS)
+        self.only_help = self.rest[:1] == ["--help"] or "true" in values(self.options, "help")
+        self.action = Action.PASS if self.only_help else choice
+        return self
+
+    def scan(self, grammar: Grammar, words: list[str]) -> tuple[list[Option], list[str]]:
+        """Split off the leading options. One that `grammar` lacks is looked up in --help."""
+        try:
+            return grammar.scan(words, self.name)
+        except UnknownFlag:
+            subcommand = tuple(self.name.split()[1:])
+            extended = self._help.extend(grammar, subcommand)
+            if self.late_globals and subcommand:
+                self.late_globals |= self._help.add_globals(extended)
+            return extended.scan(words, self.name)
+
+    def execute(self, words: list[str], variables: Mapping[str, str | None]) -> NoReturn:
+        """Replace this process with the program. A value of None removes that variable."""
+        changed = {**self.environment, **variables}
+        environment = {name: value for name, value in changed.items() if value is not None}
+        path = programs.require(self.words[0], environment)
+        programs.execute(
+            path, words, environment if self.on_host else _past_shims(path, environment)
+        )
+
+    def client(self, late: Iterable[Option] = ()) -> Client:
+        """A way to ask the runtime questions, with the global options, also the `late` ones."""
+        options = [*self.options, *(each for each in late if each.name in self.late_globals)]
+        return Client(self.path, options, _past_shims(self.path, self.environment))
+
+    @cached_property
+    def _help(self) -> "HelpText":
+        from gpuwrap.runtimes.help_text import HelpText
+
+        # Leave out the line's global options, since any of them may keep the help from showing.
+        return HelpText(Client(self.path, [], self.client().environment))
+
+
+def _past_shims(path: str, environment: dict[str, str]) -> dict[str, str]:
+    """Put the shims last on PATH: a site's wrapper script may call the runtime by name."""
+    if "PATH" not in environment or not programs.is_script(path):
+        return environment
+    folders = environment["PATH"].split(":")
+    folders.sort(key=lambda at: any(programs.is_shim(f"{at}/{name}") for name in RUNTIMES))
+    return environment | {"PATH": ":".join(folders)}

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from gpuwrap.errors import Refusal
 from gpuwrap.gpus import vendors, visibility
-from gpuwrap.gpus.device import NVIDIA
 from gpuwrap.runtimes import gpu_flags
 from gpuwrap.runtimes.gpu_flags import GpuFlag
 from gpuwrap.settings.request import Request
@@ -27,10 +26,6 @@ class GpuSpec(NamedTuple):
     """The GPU flag that asks for every card, if one does."""
     vendor: str = ""
     """The vendor that its flags are meant for, if they show that."""
-    cdi_kind: str = ""
-    """The CDI kind with which it names NVIDIA's cards, if it uses CDI names."""
-    settings: tuple[str, ...] = ()
-    """Fields of --gpus that choose no card, such as its capabilities."""
     nodes: GpuFlag | None = None
     """The cards whose device nodes it lists."""
     lists: Mapping[str, str] = MappingProxyType({})
@@ -55,8 +50,6 @@ def combine(
         request=request,
         for_all=counting[0].words if counting and not request else "",
         vendor=vendors.pop() if len(vendors) == 1 else "",
-        cdi_kind=next((f.cdi_kind for f in given if f.cdi_kind and f.vendor == NVIDIA), ""),
-        settings=tuple(field for flag in given for field in flag.settings),
     )
 
 

@@ -6,6 +6,7 @@ keeps the cards if it outlives the job.
 
 import os
 import re
+from typing import Any
 
 from gpuwrap.console import Console, quoted
 from gpuwrap.gpus import probe, schedulers, vendors, visibility
@@ -38,7 +39,7 @@ def _is_submitted(variables: dict[str, str]) -> bool:
     return descendants.can_tag() and not any(descendants.has_tag(pid, lease) for pid in family)
 
 
-def apply(job: Launch | None, chosen: Settings) -> Settings:
+def apply(job: Launch[Any] | None, chosen: Settings) -> Settings:
     """Make the grant the pool, and turn what the line asks for into a part of it."""
     if (listed := chosen.environment.get("GPUWRAP_GRANTED")) is None:
         return chosen
@@ -61,9 +62,9 @@ def apply(job: Launch | None, chosen: Settings) -> Settings:
     return chosen._replace(request=_part(asked, granted, chosen))
 
 
-def _inherited(job: Launch, granted: list[str]) -> Request:
+def _inherited(job: Launch[Any], granted: list[str]) -> Request:
     """For a line that asks for all. The job may have narrowed the list that the container gets."""
-    passed = job.command.environment if job.command.runtime.env_prefixes else {}
+    passed = job.environment if job.inherits_variables else {}
     for name in (name for vendor in reversed(vendors.every()) for name in vendor.lists):
         text = job.variables.get(name, passed.get(name, ""))
         if len(names := visibility.entries(text)) not in (0, len(granted)):

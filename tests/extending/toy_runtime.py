@@ -4,9 +4,9 @@ from pathlib import Path
 
 from gpuwrap.finding import ok
 from gpuwrap.flags import Grammar
-from gpuwrap.runtimes.command import Action, Menu
 from gpuwrap.runtimes.container import Container, ContainerStatus, Phase, Tracker
-from gpuwrap.runtimes.launch import Invocation, Launch
+from gpuwrap.runtimes.line import LineLaunch
+from gpuwrap.runtimes.menu import Action, Menu
 from gpuwrap.runtimes.runtime import Runtime
 from gpuwrap.system.processes import Process
 
@@ -23,13 +23,14 @@ class BoxTracker(Tracker):
         return ContainerStatus(container._replace(process=process), Phase.ACTIVE)
 
 
-class BoxJob(Launch):
+class BoxLaunch(LineLaunch):
     def __init__(self, command):
         super().__init__(command)
         self.scan(Grammar("d,detach"))
 
-    def rewrite(self, grant, patterns):
-        return Invocation(self.command.words, grant.masking(same_view=True) | grant.variables())
+    def rewrite(self, grant, patterns=(), cdi=False):
+        variables = grant.masking(same_view=True) | grant.variables()
+        return self.invocation(self.command.words, variables)
 
     def container(self):
         return Container("box", self.command.environment["BOX_HOME"])
@@ -37,16 +38,16 @@ class BoxJob(Launch):
     def tracker(self):
         return BoxTracker(self.command.environment["BOX_HOME"])
 
-    def diagnose(self, cards):
-        yield ok(f"this is {self.command.client().version()}")
-
 
 class Box(Runtime):
     name = "box"
     menu = Menu(Grammar("version"), {"run": Action.LAUNCH})
 
     def launch(self, command):
-        return BoxJob(command)
+        return BoxLaunch(command)
+
+    def diagnose(self, command, cards, cdi):
+        yield ok(f"this is {command.client().version()}")
 
     def tracker(self, container, uid, environment):
         is_callers = container.place == environment.get("BOX_HOME")

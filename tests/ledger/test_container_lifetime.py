@@ -328,12 +328,13 @@ def test_nobody_frees_a_card_in_the_gap_of_a_restart(one_card, docker, keeper):
     docker("stop", "-t", "0", "job")
     # The gap is too short to hit by chance. This judge has it end just after its first look.
     judge = (
-        "import subprocess, sys, gpuwrap.cli; from gpuwrap.runtimes.docker.tracker import Daemon\n"
-        "def find(*words, real=Daemon.find):\n"
+        "import subprocess, sys, gpuwrap.cli\n"
+        "from gpuwrap.runtimes.docker.tracker import DockerTracker\n"
+        "def find(*words, real=DockerTracker.find):\n"
         "    seen = real(*words)\n"
         "    subprocess.run(['docker', 'start', 'job'], check=True)\n"
         "    return seen\n"
-        "Daemon.find = find; sys.exit(gpuwrap.cli.main())"
+        "DockerTracker.find = find; sys.exit(gpuwrap.cli.main())"
     )
     one_card.program = [sys.executable, "-c", judge]
     assert not one_card.is_free()

@@ -10,8 +10,8 @@ from rig import require
 
 from gpuwrap import runtimes
 from gpuwrap.runtimes.apptainer import grammars as apptainer
-from gpuwrap.runtimes.command import OWN_OPTIONS
 from gpuwrap.runtimes.docker import launch as docker
+from gpuwrap.runtimes.menu import OWN_OPTIONS
 from gpuwrap.runtimes.oci import grammars as oci
 from gpuwrap.runtimes.podman import grammars as podman
 from gpuwrap.settings import options

@@ -11,9 +11,9 @@ from rig.driver import uuid
 from rig.machine import SHOW
 from test_flag_tables import TABLES, installations
 
-from gpuwrap import runtimes
 from gpuwrap.flags import Grammar
-from gpuwrap.runtimes import help_text
+from gpuwrap.runtimes.client import Client
+from gpuwrap.runtimes.help_text import HelpText
 
 NEW = """\
   -Y, --new-switch                  Like --new-value, but
@@ -139,9 +139,8 @@ def test_known_flags_cost_no_question(machine, podman):
 def test_the_help_of_each_installed_runtime_is_read_as_the_tables_have_it(program):
     for path in installations(program):
         for verb, table in TABLES[program]:
-            command = runtimes.on_host([path], dict(os.environ))
-            command.name = f"{program} {verb}".strip()
-            read = help_text.extend(Grammar(), command)
+            help_text = HelpText(Client(path, [], dict(os.environ)))
+            read = help_text.extend(Grammar(), tuple(verb.split()))
             shown = subprocess.check_output([path, *verb.split(), "--help"], text=True)
             lines = shown.partition("Options:\n")[2].partition("Examples:")[0].splitlines()
             listed = [line for line in lines if line.startswith(("  -", "      --"))]

@@ -131,7 +131,7 @@ def test_with_no_card_the_gpu_options_go():
         "docker run --rm -e CUDA_VISIBLE_DEVICES= -e NVIDIA_VISIBLE_DEVICES=void"
         " -e GPUWRAP_GRANTED= -e GPUWRAP_COUNT=0 img"
     )
-    words, variables = rewritten("apptainer exec --nv --nvccli img x", 0, SINGULARITY_NV="1")
+    words, variables, _ = rewritten("apptainer exec --nv --nvccli img x", 0, SINGULARITY_NV="1")
     assert (words, variables["SINGULARITY_NV"]) == (["apptainer", "exec", "img", "x"], "")
 
 
@@ -252,10 +252,13 @@ def test_what_cannot_be_understood_is_refused(line, message):
         ("podman container runlabel run img", "unsupported"),
         ("podman pod ps", "pass"),
         ("docker restart job", "start"),
+        ("docker compose -p up down", "compose-stop"),
+        ("docker-compose kill", "compose-stop"),
+        ("podman compose down", "pass"),
     ],
 )
 def test_the_subcommand_is_found_by_grammar(line, action):
-    assert command(line).action == action
+    assert command(line).action.value == action
 
 
 WORDS = st.text(max_size=8) | st.sampled_from(["--", "-", "--gpus", "-e", "run", "--rm", "-it"])
@@ -338,6 +341,5 @@ def test_a_misplaced_option_of_gpuwraps_is_called_that(line):
 
 def test_docker_attaches_by_cdi_where_that_is_preferred():
     launch = job("docker run --gpus all img")
-    launch.prefers_cdi = True
-    words = launch.rewrite(GrantedCards(CARDS[:1]), ()).words
+    words = launch.rewrite(GrantedCards(CARDS[:1]), cdi=True).words
     assert words[2:4] == ["--device", "nvidia.com/gpu=GPU-b"] and "--gpus" not in words

@@ -34,3 +34,8 @@ def no_cards() -> dict[str, str]:
 
 def device_files() -> dict[str, bool]:
     return {path: is_open for each in every() for path, is_open in each.device_files().items()}
+
+
+def masks() -> dict[str, str]:
+    """The variables that mask every card that this machine may have."""
+    return {vendor.mask: vendor.no_cards for vendor in every() if vendor.may_be_present()}

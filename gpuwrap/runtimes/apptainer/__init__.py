@@ -1,18 +1,20 @@
-"""Apptainer and Singularity. `job` rewrites a launch, and `tracker` follows an instance."""
+"""Apptainer and Singularity. `launch` rewrites a launch, and `tracker` follows an instance."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from gpuwrap.flags import Grammar
-from gpuwrap.runtimes.command import Action, Command, LaunchGrammar, Menu
-from gpuwrap.runtimes.runtime import Runtime
+from gpuwrap.runtimes.apptainer import settings
+from gpuwrap.runtimes.apptainer.settings import PRODUCTS
+from gpuwrap.runtimes.menu import Action, LaunchGrammar, Menu
+from gpuwrap.runtimes.runtime import Command, Runtime
 
-TYPE_CHECKING = False  # `typing` is too slow to load.
 if TYPE_CHECKING:
+    from gpuwrap.finding import Finding
+    from gpuwrap.gpus.device import Device
     from gpuwrap.runtimes.container import Container
-    from gpuwrap.runtimes.launch import Launch
+    from gpuwrap.runtimes.launch import Invocation, Launch
     from gpuwrap.system.processes import Process
-
-# Both prefixes are set: Apptainer prints a notice for the old one alone, and Singularity does not
-# know the new one.
-PRODUCTS = "APPTAINER", "SINGULARITY"
 
 
 class Apptainer(Runtime):
@@ -28,18 +30,20 @@ class Apptainer(Runtime):
     )
     gpu_words = "--gpus", "--nv", "--rocm", "instance://"
     gpu_variables = tuple(f"{a}_{b}" for a in PRODUCTS for b in ("NV", "NVCCLI", "ROCM"))
-    env_prefixes = tuple(f"{product}ENV_" for product in PRODUCTS)
     preparations = "", "pull"  # As miniwdl's `exe` does. The first is for --version.
     restarts_containers = False
 
-    def launch(self, command: Command) -> "Launch":
+    def launch(self, command: Command) -> "Launch[Invocation]":
         from gpuwrap.runtimes.apptainer.launch import ApptainerLaunch
 
         return ApptainerLaunch(command)
 
-    def may_add_gpus(self, command: Command) -> bool:
-        from gpuwrap.runtimes.apptainer import settings
+    def diagnose(self, command: Command, cards: "list[Device]", cdi: bool) -> "Iterable[Finding]":
+        from gpuwrap.runtimes.apptainer import doctor
 
+        return doctor.check(command, cards)
+
+    def may_add_gpus(self, command: Command) -> bool:
         return bool(settings.always_used(command))
 
     def may_run(self, lease: str, client: "Process", uid: int, container: "Container") -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from gpuwrap.finding import Finding, ok, warning
 from gpuwrap.gpus.device import Device
-from gpuwrap.runtimes import Command
+from gpuwrap.runtimes.runtime import Command
 from gpuwrap.system.programs import SYSTEM_PATH
 
 

@@ -1,6 +1,6 @@
 """The options of exec, run, shell, test and instances, in Apptainer and in SingularityCE."""
 
-from gpuwrap.runtimes.command import LaunchGrammar
+from gpuwrap.runtimes.menu import LaunchGrammar
 
 # Neither has --gpus, but gpuwrap takes it on every runtime.
 RUN = LaunchGrammar(

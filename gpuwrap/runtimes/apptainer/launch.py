@@ -9,20 +9,23 @@ from functools import cached_property
 from gpuwrap import flags
 from gpuwrap.console import quoted
 from gpuwrap.errors import Refusal
-from gpuwrap.finding import Finding
 from gpuwrap.flags import Option
 from gpuwrap.gpus import mps, vendors
-from gpuwrap.gpus.device import NVIDIA, Device
+from gpuwrap.gpus.device import NVIDIA
 from gpuwrap.gpus.grant import GrantedCards, cannot_hide
 from gpuwrap.gpus.vendor import Vendor
-from gpuwrap.runtimes import Command, env_files, gpu_flags, limits, pass_env
-from gpuwrap.runtimes.apptainer import PRODUCTS, grammars, hiding, request, settings
+from gpuwrap.runtimes import env_files, gpu_flags, limits, pass_env
+from gpuwrap.runtimes.apptainer import grammars, hiding, request, settings
 from gpuwrap.runtimes.apptainer.request import SWITCHES
+from gpuwrap.runtimes.apptainer.settings import PRODUCTS
 from gpuwrap.runtimes.apptainer.tracker import Instances, expected
-from gpuwrap.runtimes.command import misplaced
-from gpuwrap.runtimes.container import Container, Unreachable
-from gpuwrap.runtimes.launch import Invocation, Launch
+from gpuwrap.runtimes.container import Container
+from gpuwrap.runtimes.errors import Unreachable
+from gpuwrap.runtimes.launch import Implicit, Invocation
+from gpuwrap.runtimes.line import LineLaunch
+from gpuwrap.runtimes.menu import misplaced
 from gpuwrap.runtimes.pass_env import OURS
+from gpuwrap.runtimes.runtime import Command
 from gpuwrap.system.programs import locate
 
 _INSTANCE_URI = "instance://"
@@ -30,7 +33,9 @@ _INSTANCE_URI = "instance://"
 _ESCAPES = str.maketrans({"$": r"\$", "`": r"\`", "\\": r"\\${_:+}"})
 
 
-class ApptainerLaunch(Launch):
+class ApptainerLaunch(LineLaunch):
+    inherits_variables = True
+
     def __init__(self, command: Command) -> None:
         super().__init__(command)
         self._options = self.scan(grammars.RUN)
@@ -46,7 +51,7 @@ class ApptainerLaunch(Launch):
                 raise Refusal(f"`{command.name}` needs a name after the image")
         elif self.payload and self.payload[0].startswith(_INSTANCE_URI):
             self.joins = self.payload[0].removeprefix(_INSTANCE_URI)
-        self._line = request.Line(command, self._options)
+        self._line = request.Options(command, self._options)
         self.variables, self.spec = self._line.variables, self._line.spec()
         self._is_contained = self._line.is_on("contain", "containall", "compat")
 
@@ -58,10 +63,10 @@ class ApptainerLaunch(Launch):
         return expected(self._instance) if self._instance else None
 
     def tracker(self) -> Instances | None:
-        return Instances(self.command.path, self.command.environment) if self._instance else None
+        return Instances(self.command.path, self.environment) if self._instance else None
 
     def find_joined(self, containers: dict[str, Container]) -> tuple[str, Container] | None:
-        instances = Instances(self.command.path, self.command.environment)
+        instances = Instances(self.command.path, self.environment)
         try:
             return instances.find_among(self.joins, containers)
         except Unreachable as error:
@@ -69,24 +74,23 @@ class ApptainerLaunch(Launch):
 
     def as_seen_inside(self, container: Container, grant: GrantedCards) -> GrantedCards:
         assert container.process
-        return hiding.as_in_instance(container.process.pid, grant, self.command.environment)
+        return hiding.as_in_instance(container.process.pid, grant, self.environment)
 
-    def implicit_request(self) -> str:
+    def implicit_request(self) -> Implicit | None:
         always = settings.always_used(self.command)
         used = [each for each in always if not flags.switched_on(self._options, f"no-{each}")]
-        return f"its runtime has `always use {used[0]} = yes`" if used else ""
+        if not used:
+            return None
+        return Implicit(cause=f"its runtime has `always use {used[0]} = yes`", spec=self.spec)
 
-    def diagnose(self, cards: list[Device]) -> Iterator[Finding]:
-        from gpuwrap.runtimes.apptainer import doctor
-
-        return doctor.check(self.command, cards)
-
-    def warnings(self, grant: GrantedCards) -> Iterator[str]:
+    def warnings(self, grant: GrantedCards, cdi: bool = False) -> Iterator[str]:
         if self._to_hide(grant) and (obstacle := self._obstacle()):
             yield f"{obstacle}, so only a variable masks the other GPUs"
 
-    def rewrite(self, grant: GrantedCards, patterns: tuple[str, ...]) -> Invocation:
-        environment, files = self.command.environment, self._line.files
+    def rewrite(
+        self, grant: GrantedCards, patterns: tuple[str, ...] = (), cdi: bool = False
+    ) -> Invocation:
+        environment, files = self.environment, self._line.files
         ours = {**self._masking(grant, files), **grant.variables()}
         ours |= limits.for_share(grant.share, environment, self.variables, files)
         dropped = [option for option in self._options if self._chooses_cards(option, grant, ours)]
@@ -108,9 +112,11 @@ class ApptainerLaunch(Launch):
             added += [word for pair in pairs for word in ("--env", pair)]
 
         overrides = dict(ours)
+        copies: dict[str, str] = {}
         for name in pass_env.passed(environment, patterns, [*self.variables, *ours], files):
             if not any(f"{product}ENV_{name}" in environment for product in PRODUCTS):
                 overrides[name] = self._literal(environment[name])
+                copies |= {f"{product}ENV_{name}": name for product in PRODUCTS}
         # --nvccli reads the plain variables, and Apptainer before 1.4 warns if those differ.
         variables: dict[str, str | None] = dict(ours)
         variables |= self.unset(grant.conflicting(ours))
@@ -121,7 +127,8 @@ class ApptainerLaunch(Launch):
             variables |= {name: "" for name in switches if name in environment}
 
         kept = flags.spell(self._options, without=dropped)
-        return Invocation([*self.command.head, *kept, *added, *self.tail], variables)
+        words = [*self.command.head, *kept, *added, *self.tail]
+        return self.invocation(words, variables)._replace(copies=copies)
 
     def _chooses_cards(self, option: Option, grant: GrantedCards, ours: dict[str, str]) -> bool:
         if option.name == "env":
@@ -155,7 +162,7 @@ class ApptainerLaunch(Launch):
         are_first = {card.ordinal for card in grant.cards} == set(range(len(grant.cards)))
         # A site's configuration can turn nvidia-container-cli on, wherever it is installed.
         by_tool = self._is_contained and (
-            self._line.is_on("nvccli") or locate(hiding.TOOL, self.command.environment)
+            self._line.is_on("nvccli") or locate(hiding.TOOL, self.environment)
         )
         return grant.masking(same_view=are_first or not (by_tool or hiding.other_nodes(grant)))
 
@@ -180,7 +187,7 @@ class ApptainerLaunch(Launch):
     def _given(self) -> dict[str, str]:
         """The caller's variables, also under the runtime's prefixes, and the command's own."""
         prefix = re.compile(f"^({'|'.join(PRODUCTS)})ENV_")
-        inherited = self.command.environment.items()
+        inherited = self.environment.items()
         return {prefix.sub("", name): value for name, value in inherited} | self.variables
 
     def _may_lack_nodes(self) -> bool:

@@ -8,17 +8,20 @@ from gpuwrap import flags
 from gpuwrap.console import quoted
 from gpuwrap.flags import Option
 from gpuwrap.gpus.device import NVIDIA, NVIDIA_LIST
-from gpuwrap.runtimes import Command, env_files, gpu_flags
-from gpuwrap.runtimes import spec as asked
-from gpuwrap.runtimes.apptainer import PRODUCTS
+from gpuwrap.runtimes import env_files, gpu_flags
+from gpuwrap.runtimes.apptainer.settings import PRODUCTS
 from gpuwrap.runtimes.gpu_flags import GpuFlag
-from gpuwrap.runtimes.spec import CAPABILITIES, LISTS, GpuSpec
+from gpuwrap.runtimes.runtime import Command
+from gpuwrap.runtimes.spec import CAPABILITIES, LISTS, GpuSpec, combine, is_only_utility
+from gpuwrap.runtimes.table import ENV_PREFIXES
 
 SWITCHES = {"nv": NVIDIA, "nvccli": NVIDIA, "rocm": "AMD"}
 """The flags that turn a vendor's cards on."""
 
 
-class Line:
+class Options:
+    """A line's options, together with the variables that stand in for them."""
+
     def __init__(self, command: Command, options: list[Option]) -> None:
         self._command, self._options = command, options
         self.files = flags.values(options, "env-file") or self.from_environment("env-file")[:1]
@@ -46,10 +49,10 @@ class Line:
         given += map(gpu_flags.from_gpus, flags.values(self._options, "gpus"))
         listed = gpu_flags.from_variable(NVIDIA_LIST, self.variables.get(NVIDIA_LIST, ""))
         on = [GpuFlag(self._spelling(s), vendor=SWITCHES[s]) for s in SWITCHES if self.is_on(s)]
-        found = asked.combine(list(filter(None, given)), [listed], on)
+        found = combine(list(filter(None, given)), [listed], on)
         # Only nvidia-container-cli knows capabilities, and it reads the caller's own variable.
         capabilities = self._command.environment.get(CAPABILITIES, "")
-        is_monitor = self.is_on("nvccli") and asked.is_only_utility(capabilities)
+        is_monitor = self.is_on("nvccli") and is_only_utility(capabilities)
         return found._replace(
             lists=self._lists(), only_driver=is_monitor and found.vendor == NVIDIA
         )
@@ -65,7 +68,7 @@ class Line:
         """The lists of cards that reach the container. Later sources win."""
         environment = self._command.environment
         prefixes = [] if self.is_on("cleanenv", "containall", "compat", "oci") else [""]
-        prefixes += reversed(self._command.runtime.env_prefixes)
+        prefixes += reversed(ENV_PREFIXES)
         found = {n: environment[p + n] for p in prefixes for n in LISTS if p + n in environment}
         found = env_files.apply(found, self.files, LISTS, {}) | self.variables
         # A shell reads these values.

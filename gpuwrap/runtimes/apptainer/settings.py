@@ -3,9 +3,13 @@
 import re
 from functools import cache
 
-from gpuwrap.runtimes import Command
 from gpuwrap.runtimes.client import QUICK_SECONDS
-from gpuwrap.runtimes.container import Unreachable
+from gpuwrap.runtimes.errors import Unreachable
+from gpuwrap.runtimes.runtime import Command
+
+# Both prefixes are set: Apptainer prints a notice for the old one alone, and Singularity does not
+# know the new one.
+PRODUCTS = "APPTAINER", "SINGULARITY"
 
 
 @cache

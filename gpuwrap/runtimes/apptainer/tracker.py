@@ -4,7 +4,8 @@ import os
 import re
 
 from gpuwrap.runtimes.client import documents
-from gpuwrap.runtimes.container import Container, ContainerStatus, Phase, Tracker, Unreachable
+from gpuwrap.runtimes.container import Container, ContainerStatus, Phase, Tracker
+from gpuwrap.runtimes.errors import Unreachable
 from gpuwrap.system import processes
 from gpuwrap.system.processes import Process
 

@@ -1,24 +1,29 @@
-"""Docker. `job` rewrites a launch, `tracker` follows its container, and `doctor` checks both."""
+"""Docker. `launch` rewrites a launch, `tracker` follows its container, and `doctor` checks both."""
 
 import os
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
-from gpuwrap import runtimes
 from gpuwrap.errors import Refusal
 from gpuwrap.flags import Grammar
 from gpuwrap.runtimes import oci
-from gpuwrap.runtimes.command import Action, Command, LaunchGrammar, Menu
-from gpuwrap.runtimes.docker import nvidia_docker, private
-from gpuwrap.runtimes.runtime import Runtime
+from gpuwrap.runtimes.docker import nvidia_docker, private, settings
+from gpuwrap.runtimes.menu import Action, LaunchGrammar, Menu
+from gpuwrap.runtimes.runtime import Command, Runtime
 from gpuwrap.system import programs
 
-TYPE_CHECKING = False  # `typing` is too slow to load.
 if TYPE_CHECKING:
-    from gpuwrap.runtimes.container import Container, Target, Tracker
-    from gpuwrap.runtimes.launch import Launch
+    from gpuwrap.finding import Finding
+    from gpuwrap.gpus.device import Device
+    from gpuwrap.runtimes.container import Container, Targets, Tracker
+    from gpuwrap.runtimes.launch import Invocation, Launch
 
 _SWITCHES = "D,debug h,help tls tlsverify v,version"
 _VALUED = "config c,context H,host l,log-level tlscacert tlscert tlskey"
-_COMPOSE = dict.fromkeys(oci.COMPOSE_STARTS, Action.COMPOSE)
+_COMPOSE = {
+    **dict.fromkeys(oci.COMPOSE_STARTS, Action.COMPOSE),
+    **dict.fromkeys(oci.COMPOSE_STOPS, Action.COMPOSE_STOP),
+}
 STANDALONE = "docker-compose"
 STANDALONE_MENU = Menu(
     Grammar(f"{_SWITCHES} {oci.COMPOSE_SWITCHES}", f"{_VALUED} {oci.COMPOSE_VALUED}"), _COMPOSE
@@ -41,7 +46,7 @@ class Docker(Runtime):
         environment = private.bypass(environment)  # Or a launch would be served twice.
         if os.path.basename(words[0]) == STANDALONE:
             return Command(self, words, environment).follow(STANDALONE_MENU)
-        real = runtimes.get("podman") if _is_podman(Command(self, words, environment)) else self
+        real = _podman() if _is_podman(Command(self, words, environment)) else self
         command = Command(real, words, environment).follow(real.menu)
         if os.path.basename(words[0]) == nvidia_docker.NAME and command.action == Action.LAUNCH:
             nvidia_docker.spell_out(command)
@@ -50,31 +55,35 @@ class Docker(Runtime):
     def can_rewrite(self, name: str, path: str) -> bool:
         return name != nvidia_docker.NAME or not nvidia_docker.adds_cards(path)
 
-    def launch(self, command: Command) -> "Launch":
-        if command.subcommand == "exec":
-            from gpuwrap.runtimes.docker.exec import DockerExec
+    def launch(self, command: Command) -> "Launch[Invocation]":
+        from gpuwrap.runtimes.docker.launch import DockerExec, DockerRun
 
-            return DockerExec(command)
-        from gpuwrap.runtimes.docker.launch import DockerLaunch
+        return DockerExec(command) if command.subcommand == "exec" else DockerRun(command)
 
-        return DockerLaunch(command)
+    def targets(self, command: Command) -> "Targets":
+        from gpuwrap.runtimes.docker import existing
 
-    def targets(self, command: Command) -> "list[Target]":
-        from gpuwrap.runtimes.docker.launch import DockerStart
+        return existing.targets(command)
 
-        return DockerStart(command).targets()
+    def diagnose(self, command: Command, cards: "list[Device]", cdi: bool) -> "Iterable[Finding]":
+        from gpuwrap.runtimes.docker import doctor
+
+        return doctor.check(command, cards, cdi)
 
     def may_add_gpus(self, command: Command) -> bool:
-        from gpuwrap.runtimes.docker import settings
-
         return settings.DEFAULT_RUNTIME in settings.gpu_runtimes(command)
 
     def tracker(self, container: "Container", uid: int, env: dict[str, str]) -> "Tracker | None":
-        from gpuwrap.runtimes.docker import settings
-        from gpuwrap.runtimes.docker.tracker import Daemon
+        from gpuwrap.runtimes.docker.tracker import DockerTracker
 
         is_trusted = uid == os.geteuid() or container.place in settings.usual_sockets(env)
-        return Daemon(container.place) if is_trusted else None
+        return DockerTracker(container.place) if is_trusted else None
+
+
+def _podman() -> Runtime:
+    from gpuwrap.runtimes import podman  # Only a link or a script named `docker` can be Podman.
+
+    return podman.RUNTIME
 
 
 def _is_podman(unread: Command) -> bool:
@@ -83,10 +92,9 @@ def _is_podman(unread: Command) -> bool:
         return True
     if not programs.is_script(unread.path):
         return False
-    if (is_idle := _starts_nothing(unread, "docker")) and _starts_nothing(unread, "podman"):
+    is_idle = _starts_nothing(unread, unread.runtime)
+    if is_idle and _starts_nothing(unread, _podman()):
         return False
-    from gpuwrap.runtimes.docker import settings
-
     try:
         return settings.is_podman(unread.client())
     except Refusal:
@@ -95,13 +103,12 @@ def _is_podman(unread: Command) -> bool:
         return False  # Before a card is taken, the script will have to name its Docker daemon.
 
 
-def _starts_nothing(unread: Command, program: str) -> bool:
-    """Whether the line starts no container, if it is read as one of that program's."""
-    runtime = runtimes.get(program)
+def _starts_nothing(unread: Command, runtime: Runtime) -> bool:
+    """Whether the line starts no container, if it is read as one of that runtime's."""
     command = Command(runtime, unread.words, unread.environment)
     try:
         action = command.follow(runtime.menu, may_ask=False).action
-        return action in (Action.ENTER, Action.PASS, Action.STOP)
+        return action in (Action.COMPOSE_STOP, Action.ENTER, Action.PASS, Action.STOP)
     except Refusal:
         return False
 

@@ -1,25 +1,23 @@
-"""The body of the API's `POST /containers/create`, read as a `docker run` line and written back.
-
-So one piece of code decides about the cards of both. The line has only what bears on GPUs.
-"""
+"""The bodies of the API's `POST /containers/create` and `POST /containers/NAME/exec`."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from gpuwrap import flags
 from gpuwrap.console import quoted
 from gpuwrap.errors import Refusal
 from gpuwrap.runtimes import gpu_flags
 from gpuwrap.runtimes.docker import replica
-from gpuwrap.runtimes.docker.launch import RUN
+from gpuwrap.runtimes.gpu_flags import GpuFlag
+from gpuwrap.runtimes.oci import policies
+from gpuwrap.runtimes.oci.config import Config, node_of
+from gpuwrap.runtimes.oci.edits import REPLACED_VARIABLES, Edits
 
 Json = dict[str, Any]
 
 _ATTACHING = "DeviceRequests Devices Runtime"
 _HOST = f"{_ATTACHING} Annotations Binds DeviceCgroupRules GroupAdd Mounts Privileged RestartPolicy"
 _REQUEST = "Capabilities Count DeviceIDs Driver Options"
-_DEVICE = "PathOnHost PathInContainer CgroupPermissions"
 
 
 class Malformed(Refusal):
@@ -27,94 +25,117 @@ class Malformed(Refusal):
         super().__init__(f"cannot tell whether this request asks for GPUs, since {why}")
 
 
-class Body:
-    def __init__(self, fields: object, name: str = "") -> None:
-        self._fields = named(fields, f"Env HostConfig Image Labels {_ATTACHING}")
-        self._host = named(self._fields.get("HostConfig"), _HOST)
+class _Body:
+    def __init__(self, fields: object, names: str) -> None:
+        """`names` are the keys that are read besides Env."""
+        self._fields = named(fields, f"Env {names}")
+        self._entries = _listed(self._fields, "Env", str)
+        # A name alone unsets the image's variable, where on a line it would copy the caller's.
+        self.variables = dict(each.split("=", 1) for each in self._entries if "=" in each)
+
+    def with_variables(self, variables: Mapping[str, str]) -> bytes:
+        """The body with these variables set, and nothing else changed."""
+        changes = {"Env": self._env(variables)} if variables else {}
+        return json.dumps(self._fields | changes).encode()
+
+    def _env(self, variables: Mapping[str, str], dropped: Collection[str] = ()) -> list[str]:
+        gone = {*variables, *dropped}
+        kept = [each for each in self._entries if each.partition("=")[0] not in gone]
+        return [*kept, *(f"{name}={value}" for name, value in variables.items())]
+
+
+class ExecBody(_Body):
+    def __init__(self, fields: object) -> None:
+        super().__init__(fields, "Cmd")
+        self.words: list[str] = _listed(self._fields, "Cmd", str)
+
+
+class CreateBody(_Body):
+    def __init__(self, fields: object) -> None:
+        super().__init__(fields, f"HostConfig Image Labels {_ATTACHING}")
+        self._host = host = named(self._fields.get("HostConfig"), _HOST)
         # Older daemons take these from the top level, if there is no HostConfig.
-        if not self._host and any(map(self._fields.get, _ATTACHING.split())):
+        if not host and any(map(self._fields.get, _ATTACHING.split())):
             raise Malformed("it has devices or a runtime outside HostConfig")
-        self._variables = _listed(self._fields, "Env", str)
-        self._requests = [named(e, _REQUEST) for e in _listed(self._host, "DeviceRequests", dict)]
-        devices = [named(each, _DEVICE) for each in _listed(self._host, "Devices", dict)]
-        self._devices = {":".join(f"{e.get(k, '')}" for k in _DEVICE.split()): e for e in devices}
+        requests = [named(each, _REQUEST) for each in _listed(host, "DeviceRequests", dict)]
+        self._requests = [each for each in requests if not _is_cdi(each)]
+        self._cdi_names = [
+            name for each in filter(_is_cdi, requests) for name in _listed(each, "DeviceIDs", str)
+        ]
+        self._devices = [named(each, "PathOnHost") for each in _listed(host, "Devices", dict)]
         self.labels = named(self._fields.get("Labels"), "")
         self.image = str(self._fields.get("Image") or "")
         self.replica = replica.of(self.labels)
-        options = [f"--{option}={value}" for option, value in self._options() if value]
-        self.words = ["docker", "run", f"--name={name}", *options, "--", self.image]
 
-    def rewritten(self, words: list[str], environment: dict[str, str]) -> bytes:
-        """The body for a changed line. As in the client, `-e NAME` takes a value from outside."""
-        options, _ = RUN.scan(words[2:], "docker run")
-        variables = {each: each for each in self._variables if "=" not in each}
-        for entry in flags.values(options, "env"):
-            name = entry.partition("=")[0]
-            is_copied = entry == name and name in environment
-            variables[name] = f"{name}={environment[name]}" if is_copied else entry
+        by_cdi = filter(None, map(gpu_flags.from_device, self._cdi_names))
+        self.config = Config(
+            gpu_flags=(*map(self._read_request, self._requests), *by_cdi),
+            uses_gpus_option=bool(self._requests),
+            nodes=tuple(map(_node, self._devices)),
+            runtime=str(host.get("Runtime") or ""),
+            variables=self.variables,
+            is_privileged=bool(host.get("Privileged")),
+            openings=tuple(self._openings()),
+            groups=tuple(_listed(host, "GroupAdd", str)),
+            restart=policies.from_json(named(host.get("RestartPolicy"), "Name MaximumRetryCount")),
+        )
 
-        devices = flags.values(options, "device")
-        requests = list(map(self._request, flags.values(options, "gpus")))
-        names = [name for name in self._cdi_names() if not gpu_flags.is_cdi_gpu(name)]
-        if names := [*names, *filter(gpu_flags.is_cdi_gpu, devices)]:
+    def apply(self, changes: Edits, environment: dict[str, str]) -> bytes:
+        """The body with these changes. Passed variables take their values from `environment`."""
+        requests = [self._gpu_request(changes)] if changes.gpus else []
+        other_names = [name for name in self._cdi_names if not gpu_flags.is_cdi_gpu(name)]
+        if names := [*other_names, *changes.cdi_devices]:
             requests.append({"Driver": "cdi", "DeviceIDs": names})
-        nodes = [each for each in devices if not gpu_flags.is_cdi_gpu(each)]
+        devices = [each for each in self._devices if _node(each) not in changes.dropped_nodes]
         ours = {
             "DeviceRequests": requests,
-            "Devices": [self._devices.get(node) or _mapping(node) for node in nodes],
-            "GroupAdd": flags.values(options, "group-add"),
-            "Runtime": flags.last(options, "runtime"),
+            "Devices": [*devices, *map(_mapping, changes.nodes)],
+            "GroupAdd": [*self.config.groups, *changes.groups],
+            "Runtime": changes.runtime or ("" if changes.drops_runtime else self.config.runtime),
         }
         host = self._host | {k: value for k, value in ours.items() if value or self._host.get(k)}
-        labels = self.labels | dict(each.split("=", 1) for each in flags.values(options, "label"))
-        changes = {"Env": list(variables.values()), "HostConfig": host, "Labels": labels}
-        return json.dumps(self._fields | changes).encode()
 
-    def _options(self) -> Iterator[tuple[str, object]]:
+        passed = {name: environment[name] for name in changes.passed}
+        entries = self._env({**passed, **changes.variables}, {*REPLACED_VARIABLES, *changes.unset})
+        fields = {
+            "Env": [*entries, *changes.unset],
+            "HostConfig": host,
+            "Labels": {**self.labels, **changes.labels},
+        }
+        return json.dumps(self._fields | fields).encode()
+
+    def _openings(self) -> Iterator[tuple[str, str]]:
         host = self._host
-        yield "runtime", host.get("Runtime")
-        yield "privileged", host.get("Privileged")
-        yield "restart", named(host.get("RestartPolicy"), "Name").get("Name")
-        # A name alone unsets the image's variable, where on the line it would copy the caller's.
-        yield from (("env", each) for each in self._variables if "=" in each)
-        yield from (("gpus", self._as_flag(each)) for each in self._requests if not _is_cdi(each))
-        yield from (("device", each) for each in filter(gpu_flags.is_cdi_gpu, self._cdi_names()))
-        yield from (("device", each) for each in self._devices)
+        yield from (("device", _node(each)) for each in self._devices)
         yield from (("device-cgroup-rule", e) for e in _listed(host, "DeviceCgroupRules", str))
-        yield from (("group-add", each) for each in _listed(host, "GroupAdd", str))
-        yield from (("annotation", each) for each in named(host.get("Annotations"), "").values())
+        yield from (("annotation", str(e)) for e in named(host.get("Annotations"), "").values())
         yield from (("volume", each) for each in _listed(host, "Binds", str))
         for mount in (named(each, "Source Target") for each in _listed(host, "Mounts", dict)):
             yield "volume", f"{mount.get('Source', '')}:{mount.get('Target', '')}"
 
-    def _cdi_names(self) -> list[str]:
-        return [n for e in filter(_is_cdi, self._requests) for n in _listed(e, "DeviceIDs", str)]
-
-    def _as_flag(self, request: Json) -> str:
-        """A DeviceRequest as the value of --gpus."""
+    def _read_request(self, request: Json) -> GpuFlag:
         count, ids = request.get("Count") or 0, _listed(request, "DeviceIDs", str)
         if type(count) is not int or (count and ids):
             raise Malformed("a DeviceRequest's Count is no number, or comes with DeviceIDs")
         if ids or (self.replica and not count):  # Compose writes 0 only where the file has it.
-            fields = [f"device={','.join(ids) or 'none'}"]
+            fields = {"device": ",".join(ids) or "none"}
         else:  # Programs leave the count out to get what the image's variable says, which is all.
-            fields = [str(count) if count > 0 else "all"]
+            fields = {"count": str(count) if count > 0 else "all"}
         wanted = next(iter(_listed(request, "Capabilities", list)), ())
         if capabilities := [str(each) for each in wanted if each != "gpu"]:
-            fields.append(f"capabilities={','.join(capabilities)}")
+            fields["capabilities"] = ",".join(capabilities)
         if request.get("Driver") not in (None, "", "nvidia"):
-            fields.append(f"driver={request['Driver']}")
-        return gpu_flags.csv_record(fields)
+            fields["driver"] = str(request["Driver"])
+        # Messages quote a request as the option that people know.
+        spelled = [text if key == "count" else f"{key}={text}" for key, text in fields.items()]
+        return gpu_flags.from_fields(gpu_flags.spelled_gpus(gpu_flags.csv_record(spelled)), fields)
 
-    def _request(self, value: str) -> Json:
-        """A value of --gpus as a DeviceRequest."""
-        if own := [e for e in self._requests if not _is_cdi(e) and self._as_flag(e) == value]:
-            return own[0]
-        flag = gpu_flags.from_gpus(value)
-        settings = dict(field.split("=", 1) for field in flag.settings)
-        capabilities = [*filter(None, settings.get("capabilities", "").split(",")), "gpu"]
-        first = next((each for each in self._requests if each.get("Driver") == "nvidia"), {})
-        return first | {"Count": 0, "DeviceIDs": flag.names, "Capabilities": [capabilities]}
+    def _gpu_request(self, changes: Edits) -> Json:
+        """The DeviceRequest for the granted cards. It keeps the driver and options of the old."""
+        old = next((each for each in self._requests if each.get("Driver") == "nvidia"), {})
+        wanted = changes.gpu_settings.get("capabilities", "").split(",")
+        capabilities = [*filter(None, wanted), "gpu"]
+        return old | {"Count": 0, "DeviceIDs": list(changes.gpus), "Capabilities": [capabilities]}
 
 
 def parse(data: bytes) -> object:
@@ -155,3 +176,7 @@ def _is_cdi(request: Json) -> bool:
 
 def _mapping(node: str) -> Json:
     return {"PathOnHost": node, "PathInContainer": node, "CgroupPermissions": "rwm"}
+
+
+def _node(device: Json) -> str:
+    return node_of(str(device.get("PathOnHost", "")))

@@ -4,24 +4,27 @@ from collections.abc import Iterator
 
 from gpuwrap.finding import Finding, error, ok
 from gpuwrap.gpus.device import Device
-from gpuwrap.runtimes.docker import toolkit
-from gpuwrap.runtimes.docker.launch import DockerLaunch
+from gpuwrap.runtimes.docker import machine, settings, toolkit
+from gpuwrap.runtimes.docker.daemon import Daemon
+from gpuwrap.runtimes.oci.config import Config
 from gpuwrap.runtimes.oci.doctor import check_cdi
 from gpuwrap.runtimes.oci.route import Way
+from gpuwrap.runtimes.runtime import Command
 
 
-def check(job: DockerLaunch, cards: list[Device]) -> Iterator[Finding]:
-    daemon = job.tracker()
-    yield ok(f"Docker {daemon.info.get('ServerVersion')} answers at {daemon.place}")
+def check(command: Command, cards: list[Device], cdi: bool) -> Iterator[Finding]:
+    daemon = Daemon(settings.socket_of(command.client()))
+    daemon.check()
+    yield ok(f"Docker {daemon.info.get('ServerVersion')} answers at {daemon.socket}")
     if not cards:
         return
-    if job.prefers_cdi and not daemon.info.get("CDISpecDirs"):
+    if cdi and not daemon.info.get("CDISpecDirs"):
         yield error(
             "the cdi setting is on, but this daemon has no CDI",
             "Turn it off, or use Docker 28.2 or newer, or 25 with features.cdi in daemon.json.",
         )
         return
-    routes = {card: job.route([card]) for card in cards}
+    routes = {card: machine.route(daemon, Config(), [card], cdi) for card in cards}
     first = routes[cards[0]]
     if first.way is Way.VARIABLE:
         yield ok("--gpus has no hook that works here, so NVIDIA's runtime attaches GPUs")

@@ -8,7 +8,7 @@ import os
 
 from gpuwrap.console import quoted
 from gpuwrap.errors import Refusal
-from gpuwrap.runtimes.command import Command
+from gpuwrap.runtimes.runtime import Command
 from gpuwrap.system import programs
 
 NAME = "nvidia-docker"

@@ -1,30 +1,53 @@
 """Which daemon a `docker` command uses, and which GPU runtimes that daemon has."""
 
-import _socket  # `socket` takes milliseconds to load, and every launch comes this way.
 import json
 import os
 import re
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
-from functools import cache
+from contextlib import suppress
+from functools import cache, cached_property
 from typing import Any
 
 from gpuwrap.console import quoted
 from gpuwrap.errors import Refusal
 from gpuwrap.flags import Option, last
 from gpuwrap.gpus.vendors import VENDORS
-from gpuwrap.runtimes import Command
-from gpuwrap.runtimes.client import Client, documents
-from gpuwrap.runtimes.container import Unreachable
+from gpuwrap.runtimes.client import ANSWER_SECONDS, Client, documents
 from gpuwrap.runtimes.docker import private
+from gpuwrap.runtimes.docker.daemon import Daemon
+from gpuwrap.runtimes.errors import Remote, Unreachable
+from gpuwrap.runtimes.runtime import Command
 from gpuwrap.system.programs import is_script
 
 DEFAULT_SOCKET = "/var/run/docker.sock"
 DEFAULT_RUNTIME = ""  # The value of --runtime in a line that has none.
 
 
-class Remote(Refusal):
-    pass
+class DockerClient(Client):
+    """A `docker` command, for the questions that gpuwrap cannot put to the daemon itself."""
+
+    @cached_property
+    def info(self) -> dict[str, Any]:
+        words = "info", "--format={{json .}}"
+        for answer, _ in documents(self.ask(*words)):
+            if isinstance(answer, dict) and answer.get("DefaultRuntime"):
+                return answer
+        raise self.unreadable(*words)
+
+
+Inspector = Daemon | DockerClient
+
+
+def inspector(client: Client) -> Inspector:
+    """Whom to ask about `info`, containers and images: the daemon, which is quicker, if possible.
+
+    A line that needs no card must work wherever its client does. So the client is asked if the
+    socket is remote or closed to this user, or if it is a script, which may call `sudo`.
+    """
+    with suppress(Refusal):
+        socket = find_socket(client.options, client.environment)
+        if not is_script(client.path) and os.access(socket, os.W_OK):
+            return Daemon(socket, ANSWER_SECONDS)
+    return DockerClient(client.path, client.options, client.environment)
 
 
 @cache
@@ -34,16 +57,12 @@ def gpu_runtimes(command: Command) -> dict[str, str]:
         socket = find_socket(command.options, command.environment)
     except Refusal:
         return {}  # A remote daemon has another machine's cards.
-    client, words = command.client(), ("info", "--format={{json .}}")
     try:
-        answers = [each for each, _ in documents(client.ask(*words)) if "DefaultRuntime" in each]
-        if not answers or not answers[0]["DefaultRuntime"]:
-            raise client.unreadable(*words)
+        return vendors_by_runtime(inspector(command.client()).info)
     except Unreachable:
-        if is_down(socket):
+        if Daemon(socket).is_down():
             return {}  # The client will say so itself.
         raise
-    return vendors_by_runtime(answers[0])
 
 
 def vendors_by_runtime(info: dict[str, Any]) -> dict[str, str]:
@@ -62,23 +81,6 @@ def is_vendors_runtime(vendor: str, name: str, runtime: dict[str, Any]) -> bool:
     """For one of the `Runtimes` in `docker info`."""
     word = vendor.lower()
     return name.startswith(word) or f"{word}-container-runtime" in runtime.get("path", "")
-
-
-@contextmanager
-def connected(socket: str, seconds: float = 0) -> Iterator[_socket.socket]:
-    with closing(_socket.socket(_socket.AF_UNIX)) as connection:
-        connection.settimeout(seconds)
-        connection.connect(socket)
-        yield connection
-
-
-def is_down(socket: str) -> bool:
-    """Whether it is certain that no daemon listens there."""
-    try:
-        with connected(socket):
-            return False
-    except OSError as error:
-        return isinstance(error, FileNotFoundError | ConnectionRefusedError)
 
 
 def is_podman(client: Client) -> bool:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from gpuwrap.gpus.device import CDI_KIND, Device
 from gpuwrap.gpus.vendors.nvidia.kernel import is_jetson
-from gpuwrap.runtimes.container import Unreachable
-from gpuwrap.runtimes.docker.tracker import Daemon
+from gpuwrap.runtimes.docker.daemon import Daemon
+from gpuwrap.runtimes.errors import Unreachable
 from gpuwrap.runtimes.oci import cdi, route
 from gpuwrap.runtimes.oci.route import Route, Way
 from gpuwrap.system.programs import SYSTEM_PATH, locate

@@ -1,6 +1,6 @@
 """What Docker and Podman have in common: subcommands, the grammar of `run`, labels and inspect."""
 
-from gpuwrap.runtimes.command import Action
+from gpuwrap.runtimes.menu import Action
 
 GPU_WORDS = "--gpus", "--runtime", "--requires", "container:"
 
@@ -15,6 +15,7 @@ COMPOSE_VALUED = """
     ansi env-file f,file parallel profile progress project-directory p,project-name workdir
 """
 COMPOSE_STARTS = "create", "restart", "run", "scale", "start", "up", "watch"
+COMPOSE_STOPS = "down", "kill", "rm", "stop"
 
 # Podman's global options, which may also follow a subcommand. The shared grammars have them, since
 # a script named `docker` is not asked whether it is Podman before a `stop`.

@@ -1,7 +1,7 @@
 """The options that Docker's and Podman's subcommands share."""
 
 from gpuwrap.flags import Grammar
-from gpuwrap.runtimes.command import LaunchGrammar
+from gpuwrap.runtimes.menu import LaunchGrammar
 from gpuwrap.runtimes.oci import LATE_SWITCHES, LATE_VALUED
 
 RUN_SWITCHES = """

@@ -4,11 +4,9 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
-from gpuwrap.gpus.device import NVIDIA_LIST, Device
+from gpuwrap.gpus.device import Device
 from gpuwrap.gpus.grant import cannot_hide
-from gpuwrap.runtimes import gpu_flags
 from gpuwrap.runtimes.oci import cdi
-from gpuwrap.runtimes.spec import CAPABILITIES
 
 
 class Way(Enum):
@@ -32,24 +30,6 @@ class Route(NamedTuple):
     """The folders of the CDI specifications in which the names were looked up."""
     runtime: str = ""
     """A --runtime to add to the command."""
-
-    def spell(self, cdi_kind: str, fields: Sequence[str]) -> tuple[list[str], dict[str, str]]:
-        """The options and variables that attach the cards. `fields` are `GpuSpec.settings`."""
-        if self.way is Way.NODES:
-            return [], {}
-        if self.way is Way.CDI:
-            return [word for name in self.names for word in ("--device", f"{cdi_kind}={name}")], {}
-        settings = dict(field.split("=", 1) for field in fields)
-        variables = {NVIDIA_LIST: ",".join(self.names)}
-        if self.way is Way.VARIABLE:
-            wanted = [each for each in settings.get("capabilities", "").split(",") if each != "gpu"]
-            variables |= {CAPABILITIES: ",".join(wanted)} if any(wanted) else {}
-            return [f"--runtime={self.runtime}"] if self.runtime else [], variables
-        # Docker reads this value as CSV: without the inner quotes, "device=1,0" is one GPU.
-        value = gpu_flags.csv_field(f"device={variables[NVIDIA_LIST]}")
-        if settings:
-            value += "," + gpu_flags.csv_record([f"{key}={text}" for key, text in settings.items()])
-        return ["--gpus", value], variables
 
 
 def by_uuid(way: Way, cards: Sequence[Device], *, is_known: bool = True) -> Route:

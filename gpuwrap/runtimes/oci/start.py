@@ -1,69 +1,58 @@
 """`start` and `restart`: find the containers that gpuwrap once gave cards, and those cards."""
 
 import os
-from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
 from copy import copy
-from functools import cache
 
-from gpuwrap import flags
 from gpuwrap.console import quoted
 from gpuwrap.errors import Refusal
 from gpuwrap.flags import Grammar, Option
-from gpuwrap.runtimes import Command
-from gpuwrap.runtimes.client import Inspection, labels
-from gpuwrap.runtimes.container import CARDS_LABEL, LABEL, Container, Target, labelled_cards
-from gpuwrap.runtimes.oci.tracker import OciTracker, name_of
+from gpuwrap.runtimes.client import Inspection
+from gpuwrap.runtimes.container import CARDS_LABEL, LABEL, Container, Target, Targets
+from gpuwrap.runtimes.oci.config import Config
+from gpuwrap.runtimes.oci.inspection import Images, Ownership, can_compute, name_of, ownership
+from gpuwrap.runtimes.oci.tracker import OciTracker
+from gpuwrap.runtimes.runtime import Command
 
 
-class StartCommand(ABC):
-    grammars: dict[str, Grammar]
-    """For each subcommand."""
-
-    def __init__(self, command: Command) -> None:
-        self.command = command
-        self.options, self.names = split(command, self.grammars[command.subcommand])
-        self.client = command.client(self.options)
-        self._image_labels = cache(self.client.image_labels)
-
-    def targets(self) -> list[Target]:
-        """A container that does not exist is left out. The command itself will report that."""
-        if flags.switched_on(self.options, "help") or not (ours := self.labelled()):
-            return []
-        tracker, runtime = self.tracker(), self.command.runtime.name
-        return [as_target(each, copy(tracker), runtime, self.command.subcommand) for each in ours]
-
-    def labelled(self) -> list[Inspection]:
-        """Those of the `started` containers that gpuwrap gave cards."""
-        # A label that came with the image, through `commit`, says nothing about this container.
-        return [
-            found
-            for found in self.started()
-            if (mark := labels(found).get(LABEL))
-            and self._image_labels(found["Image"]).get(LABEL) != mark
-        ]
-
-    def started(self) -> list[Inspection]:
-        """Every container that the command would start, once each."""
-        found = self.client.inspect("container", *self.names)
-        return list({each["Id"]: each for each in found}.values())
-
-    @abstractmethod
-    def tracker(self) -> OciTracker:
-        """Refuses a runtime that is remote or cannot be reached."""
+def targets(
+    started: Iterable[Inspection],
+    *,
+    images: Images,
+    config_of: Callable[[Inspection], Config],
+    find_tracker: Callable[[], OciTracker],
+    is_restart: bool,
+) -> Targets:
+    """Sort the containers that a command would start. Only gpuwrap's own need a tracker."""
+    owned, foreign = [], []
+    for found in {each["Id"]: each for each in started}.values():
+        if its := ownership(found, images):
+            owned.append((found, its))
+        elif not found["State"]["Running"] and can_compute(found, config_of):
+            foreign.append(name_of(found))
+    if not owned:
+        return Targets(ours=[], foreign=foreign)
+    tracker = find_tracker()
+    ours = [_as_target(found, its, copy(tracker), is_restart) for found, its in owned]
+    return Targets(ours=ours, foreign=foreign)
 
 
-def as_target(found: Inspection, tracker: OciTracker, runtime: str, subcommand: str) -> Target:
-    """For a container that has gpuwrap's label. The tracker must not be shared with another."""
-    if not (cards := labelled_cards(labels(found).get(CARDS_LABEL, ""))):
+def _as_target(found: Inspection, its: Ownership, tracker: OciTracker, is_restart: bool) -> Target:
+    if not its.cards:
         raise Refusal(
             f"{quoted(name_of(found))} has the label {LABEL}, but no valid {CARDS_LABEL}",
             "gpuwrap cannot tell which GPUs it would use. Remove it, and make it again.",
         )
-    status = tracker.status_of(found, Container(runtime, tracker.place, mark=labels(found)[LABEL]))
-    container = status.container
-    if subcommand.endswith("restart") and container.process:
-        tracker.outgoing, container = container.process, container._replace(restarts=True)
-    return Target(container, status.phase, cards, tracker)
+    unseen = Container(runtime=tracker.runtime, place=tracker.place, mark=its.mark)
+    status = tracker.status_of(found, unseen)
+    container, policy = status.container, tracker.policy_to_restore(found, its.mark)
+    if is_restart:
+        tracker.outgoing = container.process
+    if policy or tracker.outgoing:
+        container = container._replace(restarts=True)
+    return Target(
+        container=container, phase=status.phase, cards=its.cards, tracker=tracker, policy=policy
+    )
 
 
 def read_id(path: str) -> str:

@@ -1,22 +1,19 @@
 """Find a lease's container by its label, and read its state from `inspect`."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
-from functools import cache
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
 
 from gpuwrap.runtimes.client import Inspection, labels
 from gpuwrap.runtimes.container import (
-    CARDS_LABEL,
     LABEL,
     Container,
     ContainerStatus,
     Made,
     Phase,
     Tracker,
-    label,
-    labelled_cards,
 )
+from gpuwrap.runtimes.oci import policies
+from gpuwrap.runtimes.oci.inspection import name_of, ownership, policy_of, variables_of
 from gpuwrap.system import processes
 from gpuwrap.system.processes import Process
 
@@ -24,6 +21,9 @@ _RUNNING = "paused", "restarting", "running"
 
 
 class OciTracker(Tracker):
+    runtime: str
+    safe_policies: Mapping[str, str]
+    """The restart policies that outlast a stop, and what each then becomes."""
     place: str
     """What a lease stores as `Container.place`."""
     outgoing: Process | None = None
@@ -50,22 +50,33 @@ class OciTracker(Tracker):
         process = (phase is Phase.ACTIVE and self._process(found)) or container.process
         is_outgoing = process is not None and process == self.outgoing
         seen = container._replace(
-            restarts=is_restart_policy(restart_policy(found)) or is_outgoing,
+            restarts=policies.restarts(policy_of(found)) or is_outgoing,
             process=process,
             id=found["Id"],
             name=name_of(found),
         )
-        safe_policy = "" if phase is Phase.ACTIVE else self._safe_policy(found)
+        safe_policy = "" if phase is Phase.ACTIVE else self._safe_policy(found, policy_of(found))
         code = found["State"].get("ExitCode") if phase is Phase.OVER else None
         return ContainerStatus(seen, phase, labels(found).get(LABEL, ""), safe_policy, code)
 
+    def policy_to_restore(self, found: Inspection, mark: str) -> str:
+        """The policy that a container was made with, if gpuwrap has since put another in its place.
+
+        Any other policy is one that its user has chosen with `update`.
+        """
+        original = policies.labelled(labels(found), mark)
+        stand_ins = [self.safe_policies.get(policies.name_of(original))]
+        if self._phase(found) is not Phase.ACTIVE:
+            stand_ins.append(self._safe_policy(found, original))
+        return original if original and (policy_of(found) or "no") in stand_ins else ""
+
     def _find_command(
-        self, lease: str, container: Container, box: Inspection
+        self, lease: str, container: Container, found: Inspection
     ) -> ContainerStatus | None:
         """The oldest process that the lease's `exec` has started."""
-        commands = self.commands(box) if box["State"]["Running"] else {}
+        commands = self.commands(found) if found["State"]["Running"] else {}
         own = [pid for pid, text in commands.items() if f"GPUWRAP_LEASE={lease}".encode() in text]
-        usual = self._variables_of_a_command(box)
+        usual = self._variables_of_a_command(found)
         own = own or [
             pid for pid in commands if _may_have_lost_mark(pid, commands[pid], container, usual)
         ]
@@ -75,66 +86,53 @@ class OciTracker(Tracker):
         # One that has never been seen may be about to start, and so gets a second look.
         return None if container.process else ContainerStatus(container, Phase.OVER)
 
-    def _variables_of_a_command(self, box: Inspection) -> set[str]:
+    def _variables_of_a_command(self, found: Inspection) -> set[str]:
         """The names that every `exec` has. A shell drops those that are not identifiers."""
-        entries = (entry.partition("=") for entry in box["Config"]["Env"] or ())
-        return {
-            "HOSTNAME",
-            *(name for name, is_set, _ in entries if is_set and name.isidentifier()),
-        }
+        return {"HOSTNAME", *filter(str.isidentifier, variables_of(found))}
 
-    def _made(self, listed: Iterable[dict[str, Any]]) -> list[Made]:
-        """From the runtime's list of containers. One whose image has its label does not count."""
-        image_labels, found = cache(self._image_labels), []
-        for each in listed:
-            mark, cards = (each["Labels"].get(key, "") for key in (LABEL, CARDS_LABEL))
-            if image_labels(each["ImageID"]).get(LABEL) != mark:
-                name, is_running = each["Names"][0].lstrip("/"), each["State"] in _RUNNING
-                found.append(Made(name, mark, labelled_cards(cards), is_running))
-        return found
+    def _made(self, rows: Iterable[Inspection]) -> list[Made]:
+        """Those of the rows of `ps` that gpuwrap made."""
+        made = []
+        for row in rows:
+            if owned := ownership(row, self):
+                name, is_running = row["Names"][0].lstrip("/"), row["State"] in _RUNNING
+                made.append(
+                    Made(name=name, mark=owned.mark, cards=owned.cards, is_running=is_running)
+                )
+        return made
 
-    def inherits_label(self, found: Inspection) -> bool:
-        """`commit` copies a label to an image, whose containers do not count as having it."""
-        return self._image_labels(found["Image"]).get(LABEL) == labels(found).get(LABEL)
-
-    def _labelled(self, lease: str, *, but: str) -> Iterator[Inspection]:
-        """Oldest first."""
-        for container_id in reversed(self._list("label", label(lease))):
+    def _labelled(self, mark: str, *, but: str) -> Iterator[Inspection]:
+        """The containers that have a mark, oldest first."""
+        for container_id in reversed(self._marked(mark)):
             found = None if but.startswith(container_id) else self.inspect(container_id)
-            if found and not self.inherits_label(found):
+            if found and ownership(found, self):
                 yield found
-
-    def _has_retries_left(self, found: Inspection) -> bool:
-        """Whether `on-failure` would restart it, by its last exit."""
-        most = found["HostConfig"]["RestartPolicy"].get("MaximumRetryCount", 0)
-        return bool(found["State"]["ExitCode"] != 0 and (most == 0 or found["RestartCount"] < most))
 
     def _idle_phase(self, found: Inspection) -> Phase:
         """The phase of a container that neither runs nor restarts."""
-        state = found["State"]
-        unstarted = state["StartedAt"].startswith("0001-") and not state.get("Error")
-        return Phase.UNSTARTED if unstarted else Phase.OVER
+        was_tried = has_started(found) or found["State"].get("Error")
+        return Phase.OVER if was_tried else Phase.UNSTARTED
 
     @abstractmethod
-    def commands(self, box: Inspection) -> dict[int, bytes]:
+    def commands(self, found: Inspection) -> dict[int, bytes]:
         """By PID, the variables of each process in a running container."""
 
     @abstractmethod
-    def _list(self, key: str, value: str) -> list[str]:
-        """The ids of the containers that pass a filter, newest first."""
+    def _marked(self, mark: str) -> list[str]:
+        """The ids of the containers that have this mark in their label, newest first."""
 
     @abstractmethod
     def inspect(self, container_id: str) -> Inspection | None: ...
 
     @abstractmethod
-    def _image_labels(self, image_id: str) -> dict[str, str]: ...
+    def image_labels(self, image_id: str) -> dict[str, str]: ...
 
     @abstractmethod
     def _phase(self, found: Inspection) -> Phase: ...
 
     @abstractmethod
-    def _safe_policy(self, found: Inspection) -> str:
-        """See `ContainerStatus.safe_policy`."""
+    def _safe_policy(self, found: Inspection, policy: str) -> str:
+        """What must replace this policy of an idle container. See `ContainerStatus.safe_policy`."""
 
     @abstractmethod
     def _process(self, found: Inspection) -> Process | None:
@@ -151,13 +149,11 @@ def _may_have_lost_mark(pid: int, variables: bytes, command: Container, usual: s
     return is_reset and b"GPUWRAP_LEASE=" not in variables and its.start >= command.not_before
 
 
-def name_of(found: Inspection) -> str:
-    return str(found["Name"].lstrip("/"))
+def has_started(found: Inspection) -> bool:
+    return not found["State"]["StartedAt"].startswith("0001-")
 
 
-def is_restart_policy(policy: str) -> bool:
-    return policy.lower() not in ("", "no", "never")
-
-
-def restart_policy(found: Inspection) -> str:
-    return str((found["HostConfig"].get("RestartPolicy") or {}).get("Name", ""))
+def has_retries_left(found: Inspection, policy: str) -> bool:
+    """Whether this `on-failure` policy would restart a container, by its last exit."""
+    most = policies.retries(policy)
+    return bool(found["State"]["ExitCode"] != 0 and (most == 0 or found["RestartCount"] < most))

@@ -1,14 +1,18 @@
-"""Podman. `job` rewrites a launch, `tracker` follows its container, and `doctor` checks both."""
+"""Podman. `launch` rewrites a launch, `tracker` follows its container, and `doctor` checks both."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from gpuwrap.flags import Grammar
 from gpuwrap.runtimes import oci
-from gpuwrap.runtimes.command import Action, Command, LaunchGrammar, Menu
-from gpuwrap.runtimes.runtime import Runtime
+from gpuwrap.runtimes.menu import Action, LaunchGrammar, Menu
+from gpuwrap.runtimes.runtime import Command, Runtime
 
-TYPE_CHECKING = False  # `typing` is too slow to load.
 if TYPE_CHECKING:
-    from gpuwrap.runtimes.container import Container, Target, Tracker
-    from gpuwrap.runtimes.launch import Launch
+    from gpuwrap.finding import Finding
+    from gpuwrap.gpus.device import Device
+    from gpuwrap.runtimes.container import Container, Targets, Tracker
+    from gpuwrap.runtimes.launch import Invocation, Launch
     from gpuwrap.system.processes import Process
 
 _LATE = Grammar(f"{oci.LATE_SWITCHES} h,help", oci.LATE_VALUED)
@@ -44,19 +48,20 @@ class Podman(Runtime):
     late_globals = _LATE
     gpu_words = oci.GPU_WORDS
 
-    def launch(self, command: Command) -> "Launch":
-        if command.subcommand == "exec":
-            from gpuwrap.runtimes.podman.exec import PodmanExec
+    def launch(self, command: Command) -> "Launch[Invocation]":
+        from gpuwrap.runtimes.podman.launch import PodmanExec, PodmanRun
 
-            return PodmanExec(command)
-        from gpuwrap.runtimes.podman.launch import PodmanLaunch
+        return PodmanExec(command) if command.subcommand == "exec" else PodmanRun(command)
 
-        return PodmanLaunch(command)
+    def targets(self, command: Command) -> "Targets":
+        from gpuwrap.runtimes.podman import existing
 
-    def targets(self, command: Command) -> "list[Target]":
-        from gpuwrap.runtimes.podman.start import PodmanStart
+        return existing.targets(command)
 
-        return PodmanStart(command).targets()
+    def diagnose(self, command: Command, cards: "list[Device]", cdi: bool) -> "Iterable[Finding]":
+        from gpuwrap.runtimes.podman import doctor
+
+        return doctor.check(command, cards, cdi)
 
     def may_add_gpus(self, command: Command) -> bool:
         from gpuwrap.runtimes.podman import settings

@@ -7,22 +7,26 @@ from collections.abc import Iterator
 from gpuwrap.finding import Finding, error, ok, warning
 from gpuwrap.gpus.device import Device
 from gpuwrap.runtimes.client import QUICK_SECONDS
+from gpuwrap.runtimes.oci.config import Config
 from gpuwrap.runtimes.oci.doctor import check_cdi
-from gpuwrap.runtimes.oci.launch import OciLaunch
 from gpuwrap.runtimes.oci.route import Way
+from gpuwrap.runtimes.podman import machine
+from gpuwrap.runtimes.runtime import Command
 
 _OLD_HOOK = "/usr/share/containers/oci/hooks.d/oci-nvidia-hook.json"
 
 
-def check(job: OciLaunch, cards: list[Device]) -> Iterator[Finding]:
-    command = job.command
-    version = command.client().version().rpartition(" ")[2]
-    command.client().ask("ps", "--quiet", seconds=QUICK_SECONDS)
-    is_named_docker = command.words[0] == "docker"
-    yield ok(f"{command.path} is Podman {version}" + ", and is treated as such" * is_named_docker)
+def check(command: Command, cards: list[Device], cdi: bool) -> Iterator[Finding]:
+    client = command.client()
+    machine.checked_defaults(client)
+    version = client.version().rpartition(" ")[2]
+    client.ask("ps", "--quiet", seconds=QUICK_SECONDS)
+    remark = ", and is treated as such" if command.words[0] == "docker" else ""
+    yield ok(f"{command.path} is Podman {version}{remark}")
     if not cards:
         return
-    routes = {card: job.route([card]) for card in cards}
+    installation = machine.Installation(client)
+    routes = {card: installation.route(Config(), [card], cdi) for card in cards}
     if all(route.way is Way.VARIABLE for route in routes.values()):
         yield ok("NVIDIA's hook or runtime attaches GPUs")
     elif tuple(map(int, re.findall("[0-9]+", version)[:2])) < (4, 1):

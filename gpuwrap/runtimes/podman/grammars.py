@@ -1,7 +1,7 @@
 """The options of Podman's subcommands that start containers."""
 
 from gpuwrap.flags import Grammar
-from gpuwrap.runtimes.command import LaunchGrammar
+from gpuwrap.runtimes.menu import LaunchGrammar
 from gpuwrap.runtimes.oci import LATE_SWITCHES, LATE_VALUED
 from gpuwrap.runtimes.oci import grammars as shared
 from gpuwrap.runtimes.oci.grammars import RUN_SWITCHES, RUN_VALUED

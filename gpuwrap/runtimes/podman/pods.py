@@ -9,7 +9,7 @@ from gpuwrap.flags import Option
 from gpuwrap.gpus import vendors
 from gpuwrap.gpus.grant import GrantedCards
 from gpuwrap.runtimes.client import Client
-from gpuwrap.runtimes.container import Unreachable
+from gpuwrap.runtimes.errors import Unreachable
 from gpuwrap.runtimes.oci.start import read_id
 
 

@@ -6,23 +6,22 @@ import re
 from contextlib import suppress
 from functools import cache
 
-from gpuwrap.errors import Refusal
 from gpuwrap.flags import Option, switched_on, values
 from gpuwrap.gpus.vendors import VENDORS
-from gpuwrap.runtimes import Command
 from gpuwrap.runtimes.client import Client
+from gpuwrap.runtimes.errors import Remote
+from gpuwrap.runtimes.runtime import Command
 
 # A remote client's `run` has none of these options.
 _ONLY_LOCAL = "conmon-pidfile", "env-host", "preserve-fds"
 
 
-class Remote(Refusal):
-    def __init__(self) -> None:
-        super().__init__(
-            "Podman is in remote mode, so its GPUs may not be this machine's",
-            "Run gpuwrap there, or drop --remote, --url, --connection, CONTAINER_HOST,"
-            " and `remote = true` in containers.conf.",
-        )
+def _remote() -> Remote:
+    return Remote(
+        "Podman is in remote mode, so its GPUs may not be this machine's",
+        "Run gpuwrap there, or drop --remote, --url, --connection, CONTAINER_HOST,"
+        " and `remote = true` in containers.conf.",
+    )
 
 
 def is_remote(options: list[Option], environment: dict[str, str]) -> bool:
@@ -33,11 +32,11 @@ def is_remote(options: list[Option], environment: dict[str, str]) -> bool:
     return "CONTAINER_HOST" in environment or "CONTAINER_CONNECTION" in environment
 
 
-def require_local(path: str, options: list[Option], environment: dict[str, str]) -> None:
-    """Judge by the line and its variables. `run_defaults` also finds remote mode in a file."""
-    program = os.path.basename(os.path.realpath(path))
-    if program == "podman-remote" or is_remote(options, environment):
-        raise Remote
+def require_local(client: Client) -> None:
+    """Refuse remote mode on the line or in a variable. `run_defaults` also finds it in a file."""
+    program = os.path.basename(os.path.realpath(client.path))
+    if program == "podman-remote" or is_remote(client.options, client.environment):
+        raise _remote()
 
 
 def run_defaults(client: Client) -> list[Option]:
@@ -45,12 +44,12 @@ def run_defaults(client: Client) -> list[Option]:
 
     Only Podman's --help shows them, whichever files, modules and variables they come from.
     """
-    require_local(client.path, client.options, client.environment)
+    require_local(client)
     listed = listed_options(client, "run")
     if "device" not in listed:
         raise client.unreadable("run", "--help")
     if listed.keys().isdisjoint(_ONLY_LOCAL):
-        raise Remote
+        raise _remote()
     return [
         Option(name, value, [], [])
         for name in ("device", "privileged", "volume")

@@ -1,15 +1,19 @@
 """Ask Podman whether a lease's container has ended, attached or detached.
 
-Podman has no daemon, so it is asked through its command line. `state.liveness` makes the verdict.
+Podman has no daemon, so it is asked through its command line. `ledger.liveness` makes the verdict.
 """
 
 import json
 import os
 from contextlib import suppress
+from types import MappingProxyType
 
-from gpuwrap.runtimes.client import Client, Inspection, documents, labels
-from gpuwrap.runtimes.container import LABEL, Container, Made, Phase, Unreachable, label
-from gpuwrap.runtimes.oci.tracker import OciTracker, name_of, restart_policy
+from gpuwrap.runtimes.client import Client, Inspection, documents
+from gpuwrap.runtimes.container import LABEL, Container, Made, Phase, label
+from gpuwrap.runtimes.errors import Unreachable
+from gpuwrap.runtimes.oci import policies
+from gpuwrap.runtimes.oci.inspection import name_of, ownership, policy_of
+from gpuwrap.runtimes.oci.tracker import OciTracker, has_retries_left, has_started
 from gpuwrap.runtimes.podman import settings
 from gpuwrap.system import processes, programs
 from gpuwrap.system.processes import Process
@@ -27,6 +31,9 @@ _STORE_VARIABLES = (
 
 
 class PodmanTracker(OciTracker):
+    runtime = "podman"
+    safe_policies = MappingProxyType({"always": "unless-stopped"})
+
     def __init__(self, client: Client) -> None:
         self._client = client
         self.place = _store_digest(client)
@@ -54,35 +61,35 @@ class PodmanTracker(OciTracker):
                 return self._made(listed)
         raise self._client.unreadable(*words)
 
-    def commands(self, box: Inspection) -> dict[int, bytes]:
+    def commands(self, found: Inspection) -> dict[int, bytes]:
         """A user can read the variables in their own containers, whoever has them in there."""
-        inside = processes.namespace(box["State"]["Pid"], "mnt")
+        inside = processes.namespace(found["State"]["Pid"], "mnt")
         pids = (pid for pid in processes.pids() if processes.namespace(pid, "mnt") == inside != "")
-        found = {pid: processes.read(pid, "environ") for pid in pids}
-        return {pid: text for pid, text in found.items() if Process.find(pid)}
+        variables = {pid: processes.read(pid, "environ") for pid in pids}
+        return {pid: text for pid, text in variables.items() if Process.find(pid)}
 
-    def _variables_of_a_command(self, box: Inspection) -> set[str]:
+    def _variables_of_a_command(self, found: Inspection) -> set[str]:
         """Podman sets HOSTNAME only for a container's first process."""
-        return super()._variables_of_a_command(box) - {"HOSTNAME"}
+        return super()._variables_of_a_command(found) - {"HOSTNAME"}
 
     def named(self, name: str) -> Container | None:
         """The container of exactly that name, unless another active one has the same lease."""
         for found in self._client.inspect("container", name):
-            if name_of(found) == name and (mark := labels(found).get(LABEL)):
-                copies = self._labelled(mark, but=found["Id"])
+            if name_of(found) == name and (owned := ownership(found, self)):
+                copies = self._labelled(owned.mark, but=found["Id"])
                 if not any(self._phase(each) is Phase.ACTIVE for each in copies):
-                    return Container("podman", self.place, id=found["Id"], mark=mark)
+                    return Container("podman", self.place, id=found["Id"], mark=owned.mark)
         return None
 
-    def _list(self, key: str, value: str) -> list[str]:
-        words = "ps", "-aq", "--sort=created", f"--filter={key}={value}"
+    def _marked(self, mark: str) -> list[str]:
+        words = "ps", "-aq", "--sort=created", f"--filter=label={label(mark)}"
         return self._client.ids(*words, seconds=self._seconds)[::-1]  # It has the oldest first.
 
     def inspect(self, container_id: str) -> Inspection | None:
         found = self._client.inspect("container", container_id[:_SHORT_ID], seconds=self._seconds)
         return found[0] if found else None
 
-    def _image_labels(self, image_id: str) -> dict[str, str]:
+    def image_labels(self, image_id: str) -> dict[str, str]:
         return self._client.image_labels(image_id, self._seconds)
 
     def _phase(self, found: Inspection) -> Phase:
@@ -92,24 +99,23 @@ class PodmanTracker(OciTracker):
             return self._idle_phase(found)
         if _has_helper(found["Id"]):
             return Phase.ACTIVE
-        return Phase.OVER if restart_policy(found) == "on-failure" else Phase.STRANDED
+        is_on_failure = policies.name_of(policy_of(found)) == "on-failure"
+        return Phase.OVER if is_on_failure else Phase.STRANDED
 
     def _should_restart(self, found: Inspection) -> bool:
         """Podman has no "restarting" state, so repeat its decision about an exited container."""
-        state = found["State"]
-        if state.get("StoppedByUser") or state["StartedAt"].startswith("0001-"):
+        policy = policy_of(found)
+        if found["State"].get("StoppedByUser") or not has_started(found):
             return False
-        if restart_policy(found) == "on-failure":
-            return self._has_retries_left(found)
-        return restart_policy(found) in ("always", "unless-stopped")
+        if policies.name_of(policy) == "on-failure":
+            return has_retries_left(found, policy)
+        return policy in ("always", "unless-stopped")
 
-    def _safe_policy(self, found: Inspection) -> str:
-        """At boot, podman-restart.service starts `always`, and since 5.8 `unless-stopped` too."""
-        if (policy := restart_policy(found)) not in ("always", "unless-stopped"):
+    def _safe_policy(self, found: Inspection, policy: str) -> str:
+        # At boot, podman-restart.service starts `always`, and since 5.8 `unless-stopped` too.
+        if policy not in ("always", "unless-stopped"):
             return ""
-        if not found["State"].get("StoppedByUser"):
-            return "no"
-        return "unless-stopped" if policy == "always" else ""
+        return self.safe_policies.get(policy, "") if found["State"].get("StoppedByUser") else "no"
 
     def _process(self, found: Inspection) -> Process | None:
         return Process.find(found["State"].get("Pid", 0))

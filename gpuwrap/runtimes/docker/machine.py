@@ -1,0 +1,85 @@
+"""Ask a Docker daemon how it can attach a grant's cards, and which cards are spoken for."""
+
+from collections.abc import Callable, Sequence
+
+from gpuwrap.gpus import vendors
+from gpuwrap.gpus.device import NVIDIA, Device
+from gpuwrap.gpus.grant import GrantedCards
+from gpuwrap.runtimes.client import labels
+from gpuwrap.runtimes.container import CARDS_LABEL, labelled_cards
+from gpuwrap.runtimes.docker import settings, toolkit
+from gpuwrap.runtimes.docker.daemon import Daemon
+from gpuwrap.runtimes.docker.tracker import DockerTracker
+from gpuwrap.runtimes.errors import Unreachable
+from gpuwrap.runtimes.oci.config import Config
+from gpuwrap.runtimes.oci.edits import Machine
+from gpuwrap.runtimes.oci.launch import groups_of, nodes_to_open
+from gpuwrap.runtimes.oci.route import Route, Way, by_cdi_name, by_uuid
+from gpuwrap.settings.request import Share
+
+
+def ask(
+    find_daemon: Callable[[], Daemon], config: Config, grant: GrantedCards, cdi: bool
+) -> Machine:
+    found = None
+    if grant.vendor == NVIDIA:
+        try:
+            found = route(find_daemon(), config, grant.cards, cdi)
+        except Unreachable:  # A wrong route by UUID fails, and attaches no other card.
+            found = by_uuid(_own_way(config, cdi), grant.cards, is_known=False)
+    return Machine(
+        route=found,
+        safe_policies=DockerTracker.safe_policies,
+        groups=groups_of(nodes_to_open(grant)),
+    )
+
+
+def route(daemon: Daemon, config: Config, cards: Sequence[Device], cdi: bool) -> Route:
+    """The route to NVIDIA's cards: the launch's own if it has one, or else --gpus if that works."""
+    way = _own_way(config, cdi)
+    if way is Way.CDI:
+        return _by_cdi(daemon, config, cards)
+    setup = toolkit.read(daemon, cards)
+    if way is Way.VARIABLE:
+        return setup.by_variable(cards)
+    if not setup.mode and toolkit.hook(daemon):
+        return by_uuid(Way.GPUS, cards)
+    return _without_hook(daemon, config, cards, setup)
+
+
+def earmarked(find_daemon: Callable[[], Daemon]) -> list[dict[str, Share]]:
+    """See `Launch.earmarked`."""
+    try:
+        rows = find_daemon().listed(label=CARDS_LABEL, status="created")
+    except Unreachable:
+        return []  # This only spreads containers over the cards. `start` waits all the same.
+    return [labelled_cards(labels(row)[CARDS_LABEL]) for row in rows]
+
+
+def _own_way(config: Config, cdi: bool) -> Way:
+    if config.names_by_cdi or cdi:
+        return Way.CDI
+    return Way.VARIABLE if vendors.get(NVIDIA).is_runtime(config.runtime) else Way.GPUS
+
+
+def _without_hook(
+    daemon: Daemon, config: Config, cards: Sequence[Device], setup: toolkit.Toolkit
+) -> Route:
+    info = daemon.info
+    if "Docker Desktop" in info.get("OperatingSystem", ""):  # It brings its own toolkit.
+        return by_uuid(Way.GPUS, cards)
+    listed = info["Runtimes"].items()
+    runtimes = [name for name, each in listed if settings.is_vendors_runtime(NVIDIA, name, each)]
+    if (config.runtime or info.get("DefaultRuntime")) in runtimes:
+        return setup.by_variable(cards)
+    if setup.mode and runtimes and not config.runtime:
+        return setup.by_variable(cards)._replace(runtime=min(runtimes))
+    by_cdi = _by_cdi(daemon, config, cards)
+    if by_cdi.is_known:
+        return by_cdi
+    by_hand = config.lists_nodes and not config.uses_gpus_option
+    return by_uuid(Way.NODES if by_hand else Way.GPUS, cards, is_known=False)
+
+
+def _by_cdi(daemon: Daemon, config: Config, cards: Sequence[Device]) -> Route:
+    return by_cdi_name(Way.CDI, cards, daemon.info.get("CDISpecDirs") or (), config.cdi_kind)
