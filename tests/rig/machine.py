@@ -151,16 +151,19 @@ class Machine:
     def is_clean(self):
         return not job_files(self.state)
 
-    def keepers(self, name=KEEPER):
-        """The keepers, or the helpers of another name, that this test's calls have left."""
-        mark = f"GPUWRAP_STATE_DIR={self.state}\0".encode()
-        found = []
+    def processes(self):
+        """The name of each living process on this node, by its PID."""
+        variable = f"GPUWRAP_STATE_DIR={self.state}\0".encode()
+        found = {}
         for process in Path("/proc").glob("[0-9]*"):
             with suppress(OSError):
-                named = (process / "comm").read_text() == f"{name}\n"
-                if named and mark in (process / "environ").read_bytes():
-                    found.append(int(process.name))
-        return [pid for pid in found if state(pid) != "Z"]
+                if variable in (process / "environ").read_bytes():
+                    found[int(process.name)] = (process / "comm").read_text().removesuffix("\n")
+        return {pid: name for pid, name in found.items() if state(pid) != "Z"}
+
+    def keepers(self, name=KEEPER):
+        """The keepers, or the helpers of another name, that this test's calls have left."""
+        return [pid for pid, found in self.processes().items() if found == name]
 
     def keeper(self):
         return eventually(lambda: len(found := self.keepers()) == 1 and found[0])

@@ -69,6 +69,9 @@ class OciRuntime:
     def inspect(self, name):
         return json.loads(self("container", "inspect", name))[0]
 
+    def is_running(self, name):
+        return self.inspect(name)["State"]["Running"]
+
     def containers(self):
         return self("ps", "--all", "--quiet").split()
 
@@ -163,6 +166,17 @@ class OldDocker(Docker):
     def _settings(self, folder):
         self.environment["PATH"] = self.PATH
         return {}
+
+
+class DockerWithOwnRun(Docker):
+    """A daemon for which /var/run/docker.sock is its own socket, and never the machine's.
+
+    Compose's `use_api_socket` has the daemon mount that path, whatever DOCKER_HOST says.
+    """
+
+    def _dockerd(self):
+        set_up = 'mount -t tmpfs none /var/run && ln -s "$0" /var/run/docker.sock && exec "$@"'
+        return ["unshare", "--mount", "sh", "-c", set_up, self.socket, "dockerd"]
 
 
 def _major_version(name, path):

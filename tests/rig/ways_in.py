@@ -4,7 +4,6 @@ Every way starts a Docker container named `job`, and leaves it running. `send` r
 """
 
 import json
-import shlex
 import sys
 from dataclasses import dataclass
 
@@ -87,6 +86,19 @@ def behind_shims(machine, *options):
     return {"PATH": f"{shims}:{machine.environment['PATH']}"}
 
 
+def caller(machine, way):
+    """A function that runs a runtime's command to its end: with the `prefix`, or by a `shim`."""
+    if way == "prefix":
+        return machine.run
+    variables = behind_shims(machine)
+    return lambda *words: machine.command(words, env=variables)
+
+
+def in_script(*words):
+    """The words of a shell script that runs a command, and does not become it."""
+    return ["sh", "-c", '"$@"; exit $?', "sh", *words]
+
+
 def prefix(machine, docker, request):
     line = docker_run(request.gpus_flag(), request.wish_variables())
     return Sent(machine.start(*as_words(request.options()), *line))
@@ -161,8 +173,8 @@ def python(machine, docker, request):
 
 def script(machine, docker, request):
     """The job under `exec` makes the request, and its container takes all that the job has."""
-    text = shlex.join(docker_run("all", {})) + "; exit $?"
-    return Sent(machine.start(*as_words(request.options_alone()), "exec", "sh", "-c", text))
+    job = in_script(*docker_run("all", {}))
+    return Sent(machine.start(*as_words(request.options_alone()), "exec", *job))
 
 
 class Detached(Sent):
