@@ -10,7 +10,7 @@ from gpuwrap.errors import Refusal
 from gpuwrap.finding import Finding, error, ok, refused, warning
 from gpuwrap.gpus.device import Node
 from gpuwrap.gpus.pool import Pool
-from gpuwrap.gpus.vendors import VENDORS
+from gpuwrap.gpus.table import VENDORS
 from gpuwrap.ledger.snapshot import Snapshot
 from gpuwrap.phrases import gpus
 from gpuwrap.placement.matching import Impossible

@@ -85,20 +85,22 @@ class Launches:
                 stderr=errors,
                 text=True,
                 errors="replace",
-            ) as job:
-                assert job.stdout
-                said = next((line.split() for line in job.stdout if line.startswith("sees ")), None)
+            ) as process:
+                assert process.stdout
+                said = next(
+                    (line.split() for line in process.stdout if line.startswith("sees ")), None
+                )
                 is_shared = bool(said and cards) and self._is_free(cards[0])
             errors.seek(0)
             last_words = errors.read().strip().splitlines()[-3:]
 
         what = f"the launch on {_named(cards)}" if cards else "the launch with -n 0"
-        if not said and job.returncode == OutOfTime.status:
+        if not said and process.returncode == OutOfTime.status:
             return False
         if not said:
             hint = "" if self._runtime == HOST else "Its --image needs python3 and glibc."
             remedy = "\n".join([*last_words, hint or REPORT])
-            raise Refusal(f"{what} ended with status {job.returncode}", remedy)
+            raise Refusal(f"{what} ended with status {process.returncode}", remedy)
         _, lease, *seen = said
         if sorted(seen) != sorted(map(_hexadecimal, cards)):
             by_uuid = {_hexadecimal(card): f"GPU {card.label}" for card in self._pool}

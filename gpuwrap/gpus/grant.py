@@ -1,23 +1,12 @@
 """The cards that a job is granted, and the variables that tell the job about them."""
 
 from collections.abc import Collection, Sequence
-from enum import Enum, auto
 from typing import NamedTuple
 
 from gpuwrap.gpus import vendors
 from gpuwrap.gpus.device import NVIDIA, Device
+from gpuwrap.gpus.vendor import GrantView, View
 from gpuwrap.settings.request import WHOLE, Share, show_share
-
-
-class View(Enum):
-    """Which cards a job can see, which decides what its own are called."""
-
-    ONLY_GRANT = auto()
-    """The other cards are hidden, so the job's are numbered from 0."""
-    SAME_AS_CALLER = auto()
-    """The other cards are only masked, and gpuwrap's indices are right for the job too."""
-    UNKNOWN = auto()
-    """The other cards are only masked, and only a UUID is certain."""
 
 
 class GrantedCards(NamedTuple):
@@ -90,11 +79,11 @@ class GrantedCards(NamedTuple):
         self, names: list[str], view: View, unremovable: Collection[str] | None
     ) -> dict[str, str]:
         own = vendors.get(self.vendor)
-        variables = own.select(
-            self, names, view, own.all_lists if unremovable is None else unremovable
-        )
+        seen = GrantView(names=names, view=view, uuids=self.uuids, vendors=self.vendors)
+        variables = own.select(seen, own.all_lists if unremovable is None else unremovable)
         for other in vendors.every():
-            variables |= {} if other is own else other.exclude(self, view)
+            if other is not own:
+                variables |= other.exclude(seen)
         return variables
 
 

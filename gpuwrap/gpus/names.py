@@ -9,14 +9,13 @@ from collections.abc import Collection
 from gpuwrap.console import quoted
 from gpuwrap.gpus import vendors
 from gpuwrap.gpus.device import label_prefix
+from gpuwrap.gpus.table import VENDORS
 
 _UUID = r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 _FROM_A_DRIVER = re.compile("|".join(vendor.uuid_pattern for vendor in vendors.every()))
 # What drivers before 470 call a MIG slice, and later ones still accept.
 _OLD_SLICE = re.compile(rf"MIG-GPU-{_UUID}/[0-9]+/[0-9]+")
-_POSITION = re.compile(
-    f"(?:cuda|{'|'.join(map(label_prefix, vendors.VENDORS))})([0-9]+(?::[0-9]+)?)"
-)
+_POSITION = re.compile(f"(?:cuda|{'|'.join(map(label_prefix, VENDORS))})([0-9]+(?::[0-9]+)?)")
 
 
 def confusable(names: Collection[str], taken: Collection[str]) -> dict[str, str]:

@@ -8,10 +8,6 @@ from gpuwrap.errors import Refusal
 from gpuwrap.gpus import mps, schedulers, vendors, visibility
 from gpuwrap.gpus.device import NVIDIA, Device, Node
 
-# What schedulers write for a job without GPUs: PBS nothing, HTCondor 10000 and none, and old Slurm
-# NoDevFiles. The others set no variable, which CUDA reads as "all of them".
-_NO_GPU = "", "10000", "none", "nodevfiles"
-
 
 class PoolChoice(NamedTuple):
     """A pool given to gpuwrap itself, with the option or variable that gave it."""
@@ -160,7 +156,12 @@ def _is_submitters(listed: Pool, environment: dict[str, str]) -> bool:
 def _listed(node: Node, environment: dict[str, str]) -> Pool | None:
     """A parent that lists only one vendor's cards has not allowed any other vendor's."""
     present = list(map(vendors.get, node.vendors or [NVIDIA]))
-    pools = [pool for each in present if (pool := each.allowed(node.of(each.name), environment))]
+    pools = []
+    for vendor in present:
+        own = node.of(vendor.name)
+        if listed := vendor.allowed(own, environment):
+            named = Pool(devices=listed.devices, source=listed.source, cut=listed.cut)
+            pools.append(named if listed.source else whole(own))
     # Slurm copies one list to every vendor's variable. It is meant for the vendor that it fits.
     masks = {environment.get(each.mask) for each in present}
     if len(masks) == 1 and None not in masks:
@@ -198,13 +199,3 @@ def _chosen(node: Node, choice: PoolChoice) -> Pool:
     own = f"{choice.origin} {quoted(choice.text)}", "Widen it, or ask for fewer or other GPUs."
     source, remedy = choice.copied_from or own
     return Pool(devices, source, remedy)
-
-
-def from_variable(node: Node, variable: str, text: str) -> Pool:
-    names = [] if text.strip().lower() in _NO_GPU else visibility.entries(text)
-    devices, cut = visibility.select(names, node)
-    return Pool(
-        devices,
-        f"{variable}={quoted(text)}",
-        cut=cut and f"{variable} ends at its first invalid entry, as in CUDA: {cut}",
-    )

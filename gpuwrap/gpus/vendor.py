@@ -7,14 +7,37 @@ vendor sets `name`, `mask` and `node_pattern`, and writes `may_be_present` and `
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping
+from enum import Enum, auto
+from typing import NamedTuple
 
 from gpuwrap.finding import Finding
-from gpuwrap.gpus import pool
 from gpuwrap.gpus.device import Device, Node
-from gpuwrap.gpus.grant import GrantedCards, View
+from gpuwrap.gpus.visibility import Listed, from_variable
 
 Progress = Callable[[], object]
 """Called whenever a driver has answered about a card, to show that it has not hung."""
+
+
+class View(Enum):
+    """Which cards a job can see, which decides what its own are called."""
+
+    ONLY_GRANT = auto()
+    """The other cards are hidden, so the job's are numbered from 0."""
+    SAME_AS_CALLER = auto()
+    """The other cards are only masked, and gpuwrap's indices are right for the job too."""
+    UNKNOWN = auto()
+    """The other cards are only masked, and only a UUID is certain."""
+
+
+class GrantView(NamedTuple):
+    """A grant as its job will see it."""
+
+    names: list[str]
+    """What the job calls its cards."""
+    view: View
+    uuids: str
+    vendors: tuple[str, ...]
+    """The vendors whose cards the node may have."""
 
 
 class Vendor(ABC):
@@ -58,7 +81,7 @@ class Vendor(ABC):
 
     @abstractmethod
     def may_be_present(self) -> bool:
-        """Must be quick, and must not call the driver."""
+        """Whether the machine may have such cards. This must be quick, and call no driver."""
 
     @abstractmethod
     def discover(self, progress: Progress, *, topology: bool, activity: bool) -> Node:
@@ -84,10 +107,10 @@ class Vendor(ABC):
     def is_restricted(self, environment: dict[str, str]) -> bool:
         return any(name in environment for name in self.lists)
 
-    def allowed(self, node: Node, environment: dict[str, str]) -> pool.Pool | None:
+    def allowed(self, node: Node, environment: dict[str, str]) -> Listed | None:
         """The cards that the caller's variables allow. None if no variable is set."""
         text = environment.get(self.mask)
-        return None if text is None else pool.from_variable(node, self.mask, text)
+        return None if text is None else from_variable(node, self.mask, text)
 
     def obeyed_lists(self, lists: Mapping[str, tuple[str, ...]]) -> list[str]:
         """Which of a container's lists its programs obey, in the order in which they apply."""
@@ -107,16 +130,14 @@ class Vendor(ABC):
 
     # Selecting a job's cards.
 
-    def select(
-        self, grant: GrantedCards, names: list[str], view: View, unremovable: Collection[str]
-    ) -> dict[str, str]:
-        """The variables for a job on this vendor's cards, which it knows by these `names`.
+    def select(self, grant: GrantView, unremovable: Collection[str]) -> dict[str, str]:
+        """The variables for a job on this vendor's cards.
 
         `unremovable` are those of `all_lists` that the job will have in any case.
         """
-        return {self.mask: ",".join(names)}
+        return {self.mask: ",".join(grant.names)}
 
-    def exclude(self, grant: GrantedCards, view: View) -> dict[str, str]:
+    def exclude(self, grant: GrantView) -> dict[str, str]:
         """The variables that keep another vendor's job off this vendor's cards."""
         return {self.mask: self.no_cards} if self.name in grant.vendors else {}
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gpuwrap.console import quoted
 from gpuwrap.gpus.device import CDI_KIND, NVIDIA, Device, Node
-from gpuwrap.gpus.vendors import VENDORS
+from gpuwrap.gpus.table import VENDORS
 from gpuwrap.phrases import gpus
 
 MOST_ENTRIES = 1024
@@ -13,6 +13,9 @@ MOST_ENTRIES = 1024
 INDEX = re.compile(r"\+?[0-9]{1,9}")
 _PLAIN_NAME = re.compile(r"(?![0-9]+-[0-9]+$)[A-Za-z0-9][A-Za-z0-9_./:-]{0,127}")
 _KEYWORDS = "all", "none", "void", "nodevfiles"
+# What schedulers write for a job without GPUs: PBS nothing, HTCondor 10000 and none, and old Slurm
+# NoDevFiles. The others set no variable, which CUDA reads as "all of them".
+_NO_GPU = "", "10000", "none", "nodevfiles"
 
 
 class NoSuchCard(Exception):
@@ -23,6 +26,26 @@ class Selection(NamedTuple):
     devices: tuple[Device, ...]
     cut: str = ""
     """Why the list ended early, if it did."""
+
+
+class Listed(NamedTuple):
+    """The cards that a caller's variables allow."""
+
+    devices: tuple[Device, ...]
+    source: str = ""
+    """The variables and their values. Empty if they only repeat what the machine shows."""
+    cut: str = ""
+    """Why the list ends early, if it has an invalid entry."""
+
+
+def from_variable(node: Node, variable: str, text: str) -> Listed:
+    names = [] if text.strip().lower() in _NO_GPU else entries(text)
+    devices, cut = select(names, node)
+    return Listed(
+        devices=devices,
+        source=f"{variable}={quoted(text)}",
+        cut=cut and f"{variable} ends at its first invalid entry, as in CUDA: {cut}",
+    )
 
 
 def entries(text: str) -> list[str]:

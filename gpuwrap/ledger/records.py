@@ -36,7 +36,7 @@ _OPTIONAL = {
     *("borrows", "by_variable", "is_busy", "is_minor", "job", "preferred", "replaces", "survivor"),
     *("due", "may_start_later", "moved", "parts", "passed", "priority", "time"),
     *("ending", "is_attached", "is_entered", "keeper_records", "name", "ties", "wanted"),
-    *("has_left", "shares_label"),
+    *("has_left", "has_long_variables", "shares_label"),
 }
 
 Place = tuple[int, int, str]

@@ -7,7 +7,7 @@ from gpuwrap.errors import Refusal
 from gpuwrap.gpus import visibility
 from gpuwrap.gpus.device import FAR, NVIDIA, Device, Node
 from gpuwrap.gpus.pool import Pool
-from gpuwrap.gpus.vendors import VENDORS
+from gpuwrap.gpus.table import VENDORS
 from gpuwrap.phrases import gpus
 from gpuwrap.placement.need import MOST_CARDS, Candidate, LeaseSummary, Need
 from gpuwrap.placement.packing import pack

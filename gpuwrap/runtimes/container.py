@@ -38,6 +38,8 @@ class Container(NamedTuple):
     """Whether the client exits with the container's own status."""
     is_entered: bool = False
     """Whether the lease is for one command that `exec` runs in it. `process` is that command's."""
+    has_long_variables: bool = False
+    """Whether that command's words and variables are so long that `ps` may cut off its mark."""
 
 
 class Phase(Enum):

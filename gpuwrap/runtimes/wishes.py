@@ -39,16 +39,19 @@ class _List(NamedTuple):
 
 
 def settle(
-    asked: GpuSpec, given: Request | None, default: Request, callers: Iterable[Mapping[str, str]]
+    spec: GpuSpec, given: Request | None, default: Request, callers: Iterable[Mapping[str, str]]
 ) -> Settled:
-    """`given` is from -n or an engine. `callers` are the environments that may hold the pool."""
+    """Choose among `given`, from -n or an engine, the spec's GPU flags, its wish and `default`.
+
+    `callers` are the environments that may hold the pool.
+    """
     pools = {_entries(each[name]) for each in callers for name in LISTS if name in each}
-    selecting = _selecting(asked, pools)
-    flags = asked.request
+    selecting = _selecting(spec, pools)
+    flags = spec.request
     if flags and flags.named:
         wish = GpuFlag(flags.origin, names=flags.named) if given else None
     else:
-        wish = _wish(asked, selecting, pools)
+        wish = _wish(spec, selecting, pools)
 
     request = given or flags or default
     if wish and request.size != 0 and not request.named:
@@ -67,35 +70,35 @@ def settle(
     return Settled(request)
 
 
-def within_grant(asked: GpuSpec, environment: Mapping[str, str]) -> GpuSpec:
+def within_grant(spec: GpuSpec, environment: Mapping[str, str]) -> GpuSpec:
     """For a container that borrows its job's cards, turn any wish into its request.
 
     A wish for as many cards as the job holds means all of them, whichever cards it names.
     """
     granted = _entries(environment.get("GPUWRAP_GRANTED", ""))
-    request, _, note = settle(asked, None, DEFAULT, [environment])
+    request, _, note = settle(spec, None, DEFAULT, [environment])
     names, words = request.preferred, request.preferred_by
     if note:  # Its list takes some of the cards of a GPU flag.
-        last, cards = _selecting(asked, set())[-1], request.named or granted
+        last, cards = _selecting(spec, set())[-1], request.named or granted
         if _are_positions(last.names, len(cards)):
             names, words = tuple(cards[int(at)] for at in last.names), last.words
     if names and len(names) != len(granted):
-        asked = asked._replace(request=Request(words, share=None, named=names))
-    return asked._replace(nodes=None, lists={})
+        spec = spec._replace(request=Request(words, share=None, named=names))
+    return spec._replace(nodes=None, lists={})
 
 
-def hides_every_card(asked: GpuSpec) -> bool:
+def hides_every_card(spec: GpuSpec) -> bool:
     """Whether the container's own lists leave its programs no card."""
-    return any(not each.names for each in _selecting(asked, set()))
+    return any(not each.names for each in _selecting(spec, set()))
 
 
-def _wish(asked: GpuSpec, selecting: list[_List], pools: set[tuple[str, ...]]) -> GpuFlag | None:
+def _wish(spec: GpuSpec, selecting: list[_List], pools: set[tuple[str, ...]]) -> GpuFlag | None:
     """Follow the lists from the cards that are attached to those that the program would use."""
-    attached = _attached(asked, pools, is_selected=bool(selecting))
+    attached = _attached(spec, pools, is_selected=bool(selecting))
     steps = [attached, *selecting] if attached else selecting
     if not any(step.is_own for step in steps) or not all(step.names for step in steps):
         return None
-    count = asked.request.size if asked.request else None
+    count = spec.request.size if spec.request else None
     if count and not attached and _are_positions(steps[0].names, count):
         return None  # They count the cards of `--gpus 2`, whichever those are.
 
@@ -108,26 +111,26 @@ def _wish(asked: GpuSpec, selecting: list[_List], pools: set[tuple[str, ...]]) -
     return GpuFlag(words, names=tuple(chosen))
 
 
-def _attached(asked: GpuSpec, pools: set[tuple[str, ...]], *, is_selected: bool) -> _List | None:
+def _attached(spec: GpuSpec, pools: set[tuple[str, ...]], *, is_selected: bool) -> _List | None:
     """The cards that a toolkit's list or device nodes would put in the container."""
-    name = vendors.get(asked.vendor).toolkit_list
-    text = _bare(asked.lists.get(name, ""))
+    name = vendors.get(spec.vendor).toolkit_list
+    text = _bare(spec.lists.get(name, ""))
     if (listed := gpu_flags.from_variable(name, text)) and listed.names:
         names = (each for entry in listed.names for each in gpu_flags.spelled_out(entry))
         return _List(listed.words, tuple(dict.fromkeys(names)), _entries(text) not in pools)
     # Beside `--gpus all`, a list counts every card and not just the nodes.
-    if asked.nodes and not (asked.for_all and is_selected):
-        return _List(asked.nodes.words, asked.nodes.names)
+    if spec.nodes and not (spec.for_all and is_selected):
+        return _List(spec.nodes.words, spec.nodes.names)
     return None
 
 
-def _selecting(asked: GpuSpec, pools: set[tuple[str, ...]]) -> list[_List]:
+def _selecting(spec: GpuSpec, pools: set[tuple[str, ...]]) -> list[_List]:
     """The lists that programs in the container obey, in the order in which they apply."""
-    found = {name: _entries(text) for name, text in asked.lists.items()}
-    vendor = vendors.get(asked.vendor or _vendor_of(found))
+    found = {name: _entries(text) for name, text in spec.lists.items()}
+    vendor = vendors.get(spec.vendor or _vendor_of(found))
     return [
         _List(
-            f"{name}={quoted(asked.lists[name])}",
+            f"{name}={quoted(spec.lists[name])}",
             found[name],
             found[name] not in pools,
             label_prefix(vendor.name),

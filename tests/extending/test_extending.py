@@ -12,9 +12,9 @@ REGISTER = f"""
 import sys
 sys.path.append({str(Path(__file__).parent)!r})
 from gpuwrap import runtimes
-from gpuwrap.gpus import vendors
+from gpuwrap.gpus.table import VENDORS
 runtimes.RUNTIMES["box"] = "toy_runtime"
-vendors.VENDORS["Toy"] = "toy_vendor"
+VENDORS["Toy"] = "toy_vendor"
 from gpuwrap import cli
 sys.exit(cli.main())
 """

@@ -1,24 +1,19 @@
-"""The table of GPU vendors. To add one, subclass `gpus.vendor.Vendor`, and add a line here."""
+"""Find the vendors that `gpus.table` lists. A vendor's own modules never import this one."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING
 
 from gpuwrap.gpus.device import NVIDIA
-
-if TYPE_CHECKING:
-    from gpuwrap.gpus.vendor import Vendor
-
-# Each vendor's name, and the module that has its `VENDOR`. Earlier vendors are granted first.
-VENDORS = {NVIDIA: "gpuwrap.gpus.vendors.nvidia", "AMD": "gpuwrap.gpus.vendors.amd"}
+from gpuwrap.gpus.table import VENDORS
+from gpuwrap.gpus.vendor import Vendor
 
 
-def get(name: str) -> "Vendor":
-    """With no name, as for a job without cards, the vendor is NVIDIA."""
+def get(name: str) -> Vendor:
+    """The vendor of that name. With none, as for a job without cards, it is NVIDIA."""
     vendor: Vendor = import_module(VENDORS[name or NVIDIA]).VENDOR
     return vendor
 
 
-def every() -> "list[Vendor]":
+def every() -> list[Vendor]:
     return list(map(get, VENDORS))
 
 

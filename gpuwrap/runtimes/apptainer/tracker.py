@@ -41,6 +41,8 @@ class Instances(Tracker):
         try:
             # spython's `Client.instances` runs whichever `singularity` is on PATH, which may be
             # a shim or the other product, and reports a failure as an empty list.
+            # spython has no timeout. A listing reads only this user's files, so it hangs only where
+            # the launch itself would. While it holds up a keeper, others judge the lease by /proc.
             from spython.utils import run_command
 
             words = [self._path, "instance", "list", "--json"]

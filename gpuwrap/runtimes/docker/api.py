@@ -96,12 +96,13 @@ class ApiExec(ExecLaunch[bytes]):
         super().__init__("docker", "docker", environment)
         self._body, self._daemon = ExecBody(fields), daemon
         self.joins = container
+        self.words = self._body.words
         self.is_attached = False
         self.variables = self._body.variables
 
     @property
     def title(self) -> str:
-        return scripts.name(self._body.words)
+        return scripts.name(self.words)
 
     def apply(self, passed: list[str], variables: dict[str, str]) -> bytes:
         copies = {name: self.environment[name] for name in passed}

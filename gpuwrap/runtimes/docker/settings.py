@@ -10,7 +10,7 @@ from typing import Any
 from gpuwrap.console import quoted
 from gpuwrap.errors import Refusal
 from gpuwrap.flags import Option, last
-from gpuwrap.gpus.vendors import VENDORS
+from gpuwrap.gpus.table import VENDORS
 from gpuwrap.runtimes.client import ANSWER_SECONDS, Client, documents
 from gpuwrap.runtimes.docker import private
 from gpuwrap.runtimes.docker.daemon import Daemon

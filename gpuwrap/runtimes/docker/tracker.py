@@ -1,12 +1,13 @@
 """Ask the Docker daemon about a lease's container."""
 
+import re
 from types import MappingProxyType
 
 from gpuwrap.runtimes.client import Inspection
 from gpuwrap.runtimes.container import LABEL, Container, Made, Phase, label
 from gpuwrap.runtimes.docker.daemon import ANSWER_SECONDS, Daemon
 from gpuwrap.runtimes.oci import policies
-from gpuwrap.runtimes.oci.tracker import OciTracker, has_retries_left, has_started
+from gpuwrap.runtimes.oci.tracker import LONG_VARIABLES, OciTracker, has_retries_left, has_started
 from gpuwrap.system import processes
 from gpuwrap.system.processes import Process
 
@@ -47,6 +48,18 @@ class DockerTracker(OciTracker):
     def image_labels(self, image_id: str) -> dict[str, str]:
         return self._daemon.image_labels(image_id)
 
+    def _with_mark_cut_off(
+        self, lease: str, command: Container, commands: dict[int, bytes]
+    ) -> list[int]:
+        # A row's length alone does not tell, since the daemon squeezes runs of spaces out of it.
+        return [
+            pid
+            for pid, text in commands.items()
+            if (command.has_long_variables or len(text) > LONG_VARIABLES)
+            and not re.search(rb"GPUWRAP_LEASE=[0-9a-f]{16}", text)
+            and _may_be_of(pid, lease, command)
+        ]
+
     def _marked(self, mark: str) -> list[str]:
         return self._daemon.find(label(mark))
 
@@ -72,3 +85,13 @@ class DockerTracker(OciTracker):
     @property
     def _daemon(self) -> Daemon:
         return Daemon(self.place, self._timeout(ANSWER_SECONDS))
+
+
+def _may_be_of(pid: int, lease: str, command: Container) -> bool:
+    """False only if /proc shows that a process is not from the lease's `exec`."""
+    if variables := processes.read(pid, "environ"):  # Only root and the process's user can.
+        return f"GPUWRAP_LEASE={lease}".encode() in variables
+    if not (its := processes.stat(pid)):
+        return True
+    # A runtime gives each command a session of its own.
+    return (processes.stat(its.session) or its).start >= command.not_before

@@ -1,5 +1,6 @@
 """`exec` in Docker and Podman: a command in a running container, on some of that one's cards."""
 
+import os
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -17,7 +18,7 @@ from gpuwrap.runtimes.line import LineLaunch
 from gpuwrap.runtimes.oci import grammars, run_line
 from gpuwrap.runtimes.oci.config import Config, read_spec
 from gpuwrap.runtimes.oci.inspection import name_of, ownership, variables_of
-from gpuwrap.runtimes.oci.tracker import OciTracker
+from gpuwrap.runtimes.oci.tracker import LONG_VARIABLES, OciTracker
 from gpuwrap.runtimes.runtime import Command
 from gpuwrap.system import processes
 
@@ -25,6 +26,8 @@ _MASKS = {name for vendor in vendors.every() for name in vendor.lists}
 
 
 class ExecLaunch(Launch[Rewritten]):
+    words: list[str]
+    """The command that is to run in the container."""
     env_files: Sequence[str] = ()
 
     @abstractmethod
@@ -77,7 +80,17 @@ class ExecLaunch(Launch[Rewritten]):
             not_before=processes.ticks_since_boot(),
             is_attached=self.is_attached,
             is_entered=True,
+            has_long_variables=self._has_long_variables(),
         )
+
+    def _has_long_variables(self) -> bool:
+        """Whether `ps` may cut them short. The caller's count too, as --pass-env can pass any."""
+        if not all(map(os.path.isfile, self.env_files)):  # A pipe cannot be measured.
+            return True
+        sources = variables_of(self.entered), self.variables, self.environment
+        entries = [*self.words, *(entry for each in sources for entry in run_line.pairs(each))]
+        size = len(" ".join(entries).encode(errors="replace"))
+        return size + sum(map(os.path.getsize, self.env_files)) > LONG_VARIABLES
 
     @abstractmethod
     def inspect(self, name: str) -> Inspection | None: ...
@@ -98,7 +111,7 @@ class ExecLine(LineLaunch, ExecLaunch[Invocation]):
         self.only_help = flags.switched_on(self.options, "help")
         if not self.payload[1:] or flags.values(self.options, "latest", "cidfile"):
             raise Refusal(f"`{command.name}` needs a container's name, and then a command")
-        self.joins = self.payload[0]
+        self.joins, *self.words = self.payload
         self.is_attached = not flags.switched_on(self.options, "detach")
         self.needs_terminal = run_line.needs_terminal(self.options)
         self.variables = run_line.read_variables(self.options, self.environment)
@@ -106,7 +119,7 @@ class ExecLine(LineLaunch, ExecLaunch[Invocation]):
 
     def apply(self, passed: list[str], variables: dict[str, str]) -> Invocation:
         added = run_line.repeated("-e", [*passed, *run_line.pairs(variables)])
-        tail = [*self.tail[: -len(self.payload)], self.entered["Id"], *self.payload[1:]]
+        tail = [*self.tail[: -len(self.payload)], self.entered["Id"], *self.words]
         return self.invocation([*self.before_tail(), *added, *tail], {})
 
 

@@ -17,6 +17,8 @@ from gpuwrap.runtimes.oci.inspection import name_of, ownership, policy_of, varia
 from gpuwrap.system import processes
 from gpuwrap.system.processes import Process
 
+LONG_VARIABLES = 100_000
+"""In bytes. `ps` prints about 131,000 of a process's words and variables."""
 _RUNNING = "paused", "restarting", "running"
 
 
@@ -76,6 +78,7 @@ class OciTracker(Tracker):
         """The oldest process that the lease's `exec` has started."""
         commands = self.commands(found) if found["State"]["Running"] else {}
         own = [pid for pid, text in commands.items() if f"GPUWRAP_LEASE={lease}".encode() in text]
+        own += self._with_mark_cut_off(lease, container, commands)
         usual = self._variables_of_a_command(found)
         own = own or [
             pid for pid in commands if _may_have_lost_mark(pid, commands[pid], container, usual)
@@ -85,6 +88,12 @@ class OciTracker(Tracker):
             return ContainerStatus(container._replace(process=seen), Phase.ACTIVE)
         # One that has never been seen may be about to start, and so gets a second look.
         return None if container.process else ContainerStatus(container, Phase.OVER)
+
+    def _with_mark_cut_off(
+        self, lease: str, command: Container, commands: dict[int, bytes]
+    ) -> list[int]:
+        """The processes that may be the lease's, if the runtime shows only part of a long list."""
+        return []
 
     def _variables_of_a_command(self, found: Inspection) -> set[str]:
         """The names that every `exec` has. A shell drops those that are not identifiers."""

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import cache
 
 from gpuwrap.flags import Option, switched_on, values
-from gpuwrap.gpus.vendors import VENDORS
+from gpuwrap.gpus.table import VENDORS
 from gpuwrap.runtimes.client import Client
 from gpuwrap.runtimes.errors import Remote
 from gpuwrap.runtimes.runtime import Command

@@ -6,8 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 from gpuwrap.finding import Finding, warning
 from gpuwrap.gpus.device import NVIDIA, Node
-from gpuwrap.gpus.grant import GrantedCards, View
-from gpuwrap.gpus.vendor import Progress, Vendor
+from gpuwrap.gpus.vendor import GrantView, Progress, Vendor, View
 from gpuwrap.gpus.vendors.amd import kfd, rocm
 from gpuwrap.gpus.vendors.amd.kfd import AMD, KFD
 
@@ -48,15 +47,13 @@ class Amd(Vendor):
         cards = [path for path in paths if path.startswith("/dev/dri/renderD")]
         return cards if cards and self.node_folder not in paths else [self.node_folder]
 
-    def select(
-        self, grant: GrantedCards, names: list[str], view: View, unremovable: Collection[str]
-    ) -> dict[str, str]:
+    def select(self, grant: GrantView, unremovable: Collection[str]) -> dict[str, str]:
         needed = set(unremovable)
-        if view is View.UNKNOWN:  # Older versions of HIP take no UUID.
+        if grant.view is View.UNKNOWN:  # Older versions of HIP take no UUID.
             needed.add(rocm.ROCR)
         if NVIDIA in grant.vendors:  # CUDA's list will be empty. HIP obeys it, if it has no own.
             needed.add(rocm.HIP)
-        return rocm.select(names, needed, masks=view is not View.ONLY_GRANT)
+        return rocm.select(grant.names, needed, masks=grant.view is not View.ONLY_GRANT)
 
     def preferred_lists(self, variables: Mapping[str, str]) -> set[str]:
         return {rocm.HIP} if variables.get(rocm.HIP) else set()  # Ray's users have no other choice.

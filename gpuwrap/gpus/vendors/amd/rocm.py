@@ -12,9 +12,9 @@ anyway. Otherwise it is ROCr's, since only that keeps every program off cards th
 
 from collections.abc import Collection, Mapping
 
-from gpuwrap.gpus import pool, visibility
+from gpuwrap.gpus import visibility
 from gpuwrap.gpus.device import CUDA_LIST, NVIDIA, Node
-from gpuwrap.gpus.pool import Pool
+from gpuwrap.gpus.visibility import Listed, from_variable
 
 ROCR, HIP, CUDA = "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", CUDA_LIST
 OPENCL = "GPU_DEVICE_ORDINAL"
@@ -32,10 +32,10 @@ def select(names: list[str], needed: Collection[str], *, masks: bool) -> dict[st
     return {HIP: listed} | others | {name: listed for name in _SECOND_LAYER if name in needed}
 
 
-def allowed(node: Node, environment: dict[str, str]) -> Pool | None:
+def allowed(node: Node, environment: dict[str, str]) -> Listed | None:
     """Apply both layers of the caller's lists. Beside NVIDIA's cards, CUDA's list is for those."""
     rocr = environment.get(ROCR)
-    first = None if rocr is None else pool.from_variable(node, ROCR, rocr)
+    first = None if rocr is None else from_variable(node, ROCR, rocr)
     candidates = [HIP] if NVIDIA in node.vendors else [HIP, CUDA]
     if not (present := [name for name in candidates if name in environment]):
         return first
@@ -43,8 +43,8 @@ def allowed(node: Node, environment: dict[str, str]) -> Pool | None:
     if rocr is not None and visibility.entries(rocr) == visibility.entries(environment[name]):
         return first  # Slurm copies one list to every vendor's variable. It is meant to apply once.
     if not first:
-        return pool.from_variable(node, name, environment[name])
-    second = pool.from_variable(node._replace(devices=first.devices), name, environment[name])
+        return from_variable(node, name, environment[name])
+    second = from_variable(node._replace(devices=first.devices), name, environment[name])
     return second._replace(source=f"{second.source} of {first.source}", cut=first.cut or second.cut)
 
 

@@ -5,8 +5,7 @@ from collections.abc import Collection, Iterator
 from gpuwrap import phrases
 from gpuwrap.finding import Finding, ok, warning
 from gpuwrap.gpus.device import CDI_KIND, CUDA_LIST, NVIDIA, NVIDIA_LIST, Device, Node
-from gpuwrap.gpus.grant import GrantedCards, View
-from gpuwrap.gpus.vendor import Progress, Vendor
+from gpuwrap.gpus.vendor import GrantView, Progress, Vendor, View
 from gpuwrap.gpus.vendors.nvidia import kernel, lists
 
 
@@ -55,17 +54,15 @@ class Nvidia(Vendor):
     def is_runtime(self, name: str) -> bool:
         return name.startswith("nvidia")
 
-    def select(
-        self, grant: GrantedCards, names: list[str], view: View, unremovable: Collection[str]
-    ) -> dict[str, str]:
-        variables = {CUDA_LIST: ",".join(names)}
-        if view is not View.ONLY_GRANT:
+    def select(self, grant: GrantView, unremovable: Collection[str]) -> dict[str, str]:
+        variables = {CUDA_LIST: ",".join(grant.names)}
+        if grant.view is not View.ONLY_GRANT:
             variables |= {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", NVIDIA_LIST: grant.uuids or "void"}
         return variables
 
-    def exclude(self, grant: GrantedCards, view: View) -> dict[str, str]:
-        toolkit = {} if view is View.ONLY_GRANT else {NVIDIA_LIST: "void"}
-        return super().exclude(grant, view) | toolkit
+    def exclude(self, grant: GrantView) -> dict[str, str]:
+        toolkit = {} if grant.view is View.ONLY_GRANT else {NVIDIA_LIST: "void"}
+        return super().exclude(grant) | toolkit
 
     def can_hide(self, cards: Collection[Device]) -> bool:
         return not (kernel.is_wsl() or kernel.is_jetson(cards))
