@@ -51,7 +51,8 @@ def test_a_lack_of_processes_is_named_and_no_job_runs_without_a_keeper(machine, 
 )
 def test_a_lack_of_memory_is_named(machine, step, fault, said):
     start = "import os; from gpuwrap import cli; from gpuwrap.gpus import pool, probe"
-    program = f"{start}; {step} = lambda *_, **__: {fault}; raise SystemExit(cli.main())"
+    patch = f"assert {step}; {step} = lambda *_, **__: {fault}"
+    program = f"{start}; {patch}; raise SystemExit(cli.main())"
     machine.program = [sys.executable, "-c", program]
     assert said in machine.refusal("exec", "true")
 
@@ -108,7 +109,7 @@ def test_twelve_waiters_keep_their_order_through_a_full_disk(one_card, small_dis
     small_disk.unlink()
     for at, waiter in enumerate(waiters):
         assert waiter.line() == uuid(0)
-        assert not any(later.has_printed() for later in waiters[at + 1 :])
+        assert one_card.still_waits(*waiters[at + 1 :])
         assert waiter.finish() == 0
         assert b"No space" not in waiter.stderr.read()
 
@@ -132,7 +133,7 @@ def test_a_waiter_keeps_its_place_while_the_driver_fails(one_card, fault):
     holder.finish()
     first.says("still in the queue, but ")
     one_card.cards(4)
-    assert first.line() == uuid(0) and not second.has_printed()
+    assert first.line() == uuid(0) and one_card.still_waits(second)
     first.finish()
     assert second.line() == uuid(0)
 
@@ -167,13 +168,15 @@ def test_a_fork_beside_a_starting_lease_does_not_hold_it_up(one_card):
                 os._exit(0)
         def fork_as_it_starts(event, _):
             if event == "subprocess.Popen":
+                print("forking", flush=True)
                 (thread := threading.Thread(target=fork)).start()
                 thread.join(1)
         sys.addaudithook(fork_as_it_starts)
         with gpuwrap.lease():
             print("in", flush=True)
     """
-    assert one_card.spawn([sys.executable, "-c", program]).line() == "in"
+    job = one_card.spawn([sys.executable, "-c", program])
+    assert (job.line(), job.line()) == ("forking", "in")
     eventually(one_card.is_clean)
 
 
@@ -186,13 +189,16 @@ def with_failing_release(machine, body):
         from gpuwrap.ledger import keeper
         release, tries = keeper.release, itertools.count()
         def failing(*arguments):
+            open("{machine.folder}/tried", "w").close()
             {body}
             release(*arguments)
+        assert intervals.KEEPER_RETRY
         keeper.release, intervals.KEEPER_RETRY = failing, 0.01
         sys.exit(cli.main())
     """
     assert machine.command([sys.executable, "-c", program, "exec", "true"]).returncode == 0
     eventually(lambda: not machine.keepers())
+    assert (machine.folder / "tried").exists(), "the keeper no longer calls `release`"
 
 
 def test_a_keeper_outlasts_a_passing_fault(one_card):

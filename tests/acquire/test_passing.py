@@ -37,7 +37,7 @@ def test_a_stream_of_small_jobs_passes_twice_over_and_is_then_kept_back(machine)
     small = machine.start("exec", *HOLD)
     assert "free GPUs are kept for" in small.says("\n")
     holder.finish()
-    assert large.line().count("GPU-") == 4 and not small.has_printed()
+    assert large.line().count("GPU-") == 4 and machine.still_waits(small)
 
 
 def test_status_shows_times_and_for_whom_cards_are_kept(machine):

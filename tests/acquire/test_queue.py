@@ -22,7 +22,7 @@ def test_waiters_are_served_in_order_of_arrival(one_card):
         holder.finish()
         holder = waiters.pop(0)
         assert holder.line() == uuid(0)
-        assert not any(waiter.has_printed() for waiter in waiters)
+        assert one_card.still_waits(*waiters)
 
 
 def test_a_large_request_is_not_overtaken_by_small_ones(machine):
@@ -63,7 +63,7 @@ def test_a_stopped_waiter_is_passed_at_a_release_and_keeps_its_place(one_card):
     first.send_signal(signal.SIGCONT)
     second.finish()
     assert first.line() == uuid(0)
-    assert not third.has_printed()
+    assert one_card.still_waits(third)
 
 
 def test_a_stopped_waiter_keeps_cards_back_until_someone_reads_the_queue(machine):

@@ -3,13 +3,12 @@
 import json
 import os
 import shutil
-import sys
 from contextlib import closing
 
 import pytest
 from rig import driver
 from rig.driver import GIB, card, slice_uuid, sliced, uuid
-from rig.machine import HOLD, SHOW
+from rig.machine import HOLD, SHOW, set_constants, set_intervals
 from rig.namespace import Namespace
 from rig.processes import PATIENCE, eventually, kill
 from rig.slurm import SLURM_GPU_JOB
@@ -31,10 +30,10 @@ def touched(machine):
     return driver.touched(machine.folder / "driver")
 
 
-def with_constant(machine, assignment):
-    start = "from gpuwrap import cli; from gpuwrap.settings import intervals"
-    start += "; from gpuwrap.gpus import probe"
-    machine.program = [sys.executable, "-c", f"{start}; {assignment}; raise SystemExit(cli.main())"]
+def recorded_candidates(machine):
+    """The cards in the waiters' records. `status` would not do, since it asks the driver itself."""
+    records = [json.loads(path.read_text()) for path in machine.state.glob("*.wait")]
+    return [candidate for record in records for candidate in record["need"]["candidates"]]
 
 
 @pytest.fixture
@@ -133,9 +132,9 @@ def test_a_stranger_that_only_the_first_waiter_has_seen_lets_nobody_pass_it(mach
     first, second = machine.queue(), machine.queue()
     machine.cards([card(0, processes=[(pid, GIB)]), card(1)])
     holders[0].finish()
-    eventually(lambda: any('busy": true' in f.read_text() for f in machine.state.glob("*.wait")))
+    eventually(lambda: any(each["is_busy"] for each in recorded_candidates(machine)))
     holders[1].finish()
-    assert first.line() == uuid(1) and not second.has_printed()
+    assert first.line() == uuid(1) and machine.still_waits(second)
 
 
 @pytest.mark.parametrize(
@@ -346,20 +345,20 @@ def test_a_killed_launch_whose_child_is_stuck_in_the_driver_holds_nobody_up(mach
     first = machine.start("exec", *HOLD)
     eventually(lambda: not healthy.exists())
     kill(first.pid)
-    with_constant(machine, "probe.LIMIT_SECONDS = 3")
+    set_constants(machine, "gpuwrap.gpus.probe", LIMIT_SECONDS=3)
     assert machine.is_free("-n2")
     stuck.unlink()
 
 
 def test_the_limit_on_silence_is_for_each_card(machine):
     machine.cards(8, cost=400_000)
-    with_constant(machine, "probe.LIMIT_SECONDS = 2")
+    set_constants(machine, "gpuwrap.gpus.probe", LIMIT_SECONDS=2)
     machine.output("status")
 
 
 def test_a_driver_that_serves_other_launches_is_not_silent(seen):
     seen.cards(8, cost=600_000)
-    with_constant(seen, "probe.LIMIT_SECONDS = 2")
+    set_constants(seen, "gpuwrap.gpus.probe", LIMIT_SECONDS=2)
     jobs = [seen.start("exec", "true") for _ in range(8)]
     assert [job.wait(PATIENCE) for job in jobs] == [0] * 8
 
@@ -376,12 +375,12 @@ def test_a_waiter_outlasts_errors_from_its_card(machine, cards):
     holder.finish()
     first.says("still in the queue, but ")
     machine.cards(1)
-    assert first.line() == uuid(0) and not second.has_printed()
+    assert first.line() == uuid(0) and machine.still_waits(second)
 
 
 def test_a_waiter_outlasts_a_silent_driver(machine):
     machine.cards(1, stuck_while=(stuck := machine.folder / "stuck"))
-    with_constant(machine, "probe.LIMIT_SECONDS = 2")
+    set_constants(machine, "gpuwrap.gpus.probe", LIMIT_SECONDS=2)
     holder, waiter = machine.hold(), machine.queue()
     stuck.touch()
     holder.finish()
@@ -395,7 +394,7 @@ def test_a_waiter_takes_a_card_that_has_recovered_while_its_others_stay_held(mac
     holder, _, waiter = machine.hold(), machine.hold(), machine.queue()
     machine.cards([card(0, error=UNKNOWN), card(1)])
     holder.finish()
-    eventually(lambda: [f for f in machine.state.glob("*.wait") if uuid(0) not in f.read_text()])
+    eventually(lambda: [each["uuid"] for each in recorded_candidates(machine)] == [uuid(1)])
     machine.cards(2)
     assert waiter.line() == uuid(0)
 
@@ -424,7 +423,7 @@ def test_a_waiter_for_all_cards_does_not_settle_for_fewer_after_a_passing_error(
 @pytest.mark.parametrize(("error", "patience"), [(GPU_IS_LOST, 600), (UNKNOWN, 1)])
 def test_a_waiter_gives_up_on_a_card_that_stays_failed(machine, error, patience):
     machine.cards(1)
-    with_constant(machine, f"intervals.CARD_FAULT_LIMIT = {patience}")
+    set_intervals(machine, CARD_FAULT_LIMIT=patience)
     holder, waiter = machine.hold(), machine.queue()
     machine.cards([card(0, error=error)])
     holder.finish()

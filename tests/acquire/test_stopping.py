@@ -2,11 +2,10 @@
 
 import os
 import shutil
-import sys
 
 import pytest
-from rig.machine import GPUWRAP
-from rig.processes import eventually, kill
+from rig.machine import GPUWRAP, set_constants
+from rig.processes import eventually, is_blocked, kill
 from rig.runtimes import script
 
 SERVE = ["sh", "-c", "trap exit TERM; sleep 600 & wait"]
@@ -80,10 +79,12 @@ def gated(machine, oci_runtime, verb):
     return script(machine.folder / "site" / oci_runtime.name, f"{pause}\n{real}"), gate
 
 
-def pausing(machine):
-    """gpuwrap, saying on stdout each time that it pauses to wait for a launch."""
-    patch = "import time; nap = time.sleep; time.sleep = lambda s: (print(flush=True), nap(s))"
-    return [sys.executable, "-c", f"{patch}; import gpuwrap.cli; exit(gpuwrap.cli.main())"]
+def start_and_let_it_wait(machine, *words):
+    """Start a command that must wait for a launch, and return once it does."""
+    command = machine.start(*words)
+    eventually(lambda: command.poll() is not None or is_blocked(command.pid))
+    assert command.poll() is None, "it did not wait"
+    return command
 
 
 def test_a_kill_just_after_a_starts_grant_waits_for_the_container(one_card, docker):
@@ -91,8 +92,7 @@ def test_a_kill_just_after_a_starts_grant_waits_for_the_container(one_card, dock
     client, gate = gated(one_card, docker, "start")
     starter = one_card.start(client, "start", "-a", "job")
     assert starter.line() == "granted"
-    stop = one_card.spawn([*pausing(one_card), "docker", "kill", "job"])
-    stop.line()
+    stop = start_and_let_it_wait(one_card, "docker", "kill", "job")
     gate.write_text("go\n")
     assert (stop.finish(), starter.finish()) == (0, 137)
 
@@ -157,8 +157,7 @@ def test_a_stop_before_the_launch_listens_is_not_missed(one_card, docker, route)
     program = [GPUWRAP, "docker"] if route == "prefix" else ["shims/docker"]
     words = [*program, *docker.launch("--gpus=all", "--name", "job")[1:], "echo", "ran"]
     waiter = one_card.spawn(words, env={"PATH": f"{site}:{os.environ['PATH']}"})
-    stop = one_card.spawn([*pausing(one_card), "docker", "stop", "job"])
-    stop.line()
+    stop = start_and_let_it_wait(one_card, "docker", "stop", "job")
     gate.write_text("go\n")
     assert stop.finish() == 0
     assert_cancelled(waiter)
@@ -173,7 +172,9 @@ def test_a_stop_waits_for_no_bystander(one_card, docker):
     eventually(lambda: any(each["container"]["process"] for each in one_card.leases().values()))
     one_card.queue()
     one_card.start("exec", "echo", "run", "job").queued()
-    assert one_card.command([*pausing(one_card), "docker", "stop", "job"]).stdout == "job\n"
+    # With this limit, a `stop` that waited for any of them would outlast the test's patience.
+    set_constants(one_card, "gpuwrap.acquire.arrivals", _LISTEN_SECONDS=3600)
+    assert one_card.output("docker", "stop", "job") == "job"
 
 
 def test_trouble_with_the_ledger_is_told_and_stops_no_stop(machine, docker, user):

@@ -158,7 +158,7 @@ def test_a_stranger_that_arrives_during_a_job_keeps_the_card_from_a_waiter(machi
         holder.finish()
         eventually(lambda: not busy.exists())
         assert f"(sleep, PID {pid})" in machine.refusal("--no-wait", "exec", "true", status=75)
-        assert not waiter.has_printed()
+        assert machine.still_waits(waiter)
     finally:
         kill(pid)
     machine.cards(1)

@@ -1,12 +1,13 @@
 """Properties of the grammars. `pytest --hypothesis-profile=long` makes a fuzzing run of them."""
 
 import json
+import re
 import subprocess
-from contextlib import suppress
+from collections import Counter
 from decimal import Decimal
 
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from rig.rewriting import CARDS, command, job, rewritten
 from rig.spellings import spelled
@@ -21,7 +22,7 @@ from gpuwrap.gpus.device import NO_DRIVER, NVIDIA, Device
 from gpuwrap.gpus.grant import GrantedCards
 from gpuwrap.gpus.pool import PoolChoice
 from gpuwrap.gpus.vendors.amd.kfd import AMD
-from gpuwrap.runtimes import gpu_flags
+from gpuwrap.runtimes import gpu_flags, shell
 from gpuwrap.runtimes.apptainer.grammars import RUN as APPTAINER_RUN
 from gpuwrap.runtimes.docker.launch import RUN as DOCKER_RUN
 from gpuwrap.runtimes.podman.grammars import RUN as PODMAN_RUN
@@ -48,6 +49,27 @@ def typed(text):
     return st.tuples(SPACE, st.sampled_from([text, text.upper(), text.title()]), SPACE).map("".join)
 
 
+def mostly(valid, noise):
+    """Valid input four times in five. Noise alone is nearly always refused, which proves little."""
+    return st.sampled_from([valid, valid, valid, valid, noise]).flatmap(lambda chosen: chosen)
+
+
+def outcomes(check, *strategies):
+    """Run a property that returns a word for how its example went. Return each word's percentage.
+
+    A property that allows a refusal must also assert how many of its examples were accepted.
+    """
+    seen = []
+
+    @settings(max_examples=2 * settings().max_examples)
+    @given(st.tuples(*strategies))
+    def run(example):
+        seen.append(check(*example))
+
+    run()
+    return Counter({word: 100 * count / len(seen) for word, count in Counter(seen).items()})
+
+
 # The command line
 
 LAUNCHES = {
@@ -61,7 +83,17 @@ GPU_TEXT = made_of(
     " nvidia.com/gpu= amd.com/gpu= /dev/ nvidia0 kfd dri/renderD128 : nvidia A="
     " NVIDIA_VISIBLE_DEVICES= CUDA_VISIBLE_DEVICES= AMD_VISIBLE_DEVICES= GPUWRAP_GPUS="
 )
-GPU_OPTIONS = st.lists(st.tuples(one_of("gpus device env"), GPU_TEXT), min_size=1, max_size=3)
+GPU_OPTION = st.one_of(
+    st.tuples(st.just("gpus"), one_of('all 1 2 device=0 device=GPU-a "device=0,2"')),
+    st.tuples(st.just("device"), one_of("nvidia.com/gpu=all nvidia.com/gpu=1 /dev/nvidia0")),
+    st.tuples(
+        st.just("env"),
+        one_of("NVIDIA_VISIBLE_DEVICES=all NVIDIA_VISIBLE_DEVICES=0,2 CUDA_VISIBLE_DEVICES=1"),
+    ),
+)
+GPU_OPTIONS = st.lists(
+    mostly(GPU_OPTION, st.tuples(one_of("gpus device env"), GPU_TEXT)), min_size=1, max_size=3
+)
 
 
 @st.composite
@@ -90,35 +122,56 @@ def test_every_spelling_reads_alike_and_any_option_can_be_removed(grammar, data)
     assert meaning(left) == meaning(each for each in found if each not in dropped)
 
 
-@given(
-    one_of("docker podman apptainer singularity"),
-    st.lists(one_of("run exec container instance start pod -D -l") | WORD | GPU_TEXT, max_size=7),
-)
-def test_any_words_are_read_or_refused(program, words):
-    with suppress(Refusal):
-        read = command([program, *words])
-        assert [*read.head, *read.rest] == [program, *words]
-        if launch := wrap.read(read):
+@st.composite
+def launch_lines(draw, launch, payload):
+    """A launch with GPU options, of which a few are malformed or contradict each other."""
+    return [*launch.split(), *draw(spelled(LAUNCHES[launch], draw(GPU_OPTIONS))), *draw(payload)]
+
+
+def test_any_words_are_read_or_refused():
+    def check(words):
+        try:
+            read = command(words)
+            assert [*read.head, *read.rest] == words
+            if not (launch := wrap.read(read)):
+                return "passed through"
             invocation = launch.rewrite(GrantedCards(CARDS), ())
-            assert invocation.words[len(invocation.words) - len(launch.payload) :] == launch.payload
+        except Refusal:
+            return "refused"
+        assert invocation.words[len(invocation.words) - len(launch.payload) :] == launch.payload
+        return "rewritten"
+
+    payload = st.lists(WORD | GPU_TEXT, max_size=4).map(lambda words: ["img", *words])
+    launches = st.one_of(launch_lines(launch, payload) for launch in LAUNCHES)
+    word = one_of("run exec container instance start pod -D -l") | WORD | GPU_TEXT
+    noise = st.tuples(one_of("docker podman apptainer singularity"), st.lists(word, max_size=7))
+    seen = outcomes(check, mostly(launches, noise.map(lambda pair: [pair[0], *pair[1]])))
+    assert seen["rewritten"] >= 50 and seen["passed through"] and seen["refused"], seen
 
 
 @pytest.mark.parametrize("launch", LAUNCHES)
-@given(data=st.data(), cards=st.integers(0, 2))
-def test_whatever_was_asked_a_rewritten_launch_asks_only_for_its_grant(launch, data, cards):
-    grammar = LAUNCHES[launch]
-    words = [*launch.split(), *data.draw(spelled(grammar, data.draw(GPU_OPTIONS))), "img"]
-    try:
-        once = rewritten(words, cards).words
-    except Refusal:
-        return
-    again = job(once)
-    named = set(again.spec.request.named) if again.spec.request else set()
-    granted = {card.uuid for card in CARDS[:cards]}
-    # These only turn the vendor on, and a variable then names the cards.
-    assert again.spec.for_all in ("", "--nv", "--nvccli") and again.payload == ["img"]
-    assert named == granted or (not named and launch == "apptainer exec")
-    assert again.variables.get("GPUWRAP_COUNT", str(cards)) == str(cards)
+def test_whatever_was_asked_a_rewritten_launch_asks_only_for_its_grant(launch):
+    def check(words, cards):
+        try:
+            once = rewritten(words, cards).words
+        except Refusal:
+            return "refused"
+        again = job(once)
+        named = set(again.spec.request.named) if again.spec.request else set()
+        granted = {card.uuid for card in CARDS[:cards]}
+        # These only turn the vendor on, and a variable then names the cards.
+        assert again.spec.for_all in ("", "--nv", "--nvccli") and again.payload == ["img"]
+        nodes = set(re.findall("/dev/nvidia[0-9]+$", "\n".join(once), re.MULTILINE))
+        granted_nodes = {card.node for card in CARDS[:cards]}
+        if launch == "podman run" and nodes:  # With no CDI specification, nodes attach the cards.
+            assert nodes == granted_nodes and named <= granted
+        else:
+            assert named == granted or (not named and launch == "apptainer exec")
+        assert again.variables.get("GPUWRAP_COUNT", str(cards)) == str(cards)
+        return "rewritten"
+
+    seen = outcomes(check, launch_lines(launch, st.just(["img"])), st.integers(0, 2))
+    assert seen["rewritten"] >= 50, seen
 
 
 @given(st.lists(st.text('ab,"= ', min_size=1).filter(lambda text: text == text.strip())))
@@ -128,24 +181,41 @@ def test_the_settings_of_gpus_survive(texts):
     words = rewritten(
         ["docker", "run", "--gpus", gpu_flags.csv_record(["2", *fields]), "img"]
     ).words
-    assert list(gpu_flags.from_gpus(words[3]).settings) == fields
+    assert list(map("=".join, gpu_flags.from_gpus(words[3]).settings)) == fields
 
 
-@given(
-    st.sampled_from(list(SUBCOMMANDS.values())), st.lists(WORD | one_of("-n --json --for -qv -w"))
-)
-def test_any_words_after_a_subcommand_are_read_or_refused(own, words):
-    with suppress(Refusal):
-        call = Call(own, [], words, {})
-        call.check_operands()
+@st.composite
+def words_after(draw, own):
+    """A subcommand's options and operands, or now and then any words."""
+    given_options = [(entry.name, "1" if entry.value else None) for entry in own.options]
+    chosen = draw(st.lists(st.sampled_from([("gpus", "2"), ("quiet", None), *given_options])))
+    words = draw(spelled(options.OwnGrammar(*options.TABLE, *own.options), chosen))
+    most = 3 if "..." in own.operands else len(own.operands.split())
+    least = 1 if most and not own.operands.startswith("[") else 0
+    words += draw(st.lists(one_of("0 9f2c train"), min_size=least, max_size=most))
+    return own, draw(mostly(st.just(words), st.lists(WORD | one_of("-n --json --for -qv -w"))))
+
+
+def test_any_words_after_a_subcommand_are_read_or_refused():
+    def check(line):
+        own, words = line
+        try:
+            call = Call(own, [], words, {})
+            call.check_operands()
+        except Refusal:
+            return "refused"
         assert "..." in own.operands or len(call.operands) <= len(own.operands.split())
         assert set(call.operands) <= set(words)
+        return "with operands" if call.operands else "with none"
+
+    seen = outcomes(check, st.sampled_from(list(SUBCOMMANDS.values())).flatmap(words_after))
+    assert seen["with operands"] >= 25 and seen["with none"] >= 10 and seen["refused"], seen
 
 
 @settings(max_examples=settings().max_examples // 10)
 @given(st.lists(ANYTHING | made_of("' \" \\ $ ` ! * ~ # ; { } , = \x1b"), min_size=1))
 def test_a_shell_reads_a_dry_run_back(words):
-    line = " ".join(map(wrap._quote, words))
+    line = " ".join(map(shell._quote, words))
     assert line.replace("\n", "").replace("\t", "").isprintable()
     shown = subprocess.check_output(["bash", "-c", f"printf '%s\\0' {line}"])
     assert shown.decode(errors="surrogateescape").split("\0")[:-1] == words
@@ -189,28 +259,59 @@ def test_a_list_selects_its_cards_up_to_the_first_invalid_entry(data, cards, inv
     assert found.devices == expected and invalid in found.cut
 
 
-@given(NODES, LIST)
-def test_a_pool_can_be_named_again_by_its_labels(node, text):
-    with suppress(Refusal):
-        cards = pool.resolve(node, {}, PoolChoice(text, "--pool")).usable
+def lists_on(node):
+    """Lists of a node's cards, by label and by UUID. With no driver, any names will do."""
+    names = [name for card in node.devices for name in (card.label, card.uuid) if name]
+    valid = st.lists(st.sampled_from(names or ["0", "1", "a"]), min_size=1, max_size=4)
+    return mostly(valid.map(",".join), LIST)
+
+
+def test_a_pool_can_be_named_again_by_its_labels():
+    def check(node, data):
+        try:
+            cards = pool.resolve(node, {}, PoolChoice(data.draw(lists_on(node)), "--pool")).usable
+        except Refusal:
+            return "refused"
         assert len(set(cards)) == len(cards)
         assert not node.vendors or set(cards) <= set(node.devices)
         assert visibility.select([card.label for card in cards], node) == (cards, "")
+        return {0: "no card", 1: "one card"}.get(len(cards), "several cards")
+
+    seen = outcomes(check, NODES, st.data())
+    assert seen["one card"] + seen["several cards"] >= 50 and seen["several cards"] >= 15, seen
 
 
-@given(NODES, st.dictionaries(one_of("CUDA NVIDIA ROCR HIP"), LIST), st.booleans())
-def test_no_other_variable_widens_the_vendors_own(node, lists, scheduled):
-    environment = {f"{name}_VISIBLE_DEVICES": text for name, text in lists.items()}
-    found = pool.resolve(node, environment | {"SLURM_JOB_ID": "7" if scheduled else ""}, None)
-    for vendor, name in (NVIDIA, "CUDA"), (AMD, "ROCR"):
-        if name in lists:
-            allowed = visibility.select(visibility.entries(lists[name]), node.of(vendor)).devices
-            assert {card for card in found.usable if card.vendor == vendor} <= set(allowed)
+def test_no_other_variable_widens_the_vendors_own():
+    def check(node, others, scheduled, data):
+        vendor = data.draw(st.sampled_from(node.vendors or [NVIDIA]))
+        own = {NVIDIA: "CUDA", AMD: "ROCR"}[vendor]
+        lists = {name: data.draw(lists_on(node.of(vendor))) for name in [*others, own]}
+        environment = {f"{name}_VISIBLE_DEVICES": text for name, text in lists.items()}
+        found = pool.resolve(node, environment | {"SLURM_JOB_ID": "7" if scheduled else ""}, None)
+        allowed = visibility.select(visibility.entries(lists[own]), node.of(vendor)).devices
+        cards = {card for card in found.usable if card.vendor == vendor}
+        assert cards <= set(allowed)
+        return "cards" if cards else "no card"
+
+    others = st.lists(one_of("CUDA NVIDIA ROCR HIP"), max_size=3)
+    seen = outcomes(check, NODES, others, st.booleans(), st.data())
+    assert seen["cards"] >= 50, seen
 
 
 # Requests
 
 VALUE = made_of("0 1 5 9 . , : = - + ( ) / m g gb h min gpu gres all p100 true off *")
+SMALL = st.integers(1, 64)
+THOUSANDTHS = st.integers(1, 999)
+AMOUNTS = {
+    "count": SMALL.map(str) | st.integers(1000, 9999).map("{}m".format) | one_of("all none 0 1.5"),
+    "range": st.tuples(SMALL, SMALL).map(lambda ends: f"{min(ends)}-{max(ends)}"),
+    "share": THOUSANDTHS.map("{}m".format) | THOUSANDTHS.map("0.{:03}".format),
+}
+
+
+def requests(amounts):
+    return st.tuples(st.sampled_from(["", "p100:", "gpu:a100:"]), amounts).map("".join)
 
 
 def amount(text):
@@ -234,13 +335,22 @@ def test_slurms_spellings_of_a_count_agree(count, model, data):
     assert found == amount(str(count))._replace(model=model) and found.size == count
 
 
-@given(VALUE)
-def test_any_accepted_request_can_be_placed(text):
-    with suppress(Refusal):
-        found = amount(text)
+@pytest.mark.parametrize("kind", AMOUNTS)
+def test_any_accepted_request_can_be_placed(kind):
+    def check(text):
+        try:
+            found = amount(text)
+        except Refusal:
+            return "refused"
         assert found.share is None or 0 < found.share <= WHOLE
         assert found.share in (None, WHOLE) or found.size == 1
         assert not found.most or 0 < found.size <= found.most
+        if found.most:
+            return "range"
+        return "count" if found.share in (None, WHOLE) else "share"
+
+    seen = outcomes(check, mostly(requests(AMOUNTS[kind]).flatmap(typed), VALUE))
+    assert seen[kind] >= 50 and seen["refused"], seen
 
 
 @given(st.lists(st.tuples(st.integers(0, 9999), one_of("s m h d")), min_size=1), SPACE)
@@ -275,22 +385,61 @@ def chosen(words=(), variables=None, carried=None, folder="/nowhere"):
     return found._replace(environment={}, request=asked, fallback=None, pool=cards and cards.text)
 
 
-@given(st.sampled_from([entry for entry in options.TABLE if entry.variable]), VALUE)
-def test_a_value_means_the_same_wherever_it_is_given(home, entry, text):
-    assume(text.strip())  # An empty variable or key is one that is not set.
-    expected = chosen([f"--{entry.name}={text}"])
-    assert chosen(variables={entry.variable: text}) == expected
-    assert chosen(carried={entry.variable: text}) == expected
-    if "\udcff" not in text:
-        value = json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
-        (home / "gpuwrap/config.toml").write_text(f"{entry.key} = {value}", encoding="utf-8")
-        assert chosen(folder=home) == expected
+VALID_VALUES = {
+    "": one_of("1 0 true false yes no on off"),
+    "SPEC": requests(st.one_of(*AMOUNTS.values())),
+    "SIZE": one_of("20G 512m 1.5GiB"),
+    "NAME": one_of("a100 v100,p100 3g.40gb"),
+    "X.Y": one_of("8.0 12.2 7"),
+    "LIST": one_of("0 1,3 all GPU-0abc"),
+    "DURATION": one_of("90 10m 1h30m 1:30:00"),
+    "N": one_of("1 175"),
+    "LEVEL": one_of("low normal high"),
+    "TEXT": one_of("train rate=0.1"),
+    "PATTERN": one_of("WANDB_* HF_TOKEN,A_*"),
+}
+"""By the word that stands for an option's value in the help."""
 
 
-@given(made_of("gpus timeout policy = . [ ] { } , \" ' # 1 0x 1e999 nan true 1979-05-27 \\u", 10))
-def test_any_config_file_is_read_or_refused_by_name(home, text):
-    (path := home / "any.toml").write_text(text, errors="surrogateescape")
-    try:
-        assert all(isinstance(value, str) for value in config.read(str(path)).values())
-    except Refusal as refusal:
-        assert str(path) in refusal.lines[0]
+@st.composite
+def option_and_value(draw):
+    entry = draw(st.sampled_from([entry for entry in options.TABLE if entry.variable]))
+    # An empty variable or key is one that is not set.
+    return entry, draw(mostly(VALID_VALUES[entry.value], VALUE.filter(str.strip)))
+
+
+def test_a_value_means_the_same_wherever_it_is_given(home):
+    def check(setting):
+        entry, text = setting
+        expected = chosen([f"--{entry.name}={text}"])
+        assert chosen(variables={entry.variable: text}) == expected
+        assert chosen(carried={entry.variable: text}) == expected
+        if "\udcff" not in text:
+            value = json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+            (home / "gpuwrap/config.toml").write_text(f"{entry.key} = {value}", encoding="utf-8")
+            assert chosen(folder=home) == expected
+        return "refused" if expected is None else "accepted"
+
+    seen = outcomes(check, option_and_value())
+    assert seen["accepted"] >= 50 and seen["refused"], seen
+
+
+def test_any_config_file_is_read_or_refused_by_name(home):
+    def check(text):
+        (path := home / "any.toml").write_text(text, errors="surrogateescape")
+        try:
+            values = config.read(str(path))
+        except Refusal as refusal:
+            assert str(path) in refusal.lines[0]
+            return "refused"
+        assert all(isinstance(value, str) for value in values.values())
+        return "read" if values else "empty"
+
+    keys = one_of("gpus timeout pass-env policy.drainers")
+    values = one_of('2 0.25 1e999 0x1f true "10m" [] [1,2] ["a",8.0] {a=1}')
+    valid = st.dictionaries(keys, values, min_size=1).map(
+        lambda pairs: "".join(f"{key} = {value}\n" for key, value in pairs.items())
+    )
+    pieces = "gpus timeout policy = . [ ] { } , \" ' # 1 0x 1e999 nan true 1979-05-27 \\u"
+    seen = outcomes(check, mostly(valid, made_of(pieces, 10)))
+    assert seen["read"] >= 50 and seen["refused"], seen

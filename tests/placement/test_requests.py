@@ -135,7 +135,7 @@ def test_shares_do_not_starve_a_whole_card(one_card):
     whole = one_card.queue()
     late = one_card.queue("-n0.1")
     holder.finish()
-    assert whole.line() == uuid(0) and not late.has_printed()
+    assert whole.line() == uuid(0) and one_card.still_waits(late)
 
 
 def test_a_card_in_exclusive_mode_is_given_whole_and_last(machine):

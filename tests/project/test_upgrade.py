@@ -287,7 +287,7 @@ def test_the_first_old_waiter_starts_in_its_turn(one_card, upgrade):
     holder.finish()
     assert old.line() == uuid(0)
     assert [waiter["place"] for waiter in report(one_card, "status")["queue"]] == [1]
-    assert not new.has_printed()
+    assert one_card.still_waits(new)
     assert old.finish() == 0
     assert new.line() == uuid(0)
 

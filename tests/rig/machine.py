@@ -131,10 +131,10 @@ class Machine:
         """The launches that `status` shows as waiting, in the queue's order."""
         return self.status(**options)["queue"]
 
-    def still_waits(self, launch, **options):
-        """Whether `status` shows a launch in the queue, and not as about to get its cards."""
-        causes = [each["cause"] for each in self.waiters(**options) if each["pid"] == launch.pid]
-        return bool(causes) and "starting" not in causes
+    def still_waits(self, *launches):
+        """Whether `status` shows each launch in the queue, and not as about to get its cards."""
+        blocked = {each["pid"] for each in self.waiters() if each["cause"] != "starting"}
+        return all(launch.pid in blocked for launch in launches)
 
     def leases(self):
         found = {}

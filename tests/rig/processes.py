@@ -83,6 +83,11 @@ def state(pid):
         return "Z"
 
 
+def is_blocked(pid):
+    """Whether a process sleeps with no child to wait for, as it does not while it starts up."""
+    return state(pid) == "S" and not Path(f"/proc/{pid}/task/{pid}/children").read_text()
+
+
 def kill(*pids):
     for pid in pids:
         os.kill(pid, signal.SIGKILL)
