@@ -16,7 +16,7 @@ import time
 import uuid
 from pathlib import Path
 
-from gpuwrap.acquire.allocation import new_caller
+from gpuwrap.acquire.waiting import new_caller
 from gpuwrap.ledger import history
 from gpuwrap.ledger.folder import Folder
 from gpuwrap.ledger.records import Lease

@@ -21,10 +21,8 @@ class Console:
         relay: "Callable[[str], None]" = lambda _: None,
         *,
         live: bool = True,
-        about: str = "",
     ) -> None:
-        """`about` goes before each note, where one call speaks of several containers."""
-        self._about, self._said = about, set[tuple[str, ...]]()
+        self._said: set[str] = set()
         self._verbosity = verbosity
         self._relay = relay
         self.live = live and verbosity >= NORMAL
@@ -36,11 +34,15 @@ class Console:
             self._relay(line)
 
     def note(self, *lines: str) -> None:
-        if self._verbosity >= NORMAL and not self._about:
+        if self._verbosity >= NORMAL:
             say(*lines)
-        elif self._verbosity >= NORMAL and lines not in self._said:
-            self._said.add(lines)
-            say(f"{self._about}: {lines[0]}", *lines[1:])
+
+    def note_once(self, line: str, *, about: str = "") -> None:
+        """`about` names the line's subject, where one call speaks of several containers."""
+        text = f"{about}: {line}" if about else line
+        if text not in self._said:
+            self._said.add(text)
+            self.note(text)
 
     def detail(self, *lines: str) -> None:
         if self._verbosity >= VERBOSE:

@@ -21,7 +21,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
-from gpuwrap.acquire.allocation import new_caller
+from gpuwrap.acquire.waiting import new_caller
 from gpuwrap.ledger import files, history
 from gpuwrap.ledger.records import Lease
 from gpuwrap.settings.request import WHOLE

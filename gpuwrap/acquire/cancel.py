@@ -26,10 +26,6 @@ _START_SECONDS = 30
 _START_PAUSE = 0.02
 
 
-class QueueAgain(Exception):
-    """What a launch waits for has changed, so it leaves the queue and asks anew."""
-
-
 class _NameFifo(NamedTuple):
     ledger: Ledger
     job_id: str

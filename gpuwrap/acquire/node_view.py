@@ -3,63 +3,53 @@
 import math
 import os
 import time
-from collections.abc import Callable, Iterable
-from copy import copy
+from collections.abc import Iterable, Sequence
 
-from gpuwrap.acquire.resolution import Resolution
+from gpuwrap.acquire.resolution import resolve, resolve_again
+from gpuwrap.acquire.waiting import Waiting
+from gpuwrap.acquire.want import Want
 from gpuwrap.errors import Refusal, Unavailable
 from gpuwrap.gpus import probe
 from gpuwrap.gpus.device import Device, Node, Use
-from gpuwrap.gpus.pool import Pool, resolve
+from gpuwrap.gpus.pool import Pool
 from gpuwrap.ledger import lock, strangers
 from gpuwrap.ledger.card_cache import CardCache
 from gpuwrap.ledger.ledger import read_snapshot
 from gpuwrap.ledger.records import Lease
 from gpuwrap.ledger.snapshot import Snapshot
 from gpuwrap.ledger.strangers import GpuProcess
-from gpuwrap.placement.matching import Match
+from gpuwrap.placement.matching import EmptyPool
 from gpuwrap.placement.need import Need, WaiterSummary
 from gpuwrap.placement.planner import Plan
 from gpuwrap.settings import intervals
-from gpuwrap.settings.request import Request
-from gpuwrap.settings.values import Settings
 from gpuwrap.system import processes
 
 
 class NodeView:
-    """Raises `Impossible`, at first or on a check, if the request can never be met."""
+    """Raises `Impossible`, at first or on a check, if the wants can never be met."""
 
-    def __init__(
-        self,
-        request: Request,
-        settings: Settings,
-        state: str,
-        deadline: float,
-        meanwhile: Callable[[], None],
-    ) -> None:
-        """`meanwhile` runs while the driver is first asked. A dry run asks about every card."""
-        self._request, self._settings, self._state = request, settings, state
-        self._cache = CardCache(state, settings.environment, deadline)
+    def __init__(self, wants: Sequence[Want], waiting: Waiting) -> None:
+        """Ask the driver about the cards that we are likely to get. A dry run asks about all."""
+        self._wants, self._waiting = wants, waiting
+        self._settings, self._state = waiting.settings, waiting.state
+        self._cache = CardCache(waiting.state, self._settings.environment, waiting.deadline)
         self._seen = _SeenProcesses()
         self._failing_since: float | None = None
         self._has_waited = False
         self.is_fresh = True
         """Whether the driver has been asked anything since the last pause."""
-        dry_run = settings.dry_run
-        node = self._cache.discover(topology=True) if dry_run else self._first_check(meanwhile)
-        self._resolution = Resolution(request, settings, node, self._note_processes(node))
+        node = (
+            self._cache.discover(topology=True) if self._settings.dry_run else self._first_check()
+        )
+        self.resolution = resolve(wants, node, self._note_processes(node))
         self._changed_at = -math.inf
         """When a card last failed or recovered."""
         if any(each.may_recover for each in node.devices):
             self._changed_at = self._asked_at
 
     @property
-    def match(self) -> Match:
-        return self._resolution.match
-
-    @property
     def need(self) -> Need:
-        return self._resolution.need
+        return self.resolution.need
 
     @property
     def gpu_processes(self) -> list[GpuProcess]:
@@ -68,29 +58,28 @@ class NodeView:
     def is_due(self, *, is_first: bool) -> bool:
         """Whether to check the cards' health. It is sooner after a change, which may be brief."""
         pause = min(intervals.CARD_CHECK, self._asked_at - self._changed_at)
-        is_wanted = is_first or any(each.may_recover for each in self._resolution.pool.devices)
+        is_wanted = is_first or any(each.may_recover for each in self.resolution.pool.devices)
         return is_wanted and time.monotonic() - self._asked_at > pause
 
     def unchecked(self, cards: Iterable[str]) -> list[str]:
         """Those of `cards` that may not be granted before a `check`, the longest unseen first."""
-        return self._seen.outdated(cards) if self.match.node.vendors else []
+        return self._seen.outdated(cards) if self.resolution.node.vendors else []
 
     def check(self, cards: Iterable[str]) -> None:
         """Ask the driver about these cards, or, if none is given, about those with a fault."""
-        old, pool = self.match.node, self._resolution.pool
+        old, pool = self.resolution.node, self.resolution.pool
         asked = pool.pick(tuple(cards)) or _faulty(pool, old)
         node = self._cache.check(old, asked) if old.vendors else old
         if gone := set(old.vendors) - set(node.vendors):
             raise Unavailable(f"{min(gone)}'s GPU driver is no longer loaded", "Load it again.")
-        updated = copy(self._resolution)
         try:
-            updated.update(node, self._note_processes(node))
+            updated = resolve_again(self.resolution, node, self._note_processes(node))
         except Refusal:
             self._outlast_faults(node)
             raise
         if updated.need.least < self.need.least:  # A request for all would now get fewer.
             self._outlast_faults(node)
-        self._resolution, self._failing_since, self.is_fresh = updated, None, True
+        self.resolution, self._failing_since, self.is_fresh = updated, None, True
         if not node.has_same_cards(old):
             self._changed_at = self._asked_at
 
@@ -99,16 +88,16 @@ class NodeView:
         self._has_waited, self.is_fresh = True, False
         self._seen.outdate()
 
-    def _first_check(self, meanwhile: Callable[[], None]) -> Node:
+    def _first_check(self) -> Node:
         """Have the driver confirm the cached node, on the cards that we are likely to get."""
 
-        def load() -> None:
+        def meanwhile() -> None:
             lock.load()
-            meanwhile()
+            self._waiting.listen()  # The first answer can take seconds.
 
         if known := self._cache.load():
             self._seen.presume(known.uses)
-        node = self._cache.check(known, self._likely(known) if known else (), load)
+        node = self._cache.check(known, self._likely(known) if known else (), meanwhile)
         is_whole = all(each.uuid in node.uses for each in node.devices)
         if is_whole or (known and node.has_same_cards(known)):
             return node
@@ -117,14 +106,14 @@ class NodeView:
         return self._cache.check(node, node.devices) if is_in_doubt else node
 
     def _likely(self, node: Node) -> tuple[Device, ...]:
-        """The cards to ask about. Before a refusal, or cutting a list short, that is all."""
+        """The cards to ask about: all of them, if we would refuse or cut a list short."""
         snapshot = read_snapshot(self._state, queue=False)
         try:
-            pool = resolve(node, self._settings.environment, self._settings.pool)
-            if pool.cut or not pool.devices:
-                return node.devices if pool.cut else ()
-            need = Resolution(self._request, self._settings, node, snapshot).need
-        except Refusal:
+            resolution = resolve(self._wants, node, snapshot)
+        except Refusal as refusal:
+            return () if isinstance(refusal, EmptyPool) and not refusal.details else node.devices
+        pool, need = resolution.pool, resolution.need
+        if pool.cut:
             return node.devices
         me = [WaiterSummary("me", need._replace(quota=None))]
         held, drains = [lease.summary for lease in snapshot.leases], snapshot.drains
@@ -212,9 +201,10 @@ def _faulty(pool: Pool, node: Node) -> list[Device]:
 
 
 def _outside(card: Device, pool: Pool, node: Node) -> list[Device]:
-    """One card that is numbered before `card` and is outside the pool. Launches vary in which.
+    """Pick one card outside the pool that is numbered before `card`, to check that it still works.
 
-    If that card has failed, CUDA numbers ours differently. Other launches check the pool's cards.
+    If such a card has failed, CUDA numbers ours differently. Each launch picks by its PID, so that
+    together they check them all.
     """
     inside = {each.uuid for each in pool.devices}
     before = [

@@ -1,108 +1,179 @@
-"""A request, worked out against the pool and the lease that the caller runs inside."""
+"""Wants, worked out against the pool and the lease that the caller runs inside.
+
+Every function here raises `Impossible` if a want can never be met.
+"""
 
 import os
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
 
+from gpuwrap.acquire.want import Want
 from gpuwrap.gpus import pool
 from gpuwrap.gpus.device import Node
 from gpuwrap.gpus.pool import Pool
 from gpuwrap.ledger.snapshot import Snapshot
 from gpuwrap.phrases import gpus
-from gpuwrap.placement.matching import Impossible, Match
+from gpuwrap.placement.matching import Impossible, Match, combine
 from gpuwrap.placement.need import LeaseSummary, Need
-from gpuwrap.settings.request import WHOLE, Criteria, Request
-from gpuwrap.settings.values import DEFAULT_TOLERANCE, Settings
+from gpuwrap.settings.request import WHOLE
+from gpuwrap.settings.values import DEFAULT_TOLERANCE
 
 
-class Resolution:
-    """Raises `Impossible`, at first or on an update, if the request can never be met."""
+class Resolved(NamedTuple):
+    """One want."""
 
-    def __init__(
-        self, request: Request, settings: Settings, node: Node, snapshot: Snapshot
-    ) -> None:
-        self._request, self._settings = request, settings
-        self.pool = pool.resolve(node, settings.environment, settings.pool)
-        """The whole pool. `match.pool` is the part of it inside any enclosing lease."""
-        if settings.reach:
-            name, cards = settings.reach
-            self.pool = self.pool._replace(
-                devices=tuple(each for each in self.pool.devices if each.uuid in cards),
-                source=f"what the container {name} has of {self.pool.source}",
-                remedy="Ask for no more than that.",
-            )
-        parent = self._parent(snapshot)
-        try:
-            self._adopt(request, node, snapshot, parent)
-        except Impossible as refusal:
-            if not (parent and parent.reserved):
-                raise
-            # If only the reservation is too small, that is no case for --optional.
-            self._adopt(request, node, snapshot, None)
-            raise refusal.as_error() from None
+    want: Want
+    pool: Pool
+    """Its whole pool. `match.pool` is the part of that inside any enclosing lease."""
+    match: Match
+    need: Need
 
-    def update(self, node: Node, snapshot: Snapshot) -> None:
-        """Work the request out again for the same cards, in the state that they now have."""
-        self.pool = self.pool.as_in(self.match.node, node)
-        # Indices are not read again: if a card has dropped out, they would mean others now.
-        request = self.match.request
-        request = request._replace(named=tuple(self.need.uuids) if request.named else ())
-        parent = self._parent(snapshot)
-        try:
-            self._adopt(request, node, snapshot, parent)
-        except Impossible:
-            if not parent or parent == self.match.parent:
-                raise
-            self._adopt(request, node, snapshot, None)  # A new reservation must not end the wait.
 
-    def _parent(self, snapshot: Snapshot) -> LeaseSummary | None:
-        """The lease that this call runs inside, or else its user's reservation."""
-        user, allowed = os.geteuid(), {device.uuid for device in self.pool.devices}
-        enclosing = self._settings.environment.get("GPUWRAP_LEASE")
-        # Root may work inside anyone's lease, and anyone inside root's, as under sudo and runuser.
-        leases = [
-            each
-            for each in snapshot.leases
-            if each.mark == enclosing and (not user or each.caller.uid in (0, user))
-        ]
-        leases.reverse()  # A restart can put a second lease of that mark inside the first.
-        leases += [each for each in snapshot.reservations(user) if allowed & each.cards.keys()]
-        return leases[0].summary if leases else None
+class Resolution(NamedTuple):
+    """All the wants of one call."""
 
-    def _adopt(
-        self, request: Request, node: Node, snapshot: Snapshot, parent: LeaseSummary | None
-    ) -> None:
-        given, quota = self._settings, self._settings.policy.max_gpus_per_user
-        criteria = Criteria(given.models, given.capability, given.cuda, given.memory, given.vendor)
-        match = Match(request, criteria, self._narrowed(snapshot, parent), node, parent)
-        need = match.need()._replace(tolerance=given.tolerance, quota=quota)
-        need = need._replace(time=round(given.time * 10**9) or None, priority=given.priority)
-        if need.job and need.tolerance == DEFAULT_TOLERANCE:  # The scheduler shares these cards.
-            need = need._replace(tolerance=None)
-        if not parent and quota and need.smallest > quota * WHOLE:
-            raise Impossible(
-                f"{request.origin} asks for {need.describe()}, but here one user may hold"
-                f" {gpus(quota)}",
-                "Ask for fewer GPUs. The administrator sets that limit as max_gpus_per_user.",
-            )
-        self.match = match
-        borrows = given.borrows and parent is not None and not parent.reserved
-        self.need: Need = need._replace(replaces=given.replaces, borrows=borrows)
+    parts: tuple[Resolved, ...]
+    need: Need
+    """What the queue is asked for. It is granted whole or not at all."""
 
-    def _narrowed(self, snapshot: Snapshot, parent: LeaseSummary | None) -> Pool:
-        allowed = self.pool
-        if parent:
-            inside = allowed.inside(parent.id, tuple(parent.cards))
-            if not parent.reserved:  # A container's own lease is no news to one who enters it.
-                return (
-                    allowed
-                    if self._settings.reach and inside.devices == allowed.devices
-                    else inside
-                )
-            allowed = inside
-            allowed = allowed._replace(
-                source=f"your reservation {parent.id}",
-                remedy="Ask for no more than is reserved, or end it with `gpuwrap release`.",
-            )
-        # `-n all` leaves drained cards out. Any other request waits until they are resumed.
-        in_service = tuple(each for each in allowed.devices if each.uuid not in snapshot.drains)
-        takes_all = self._request.size is None and any(not d.fault for d in in_service)
-        return allowed._replace(devices=in_service) if takes_all else allowed
+    @property
+    def node(self) -> Node:
+        return self.parts[0].match.node
+
+    @property
+    def pool(self) -> Pool:
+        """The cards of all the wants' pools."""
+        devices = dict.fromkeys(device for part in self.parts for device in part.pool.devices)
+        return self.parts[0].pool._replace(devices=tuple(devices))
+
+
+def resolve(wants: Sequence[Want], node: Node, snapshot: Snapshot) -> Resolution:
+    return _together([_resolve_or_shrink(want, node, snapshot) for want in wants])
+
+
+def resolve_again(old: Resolution, node: Node, snapshot: Snapshot) -> Resolution:
+    """Work the wants out for the same cards, in the state that those now have."""
+    return _together([_resolve_again(part, node, snapshot) for part in old.parts])
+
+
+def _together(parts: list[Resolved]) -> Resolution:
+    if len(parts) == 1:
+        return Resolution(tuple(parts), parts[0].need)
+    needs = [part.need for part in parts]
+    tolerances = [need.tolerance for need in needs if need.tolerance is not None]
+    times = [need.time for need in needs if need.time]
+    need = combine([part.match for part in parts], needs)._replace(
+        tolerance=max(tolerances) if len(tolerances) == len(needs) else None,
+        time=max(times) if len(times) == len(needs) else None,
+        priority=max(each.priority for each in needs),
+        replaces=tuple(dict.fromkeys(lease_id for each in needs for lease_id in each.replaces)),
+        quota=needs[0].quota,
+        borrows=needs[0].borrows,
+    )
+    _check_quota(need, "this command")
+    return Resolution(tuple(parts), need)
+
+
+def _resolve_or_shrink(want: Want, node: Node, snapshot: Snapshot) -> Resolved:
+    try:
+        return _resolve(want, node, snapshot)
+    except Impossible:
+        # Without gpuwrap, a list of more cards than there are gets all that there are.
+        if want.is_wish and want.request.size != 1:
+            with suppress(Impossible):
+                for_all = want._replace(request=want.request._replace(size=None))
+                return _resolve(for_all, node, snapshot)
+        raise
+
+
+def _resolve(want: Want, node: Node, snapshot: Snapshot) -> Resolved:
+    allowed = pool.resolve(node, want.settings.environment, want.settings.pool)
+    if want.reach:
+        allowed = allowed._replace(
+            devices=tuple(each for each in allowed.devices if each.uuid in want.reach.cards),
+            source=f"what the container {want.reach.container} has of {allowed.source}",
+            remedy="Ask for no more than that.",
+        )
+    parent = _parent(want, allowed, snapshot)
+    try:
+        return _inside(parent, want, allowed, node, snapshot)
+    except Impossible as refusal:
+        if not (parent and parent.reserved):
+            raise
+        # If only the reservation is too small, that is no case for --optional.
+        _inside(None, want, allowed, node, snapshot)
+        raise refusal.as_error() from None
+
+
+def _resolve_again(old: Resolved, node: Node, snapshot: Snapshot) -> Resolved:
+    want, allowed = old.want, old.pool.as_in(old.match.node, node)
+    if want.request.named:  # If a card has dropped out, indices would mean other cards now.
+        want = want._replace(request=want.request._replace(named=tuple(old.need.uuids)))
+    parent = _parent(want, allowed, snapshot)
+    try:
+        return _inside(parent, want, allowed, node, snapshot)
+    except Impossible:
+        if not parent or parent == old.match.parent:
+            raise
+        return _inside(None, want, allowed, node, snapshot)  # A new reservation ends no wait.
+
+
+def _parent(want: Want, allowed: Pool, snapshot: Snapshot) -> LeaseSummary | None:
+    """The lease that encloses the want, or else its user's reservation."""
+    user, uuids = os.geteuid(), {device.uuid for device in allowed.devices}
+    # Root may work inside anyone's lease, and anyone inside root's, as under sudo and runuser.
+    leases = [
+        lease
+        for lease in snapshot.leases
+        if lease.mark == want.enclosing and (not user or lease.caller.uid in (0, user))
+    ]
+    leases.reverse()  # A restart can put a second lease of that mark inside the first.
+    leases += [lease for lease in snapshot.reservations(user) if uuids & lease.cards.keys()]
+    return leases[0].summary if leases else None
+
+
+def _inside(
+    parent: LeaseSummary | None, want: Want, allowed: Pool, node: Node, snapshot: Snapshot
+) -> Resolved:
+    """Match a want to the cards that it can have inside `parent`, or else on the node."""
+    settings = want.settings
+    usable = _narrowed(parent, want, allowed, snapshot)
+    match = Match(want.request, want.criteria, usable, node, parent)
+    need = match.need()
+    is_shared_by_scheduler = need.job and settings.tolerance == DEFAULT_TOLERANCE
+    need = need._replace(
+        tolerance=None if is_shared_by_scheduler else settings.tolerance,
+        quota=settings.policy.max_gpus_per_user,
+        time=round(settings.time * 10**9) or None,
+        priority=settings.priority,
+        replaces=want.replaces,
+        borrows=want.borrows and parent is not None and not parent.reserved,
+    )
+    _check_quota(need, want.request.origin)
+    return Resolved(want, allowed, match, need)
+
+
+def _check_quota(need: Need, origin: str) -> None:
+    if not need.within and need.quota and need.smallest > need.quota * WHOLE:
+        raise Impossible(
+            f"{origin} asks for {need.describe()}, but here one user may hold {gpus(need.quota)}",
+            "Ask for fewer GPUs. The administrator sets that limit as max_gpus_per_user.",
+        )
+
+
+def _narrowed(parent: LeaseSummary | None, want: Want, allowed: Pool, snapshot: Snapshot) -> Pool:
+    if parent:
+        inside = allowed.inside(parent.id, tuple(parent.cards))
+        if not parent.reserved:
+            # Messages about a command in a container name that container, and not its lease.
+            is_containers_own = want.reach and inside.devices == allowed.devices
+            return allowed if is_containers_own else inside
+        allowed = inside._replace(
+            source=f"your reservation {parent.id}",
+            remedy="Ask for no more than is reserved, or end it with `gpuwrap release`.",
+        )
+    # `-n all` leaves drained cards out. Any other request waits until they are resumed.
+    in_service = tuple(each for each in allowed.devices if each.uuid not in snapshot.drains)
+    takes_all = want.request.size is None and any(not each.fault for each in in_service)
+    return allowed._replace(devices=in_service) if takes_all else allowed

@@ -1,35 +1,39 @@
 """The wait for a lease, as a state machine. Each state is a method that returns the next state.
 
 try          -> done          it is our turn, and the driver has confirmed the cards
+             -> try           a lease that we were to take over has ended
              -> confirm       it is our turn, but the driver has yet to confirm the cards
              -> judge_leases  something is in the way
              -> last_check    something is in the way, and the deadline has passed
 confirm      -> try
 judge_leases -> try if a doubtful lease proves to have ended, else ask_driver
 ask_driver   -> try if there was reason to ask, else sleep
-sleep        -> try, on a wake-up or a timer (see `queue.wakeup`)
+sleep        -> try, on a wake-up or a timer (see `wakeup`)
 last_check   -> try if there was reason to ask the driver, else give_up
 give_up      -> try if an obstacle may be just about to go, else it raises `OutOfTime`
 any state    -> outlast_fault -> try, if the driver or the state folder fails
 """
 
+import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from gpuwrap import runtimes, this_job
+from gpuwrap import runtimes
 from gpuwrap.acquire import wakeup
-from gpuwrap.acquire.attempt import Attempt
+from gpuwrap.acquire.attempt import Attempt, Outdated
 from gpuwrap.acquire.blockers import Blockers
-from gpuwrap.acquire.cancel import QueueAgain
+from gpuwrap.acquire.node_view import NodeView
 from gpuwrap.acquire.progress import WaitMessage
-from gpuwrap.console import Console
+from gpuwrap.acquire.waiting import Waiting
+from gpuwrap.acquire.want import Want
 from gpuwrap.errors import OutOfTime, Refusal, Unavailable, as_refusal
 from gpuwrap.gpus import probe
 from gpuwrap.ledger import fifo, recovery
+from gpuwrap.ledger.ledger import Ledger
 from gpuwrap.ledger.lifecycle import OwnedLease
+from gpuwrap.runtimes.errors import Unreachable
 from gpuwrap.settings import intervals
-from gpuwrap.settings.values import Settings
 from gpuwrap.system import signals
 from gpuwrap.system.ending import KILLED, Ending
 from gpuwrap.system.watch import wait_for_events
@@ -37,66 +41,71 @@ from gpuwrap.system.watch import wait_for_events
 _SHORT_PAUSE = 0.05
 _FIRST_FAULT_PAUSE, _LONGEST_FAULT_PAUSE = 0.25, 5
 
-Step = Callable[[], "Step | OwnedLease"]
+# Wants that are older than this are asked for again before a try.
+_FRESH_SECONDS = 0.25
+
+Step = Callable[[], "Step | list[OwnedLease]"]
 
 
 class Wait:
-    _blockers: Blockers
-    """What the latest try found in the way."""
-
-    def __init__(
-        self, attempt: Attempt, deadline: float, console: Console, settings: Settings, hint: str
-    ) -> None:
-        environment, self._timeout_status = settings.environment, settings.timeout_status
-        self._attempt, self._entry, self._view = attempt, attempt.entry, attempt.view
-        self._ledger, self._cancellation = attempt.ledger, attempt.cancellation
-        self._deadline, self._console, self._environment = deadline, console, environment
-        self._message = WaitMessage(console, environment, hint)
-        self._may_wait = time.monotonic() < deadline
+    def __init__(self, wants: Callable[[], list[Want]], attempt: Attempt, waiting: Waiting) -> None:
+        self._wants, self._attempt, self._waiting = wants, attempt, waiting
+        self._cancellation, self._deadline = waiting.cancellation, waiting.deadline
+        self._environment = waiting.settings.environment
+        self._message = WaitMessage(waiting.console, self._environment, "")
+        self._may_wait = time.monotonic() < waiting.deadline
+        self._last_blockers: Blockers | None = None
+        self._wants_fresh_until = -math.inf
         self._woke_on_timer = False
         self._fault_pause = _FIRST_FAULT_PAUSE
         self._leftovers_since = self._giving_up_since = 0.0
         self._has_asked_runtimes = False
 
-    def run(self) -> OwnedLease:
-        """Return a lease, or raise if there is none by the deadline on the monotonic clock."""
+    def run(self) -> list[OwnedLease]:
+        """Return a lease for each want, or raise if there are none by the deadline."""
         try:
             with signals.before_dying(lambda number: self._leave(Ending(KILLED, 128 + number))):
                 return self._run_states()
         except Refusal as refusal:
             if isinstance(refusal, OutOfTime):
-                refusal.status = self._timeout_status
+                refusal.status = self._waiting.settings.timeout_status
             self._leave(Ending.of_refusal(refusal))
             raise
         finally:
-            self._entry.remove()
+            if self._attempt.entry:
+                self._attempt.entry.remove()
             self._message.clear()
 
-    def _run_states(self) -> OwnedLease:
-        state: Step | OwnedLease = self._try
-        try:
-            while not isinstance(state, OwnedLease):
-                try:
-                    state = state()
-                except (Unavailable, OSError) as error:
-                    state = self._outlast_fault(error)
-        except QueueAgain:  # Unless it has been cancelled, which a new entry would not know.
-            with self._ledger.locked(self._deadline, self._console.note):
-                self._entry.refresh()
-                self._entry.remove()
-            raise
+    def _run_states(self) -> list[OwnedLease]:
+        state: Step | list[OwnedLease] = self._try
+        while not isinstance(state, list):
+            try:
+                state = state()
+            except (Unavailable, OSError) as error:
+                state = self._outlast_fault(error)
         return state
 
-    def _try(self) -> Step | OwnedLease:
+    def _try(self) -> Step | list[OwnedLease]:
+        no_answer = self._update_wants()
+        if not self._attempt.wants and self._fifo is None:
+            return []
+        if not no_answer and time.monotonic() > self._wants_fresh_until:
+            return self._try  # The driver was slow to answer about them.
         in_time = time.monotonic() < self._deadline
-        join = in_time or self._entry.fifo is not None
-        outcome = self._attempt.run(self._deadline, self._console, join=join)
-        if isinstance(outcome, OwnedLease):
+        try:
+            join = in_time or self._fifo is not None
+            outcome = self._attempt.run(join=join, may_grant=not no_answer)
+        except Outdated:
+            if no_answer:
+                raise no_answer from None
+            self._wants_fresh_until = -math.inf
+            return self._try
+        if isinstance(outcome, list):
             return outcome
-        self._blockers = outcome
+        self._last_blockers = outcome
         if in_time:
             self._cancellation.announce()
-            this_job.current.queued()
+            self._waiting.job.queued()
             probe.load()  # Import now: by our turn, an upgrade may have replaced gpuwrap's files.
             runtimes.load_trackers()
         if self._attempt.offered:
@@ -121,11 +130,11 @@ class Wait:
         recheck = intervals.RECHECK * (1 + len(blockers.ahead))
         pause = recheck if blockers.ahead else self._leftovers_pause() or recheck
         seconds = min(pause, self._message.show(blockers), self._deadline - time.monotonic())
-        assert self._entry.fifo is not None
+        assert self._fifo is not None
         self._woke_on_timer = not wakeup.sleep(
-            self._ledger.folder, blockers, self._entry.fifo, self._cancellation, seconds
+            self._ledger.folder, blockers, self._fifo, self._cancellation, seconds
         )
-        self._view.note_wait()
+        self._note_pause()
         return self._try
 
     def _last_check(self) -> Step:
@@ -154,20 +163,21 @@ class Wait:
             time.sleep(pause)
         else:
             raise self._out_of_time(blockers.describe())
-        self._view.note_wait()
+        self._note_pause()
         return self._try
 
     def _outlast_fault(self, error: Unavailable | OSError) -> Step:
         """A new launch is refused at once. A waiter keeps its place, and tries again."""
         fault = as_refusal(error)
-        if not (self._may_wait and self._entry.was_ever_saved and isinstance(fault, Unavailable)):
+        has_queued = self._attempt.entry and self._attempt.entry.was_ever_saved
+        if not (self._may_wait and has_queued and isinstance(fault, Unavailable)):
             raise error
         if (left := self._deadline - time.monotonic()) <= 0:
             raise self._out_of_time(fault.fault, fault.remedy)
         self._message.fault(fault)
-        self._view.note_wait()
-        if self._entry.fifo is not None:
-            fifo.receive(self._entry.fifo)  # Left unread, it would make us seem stopped.
+        self._note_pause()
+        if self._fifo is not None:
+            fifo.receive(self._fifo)  # Left unread, it would make us seem stopped.
         wait_for_events(self._cancellation.descriptors, min(self._fault_pause, left))
         self._fault_pause = min(self._fault_pause * 1.5, _LONGEST_FAULT_PAUSE)
         self._woke_on_timer = False
@@ -177,11 +187,58 @@ class Wait:
 
     # Helpers of the states.
 
+    @property
+    def _ledger(self) -> Ledger:
+        return self._waiting.ledger
+
+    @property
+    def _view(self) -> NodeView:
+        assert self._attempt.view
+        return self._attempt.view
+
+    @property
+    def _blockers(self) -> Blockers:
+        """What the latest try found in the way."""
+        assert self._last_blockers
+        return self._last_blockers
+
+    @property
+    def _fifo(self) -> int | None:
+        """The descriptor on which wake-ups arrive. None while we are not in the queue."""
+        return self._attempt.entry.fifo if self._attempt.entry else None
+
+    def _update_wants(self) -> Unreachable | None:
+        """Ask for the wants again, unless they are fresh.
+
+        If their runtime gives no answer, a waiter keeps the old ones, and its turn. The error is
+        returned, since no card may be granted on those.
+        """
+        if time.monotonic() < self._wants_fresh_until:
+            return None
+        try:
+            wants = self._wants()
+        except Unreachable as error:
+            if self._fifo is None:
+                raise
+            return error
+        self._wants_fresh_until = time.monotonic() + _FRESH_SECONDS
+        if self._attempt.set_wants(wants):
+            self._message.clear()
+            hint = next((want.hint for want in wants if want.hint), "")
+            self._message = WaitMessage(self._waiting.console, self._environment, hint)
+        return None
+
+    def _note_pause(self) -> None:
+        """Distrust what was known before a pause."""
+        self._wants_fresh_until = -math.inf
+        if self._attempt.view:
+            self._attempt.view.note_wait()
+
     def _leave(self, ending: Ending) -> None:
-        if self._entry.fifo is not None:
-            why = self._blockers.describe(queue=False) if hasattr(self, "_blockers") else ""
-            self._entry.leave(ending, why)
-            this_job.current.gave_up(ending)
+        if self._attempt.entry and self._fifo is not None:
+            why = self._last_blockers.describe(queue=False) if self._last_blockers else ""
+            self._attempt.entry.leave(ending, why)
+            self._waiting.job.gave_up(ending)
 
     def _refresh_view(self) -> bool:
         """Ask the driver if cards have changed or strangers left. Returns whether it was asked."""
@@ -189,9 +246,9 @@ class Wait:
         if view.is_fresh:  # Once after each pause is enough.
             return False
         # The lease that we run inside may have ended, or have been unreadable when we last looked.
-        enclosing = self._environment.get("GPUWRAP_LEASE")
-        is_blocked_by_it = any(each.lease.mark == enclosing for each in blockers.statuses)
-        has_lost_it = blockers.me.caller.id in blockers.snapshot.orphans
+        enclosing = {want.enclosing for want in self._attempt.wants}
+        is_blocked_by_it = any(each.lease.mark in enclosing for each in blockers.statuses)
+        has_lost_it = blockers.me.id in blockers.snapshot.orphans
         if is_blocked_by_it or has_lost_it or view.is_due(is_first=not blockers.ahead):
             view.check([])
         elif blockers.waits_for_strangers:
@@ -212,4 +269,5 @@ class Wait:
         return _SHORT_PAUSE + elapsed / 2 if elapsed < intervals.LEFTOVER_MEMORY else 0
 
     def _out_of_time(self, why: str, remedy: str = "") -> OutOfTime:
-        return OutOfTime(f"could not get {self._view.need.describe()} in time: {why}", remedy)
+        wanted = self._attempt.view.need.describe() if self._attempt.view else "its GPUs"
+        return OutOfTime(f"could not get {wanted} in time: {why}", remedy)

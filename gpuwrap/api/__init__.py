@@ -1,7 +1,7 @@
 """The Python API: `with gpuwrap.lease(gpus=2) as grant`.
 
 Finding cards takes a fork, which is not safe beside threads. So a fresh process, the agent, queues
-on the program's behalf and then serves as the lease's keeper.
+on the program's behalf, and leaves the lease an ordinary keeper.
 """
 
 import os
@@ -13,22 +13,26 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from decimal import Decimal
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from gpuwrap.acquire.allocation import new_caller
+from gpuwrap.acquire.waiting import new_caller
+from gpuwrap.api import agent
 from gpuwrap.errors import Refusal
+from gpuwrap.flags import Option
 from gpuwrap.gpus.device import NVIDIA, NVIDIA_LIST
 from gpuwrap.gpus.grant import GrantedCards
-from gpuwrap.ledger import folder
-from gpuwrap.ledger.ledger import Ledger
+from gpuwrap.ledger import folder, lifecycle
+from gpuwrap.ledger.caller import Caller
+from gpuwrap.ledger.ledger import read_snapshot
 from gpuwrap.runtimes import limits
 from gpuwrap.runtimes.container import LABEL, Container, labels_for
 from gpuwrap.runtimes.docker import settings as docker
 from gpuwrap.runtimes.docker.daemon import Daemon
-from gpuwrap.settings.request import LONGEST_NAME, WHOLE
-from gpuwrap.system import children, descendants
+from gpuwrap.settings.request import WHOLE
+from gpuwrap.settings.sources import Sources
+from gpuwrap.settings.values import Settings
+from gpuwrap.system import descendants, programs
 from gpuwrap.system.ending import FAILED, FINISHED, Ending
-from gpuwrap.system.processes import Process
 
 if TYPE_CHECKING:
     from docker.types import DeviceRequest
@@ -130,7 +134,7 @@ class Grant:
         socket = docker.find_socket([], self._variables | {"DOCKER_CONTEXT": "default"})
         if Daemon(socket).is_down() or not os.access(socket, os.W_OK):
             raise Refusal(f"cannot reach a Docker daemon at {socket}", "Set DOCKER_HOST.")
-        if not _amend(self._state, self.id, container=Container("docker", socket)):
+        if not lifecycle.attach_container(self._state, self.id, Container("docker", socket)):
             raise Refusal("the lease has ended", "Start its work inside the `with` block.")
         return self.id
 
@@ -168,29 +172,26 @@ def lease(
         "priority": priority,
         "quiet": quiet,
     }
-    words = [f"--{key}={_text(value)}" for key, value in options.items() if value is not None]
-    caller = new_caller(os.path.basename(sys.argv[0]).lstrip("-") or "python", name)
-    caller = caller._replace(name=name[:LONGEST_NAME] or os.environ.get("GPUWRAP_NAME", "").strip())
-    caller = caller._replace(by_variable=True)  # A tag would be on all the program's threads.
+    given = [
+        Option(key, _text(value), [], []) for key, value in options.items() if value is not None
+    ]
     variables = dict(os.environ)
+    settings = Sources(variables, given).settings()
+    if settings.dry_run:
+        raise Refusal("`gpuwrap.lease` has no dry run", "Leave GPUWRAP_DRY_RUN out.")
+    if (asked := settings.request or settings.fallback).size == 0:
+        raise Refusal(f"{asked.origin} leaves nothing to lease")
     state = folder.locate(variables)
-
-    # Its own session keeps the program's Ctrl-C from it.
-    with _starting:
-        agent = subprocess.Popen(
-            children.python("gpuwrap.api.agent"),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=variables,
-            bufsize=0,
-            start_new_session=True,
-        )
-    assert agent.stdin and agent.stdout
-    ending = Ending(FAILED)
+    caller = new_caller(
+        os.path.basename(sys.argv[0]).lstrip("-") or "python",
+        name=name or settings.name,
+        task=name,
+        by_variable=True,  # A tag would be on all the program's threads.
+    )
+    grant, ending = None, Ending(FAILED)
     try:
         _held.add(caller.id)
-        pickle.dump((caller, words), agent.stdin)
-        grant = Grant(_answer(agent.stdout.read()), state, variables)
+        grant = Grant(_ask_agent(caller, settings), state, variables)
         try:
             yield grant
             ending = Ending(FINISHED)
@@ -201,17 +202,43 @@ def lease(
             grant._has_ended = True
     finally:
         _held.discard(caller.id)
-        if os.getpid() == caller.process.pid:  # A forked child leaves the lease to its parent.
-            try:
-                # The lease then ends with the agent, even if that has been killed.
-                successor = Process.find(agent.pid) or Process(agent.pid, 0, caller.process.view)
-                _amend(state, caller.id, caller=caller._replace(process=successor), ending=ending)
-            finally:
-                with suppress(BrokenPipeError):
-                    agent.stdin.write(b"!")  # Closing is not enough: a child may have a copy.
-                agent.stdin.close()
-                agent.stdout.close()
-                agent.wait()
+        is_parent = os.getpid() == caller.process.pid  # A forked child leaves the lease alone.
+        if is_parent and (grant or _was_granted(state, caller.id)):
+            lifecycle.leave(state, caller.id, ending)
+
+
+def _ask_agent(caller: Caller, settings: Settings) -> GrantedCards:
+    with _starting:
+        process = subprocess.Popen(
+            programs.own_python(agent.__name__),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=settings.environment,
+            bufsize=0,
+            start_new_session=True,  # This keeps the program's Ctrl-C from it.
+        )
+    assert process.stdin and process.stdout
+    with process:
+        try:
+            pickle.dump((caller, settings), process.stdin)
+            message = process.stdout.read()
+        finally:
+            with suppress(BrokenPipeError):
+                process.stdin.write(b"!")  # Closing is not enough: a child may have a copy.
+            process.wait()
+    if not message:
+        raise Refusal("gpuwrap's own process ended while it waited for the GPUs")
+    answer: GrantedCards | agent.Failure = pickle.loads(message)
+    if isinstance(answer, agent.Failure):
+        raise answer.kind(answer.fault, answer.remedy, answer.details)
+    return answer
+
+
+def _was_granted(state: str, lease_id: str) -> bool:
+    """Whether the agent had got the lease when it was killed, or when the wait was interrupted."""
+    with suppress(Refusal):
+        return any(each.id == lease_id for each in read_snapshot(state, queue=False).leases)
+    return False
 
 
 def _text(value: object) -> str:
@@ -220,21 +247,3 @@ def _text(value: object) -> str:
     if isinstance(value, Sequence) and not isinstance(value, str):
         return ",".join(map(str, value))
     return str(value)
-
-
-def _answer(message: bytes) -> GrantedCards:
-    if not message:
-        raise Refusal("gpuwrap's own process ended while it waited for the GPUs")
-    answer = pickle.loads(message)
-    if isinstance(answer, GrantedCards):
-        return answer
-    kind, arguments = answer
-    raise kind(*arguments)
-
-
-def _amend(state: str, key: str, **changes: Any) -> bool:
-    """Change a lease's record, if it still has one."""
-    if not os.path.exists(os.path.join(state, f"{key}.lease")):
-        return False
-    with folder.Folder(state, create=False) as place:
-        return Ledger(place).amend(key, **changes) is not None

@@ -4,7 +4,7 @@ import os
 from contextlib import nullcontext
 
 from gpuwrap import console
-from gpuwrap.cli import ids, settings
+from gpuwrap.cli import ids
 from gpuwrap.cli.commands import Call
 from gpuwrap.errors import Refusal
 from gpuwrap.ledger import folder
@@ -15,7 +15,7 @@ from gpuwrap.system.processes import user_name
 
 
 def run(call: Call) -> None:
-    chosen = settings.gather(call.given, call.environment)
+    chosen = call.sources.settings()
     if bool(call.switch("all")) == bool(call.operands):
         raise Refusal("`cancel` takes either ids or --all", "`gpuwrap status` shows the ids.")
     # Under the lock, no waiter can be granted its cards between our look and our mark.

@@ -1,10 +1,12 @@
 """gpuwrap's own commands. Each is the function `run` in this package's module of its name."""
 
 from gpuwrap import flags
+from gpuwrap.acquire.job import Job
 from gpuwrap.console import quoted
 from gpuwrap.errors import Refusal
 from gpuwrap.flags import Option
 from gpuwrap.settings.options import TABLE, Entry, OwnGrammar, is_true
+from gpuwrap.settings.sources import Sources
 
 
 class Subcommand:
@@ -154,6 +156,8 @@ class Call:
         own = {entry.name for entry in subcommand.options}
         self.options = {option.name: option.value for option in found if option.name in own}
         self.given = [*given, *(option for option in found if option.name not in own)]
+        self.sources = Sources(environment, self.given)
+        self.job = Job()
 
     def switch(self, *names: str) -> str:
         """Whichever of these switches is on, or an empty string. They exclude each other."""

@@ -3,13 +3,16 @@
 import json
 
 from gpuwrap import console, runtimes
-from gpuwrap.cli import settings
 from gpuwrap.cli.commands import Call
 from gpuwrap.console import quoted
 from gpuwrap.doctor.checks import Checks
 from gpuwrap.errors import Refusal
+from gpuwrap.gpus import pool
+from gpuwrap.ledger import folder
+from gpuwrap.settings import config
 from gpuwrap.settings.options import TABLE
 from gpuwrap.settings.request import PRIORITIES
+from gpuwrap.settings.sources import Sources, strongest
 from gpuwrap.settings.units import show_size
 from gpuwrap.settings.values import Settings
 
@@ -28,8 +31,8 @@ def run(call: Call) -> None:
 
     checks, chosen, effective = Checks(), None, []
     with checks.step("settings", "Correct the setting, or remove it."):
-        effective = settings.effective(call.given, call.environment)
-        chosen = settings.gather(call.given, call.environment)
+        effective = _effective(call.sources)
+        chosen = call.sources.settings()
     if chosen:
         defaults = _defaults(chosen)
         effective = [(key, text or defaults.get(key, ""), at) for key, text, at in effective]
@@ -47,6 +50,28 @@ def run(call: Call) -> None:
         console.report(screen.draw(checks, shown).render())
     if not checks.passed:
         raise SystemExit(1)
+
+
+def _effective(sources: Sources) -> list[tuple[str, str, str]]:
+    """Each setting's key, value and origin. One that nothing sets has an empty value."""
+    is_restricted = pool.is_restricted(sources.environment)
+    defaults = [
+        each for each in sources.defaults if not (each.entry.name == "pool" and is_restricted)
+    ]
+    counting = strongest([*defaults, *sources.explicit])
+    rows = []
+    for entry in filter(lambda each: each.variable, TABLE):
+        choice = counting.get(entry.name)
+        rows.append(
+            (entry.key, choice.text.strip(), choice.origin)
+            if choice
+            else (entry.key, "", "default")
+        )
+    rows.append(("state_dir", *folder.chosen(sources.environment)))
+    for key in config.POLICY_KEYS:
+        origin = config.SYSTEM if key in sources.system else "default"
+        rows.append((key, sources.system.get(key, "").rstrip(","), origin))
+    return rows
 
 
 def _defaults(chosen: Settings) -> dict[str, str]:

@@ -6,7 +6,6 @@ import time
 from contextlib import suppress
 
 from gpuwrap import console
-from gpuwrap.cli import settings
 from gpuwrap.cli.commands import Call
 from gpuwrap.console import printable, quoted
 from gpuwrap.errors import Refusal
@@ -24,7 +23,7 @@ _HINT = "Give an index or a UUID from `gpuwrap status`."
 
 
 def run(call: Call) -> None:
-    chosen = settings.gather(call.given, call.environment)
+    chosen = call.sources.settings()
     check_permission(chosen.policy)
     reason = call.options.get("reason", "").strip()
     if len(reason) > _LONGEST_REASON:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from datetime import datetime
 
 from gpuwrap import console
-from gpuwrap.cli import ids, settings
+from gpuwrap.cli import ids
 from gpuwrap.cli.commands import Call
 from gpuwrap.console import quoted
 from gpuwrap.errors import Refusal
@@ -27,7 +27,7 @@ _KEEPER_SECONDS = 2
 
 def run(call: Call) -> None:
     form, given = call.switch("json", "csv"), call.options
-    settings.gather(call.given, call.environment)  # Only to refuse a mistake in the settings.
+    call.sources.settings()  # Only to refuse a mistake in the settings.
     since = _since(given["since"]) if "since" in given else 0
     uid = ids.uid(given["user"]) if "user" in given else None
     if form and "last" in given:

@@ -4,7 +4,7 @@ import os
 import re
 
 from gpuwrap import console
-from gpuwrap.cli import ids, settings
+from gpuwrap.cli import ids
 from gpuwrap.cli.commands import Call
 from gpuwrap.errors import Refusal
 from gpuwrap.ledger import folder, recovery
@@ -16,7 +16,7 @@ _LEASE = re.compile(r"[0-9a-f]{16}\.lease")
 
 
 def run(call: Call) -> None:
-    chosen = settings.gather(call.given, call.environment)
+    chosen = call.sources.settings()
     state = folder.locate(call.environment)
     mine = read_snapshot(state, queue=False).reservations(os.geteuid())
     if not (mine or call.operands):
@@ -30,8 +30,8 @@ def run(call: Call) -> None:
     if not chosen.dry_run:
         for key in keys:
             ledger.mark_ended(key)
-        with ledger.locked():
-            ledger.wake(ledger.sweep())
+        with ledger.change() as change:
+            change.sweep()
     for key in keys:
         if ledger.folder.status(f"{key}.lease") and not chosen.dry_run:
             raise Refusal(f"cannot remove {os.path.join(state, key)}.lease", "Delete it as root.")

@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from gpuwrap import console
-from gpuwrap.cli import drain, settings
+from gpuwrap.cli import drain
 from gpuwrap.cli.commands import Call
 from gpuwrap.errors import Refusal
 from gpuwrap.gpus.device import Device
@@ -12,7 +12,7 @@ from gpuwrap.ledger.ledger import Ledger, read_snapshot
 
 
 def run(call: Call) -> None:
-    chosen = settings.gather(call.given, call.environment)
+    chosen = call.sources.settings()
     drain.check_permission(chosen.policy)
     state = folder.locate(call.environment)
     drained = read_snapshot(state, queue=False).drains

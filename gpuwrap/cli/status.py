@@ -5,7 +5,7 @@ import select
 from collections.abc import Callable
 
 from gpuwrap import console
-from gpuwrap.cli import ids, settings
+from gpuwrap.cli import ids
 from gpuwrap.cli.commands import Call
 from gpuwrap.errors import Refusal
 from gpuwrap.ledger import folder
@@ -16,7 +16,7 @@ from gpuwrap.settings import units
 
 def run(call: Call) -> None:
     form = call.switch("json", "prometheus")
-    chosen = settings.gather(call.given, call.environment)
+    chosen = call.sources.settings()
     idle_after = units.parse_duration(call.options.get("idle-after", "5m"), "--idle-after")
     interval = units.parse_duration(call.options.get("interval", "2s"), "--interval")
     state = folder.locate(call.environment)

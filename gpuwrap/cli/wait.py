@@ -4,7 +4,7 @@ import os
 import time
 
 from gpuwrap import console
-from gpuwrap.cli import ids, settings
+from gpuwrap.cli import ids
 from gpuwrap.cli.commands import Call
 from gpuwrap.errors import OutOfTime, Refusal
 from gpuwrap.ledger import fifo, folder, recovery
@@ -21,7 +21,7 @@ _SHORT_PAUSE = 0.05
 
 
 def run(call: Call) -> None:
-    chosen = settings.gather(call.given, call.environment)
+    chosen = call.sources.settings()
     state = folder.locate(call.environment)
     # A config file's timeout is meant for the queue, and must not cut this wait short.
     is_limited = any(option.name in ("no-wait", "timeout") for option in call.given)

@@ -8,7 +8,8 @@ from gpuwrap.flags import Option
 from gpuwrap.runtimes import Command
 from gpuwrap.runtimes.docker import STANDALONE, STANDALONE_MENU
 from gpuwrap.runtimes.menu import LaunchGrammar
-from gpuwrap.runtimes.oci.start import split
+from gpuwrap.runtimes.oci import COMPOSE_STOPS
+from gpuwrap.runtimes.oci.start import is_ending_signal, split
 from gpuwrap.system import programs
 
 _SHARED = "build dry-run h,help no-deps quiet-build quiet-pull remove-orphans"
@@ -30,6 +31,9 @@ _UP = LaunchGrammar(
     """,
     "attach exit-code-from no-attach pull scale t,timeout wait-timeout",
 )
+# For `down`, `stop` and `kill`.
+_DOWN = LaunchGrammar("dry-run h,help remove-orphans v,volumes", "rmi s,signal t,timeout")
+_RM = LaunchGrammar("a,all dry-run f,force h,help s,stop v,volumes")
 
 
 class Line:
@@ -40,16 +44,24 @@ class Line:
             self._options, rest = command.scan(_RUN, command.rest)
             names = flags.operands(rest)[:1]
         else:
-            self._options, names = split(command, _UP)
+            grammars = {"down": _DOWN, "kill": _DOWN, "rm": _RM, "stop": _DOWN}
+            self._options, names = split(command, grammars.get(self.subcommand, _UP))
         scales = [each.partition("=") for each in (*flags.values(self._options, "scale"), *names)]
         self.scales = {name: int(n) for name, _, n in scales if re.fullmatch("[0-9]{1,9}", n)}
         self.services = [name.partition("=")[0] for name in names]
         """Those that it names. Compose adds what they depend on."""
-        self.creates = self.subcommand not in ("restart", "start") and not self.is_on("no-up")
+        only_existing = self.subcommand in ("restart", "start", *COMPOSE_STOPS)
+        self.creates = not (only_existing or self.is_on("no-up"))
         self.only_creates = self.subcommand == "create" or self.is_on("no-start")
 
     def is_on(self, switch: str) -> bool:
         return flags.switched_on([*self.command.options, *self._options], switch)
+
+    @property
+    def ends_containers(self) -> bool:
+        """For `down` and its like. Some signals only tell a program something."""
+        signal = flags.last(self._options, "signal") if self.subcommand == "kill" else ""
+        return is_ending_signal(signal) and not (self.is_on("dry-run") or self.is_on("help"))
 
     @property
     def removes_orphans(self) -> bool:

@@ -5,7 +5,7 @@ from itertools import count
 
 from gpuwrap.compose.line import Line
 from gpuwrap.compose.project import Existing, Project
-from gpuwrap.console import quoted
+from gpuwrap.docker_api.reading import made_without_gpuwrap
 from gpuwrap.errors import Refusal
 from gpuwrap.ledger.records import Lease
 from gpuwrap.placement.need import MOST_PARTS
@@ -25,12 +25,14 @@ class Plan:
     ) -> None:
         self._line, self._project, self._request_of = line, project, request_of
         self._leases = {lease.mark: lease for lease in leases}
-        self.new: dict[Replica, Part] = {}
-        """The containers that will be created, and need cards."""
+        self.new: dict[Replica, tuple[str, ...]] = {}
+        """The containers that will be created and need cards, with any that they have had."""
         self.stopped: list[Existing] = []
         """These need the cards that they were made for."""
         self.kept: list[Existing] = []
         """These run, and stay on their cards even if Compose makes them anew."""
+        self.unleased: list[Existing] = []
+        """These have been started without gpuwrap, and need a lease on the cards that they have."""
         self.leaving: list[Existing] = []
         """These run, and will be removed before any container starts."""
 
@@ -77,18 +79,21 @@ class Plan:
 
     def _leave_as_it_is(self, container: Existing) -> None:
         if container.has_unleased_cards:
-            raise Refusal(
-                f"{quoted(container.name)} was made without gpuwrap, and has GPUs without a lease",
-                "Make it anew: gpuwrap docker compose up --force-recreate",
-            )
-        if container.cards:
-            (self.kept if container.is_running else self.stopped).append(container)
+            raise made_without_gpuwrap(container.name)
+        if not container.cards:
+            return
+        if not container.is_running:
+            self.stopped.append(container)
+        elif self.lease_of(container):
+            self.kept.append(container)
+        else:
+            self.unleased.append(container)
 
     def _add(self, replica: Replica, old_cards: dict[str, Share] | None = None) -> bool:
         """Returns whether the replica asks for cards."""
-        if not (part := self._request_of(replica)):
+        if not self._request_of(replica):
             return False
         if len(self.new) == MOST_PARTS:
             raise Refusal(f"more than {MOST_PARTS} containers of the project ask for GPUs")
-        self.new[replica] = part._replace(preferred=part.preferred or tuple(old_cards or ()))
+        self.new[replica] = tuple(old_cards or ())
         return True

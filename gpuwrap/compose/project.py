@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 
 from gpuwrap import flags
 from gpuwrap.compose.line import Line
+from gpuwrap.runtimes import Command
 from gpuwrap.runtimes.client import documents, labels
 from gpuwrap.runtimes.docker import replica
 from gpuwrap.runtimes.docker.body import Json
-from gpuwrap.runtimes.docker.daemon import Daemon
+from gpuwrap.runtimes.docker.daemon import PATIENT_SECONDS, Daemon
 from gpuwrap.runtimes.docker.existing import can_compute
 from gpuwrap.runtimes.docker.replica import Replica
+from gpuwrap.runtimes.docker.settings import find_socket, socket_of
 from gpuwrap.runtimes.errors import Unreachable
 from gpuwrap.runtimes.oci.inspection import name_of, ownership
 from gpuwrap.settings.request import Share
@@ -53,6 +55,10 @@ class Project:
         self.services = {name: each for name, each in services.items() if line.acts_on(name)}
         """Those that the line acts on."""
 
+    def stop_name(self, service: str) -> str:
+        """The name by which `down` cancels a wait for one service or, given none, for any."""
+        return f"compose {self._daemon.socket} {self.name}/{service}"
+
     def containers(self) -> list[Existing]:
         """Without those of `compose run`."""
         found = []
@@ -80,10 +86,14 @@ class Project:
         return 0 if "provider" in fields else self._line.scales.get(service, int(configured))
 
     def has_changed(self, container: Existing) -> bool:
-        """False if that cannot be told: a hash covers the ids of the containers referred to."""
+        """Whether Compose will make the container anew. False if that cannot be told.
+
+        Compose hashes some services only after it has added a socket, or other containers' ids.
+        """
         service = self.services[container.replica.service]
         shared = (service.get(key, "") for key in ("ipc", "network_mode", "pid"))
-        if service.get("volumes_from") or any(each.startswith("service:") for each in shared):
+        refers_to_others = any(each.startswith("service:") for each in shared)
+        if refers_to_others or service.get("volumes_from") or service.get("use_api_socket"):
             return False
         return self._hashes.get(container.replica.service) != container.config_hash
 
@@ -146,6 +156,17 @@ class Project:
         if answer.returncode:
             raise Unreadable(answer.stderr.strip().rpartition("\n")[2][:300] or "Compose fails")
         return answer.stdout
+
+
+def daemon_of(command: Command) -> Daemon:
+    """The daemon that this Compose would use. It is refused if it is remote, or does not answer."""
+    client = command.client()
+    client.options = [each for each in client.options if each.name in ("config", "context", "host")]
+    is_plugin = "compose" in command.name.split()
+    socket = socket_of(client) if is_plugin else find_socket(client.options, client.environment)
+    daemon = Daemon(socket, PATIENT_SECONDS)
+    daemon.check()
+    return daemon
 
 
 def _request(device: dict[str, Any]) -> Json:

@@ -1,5 +1,5 @@
-"""A private socket in front of the Docker daemon, for Compose and for a pipeline's API clients.
+"""A private socket in front of the Docker daemon, for Compose, pipelines and jobs under `exec`.
 
-`server` passes requests through to the daemon. One that creates or starts a container goes to an
-`agent`: a process that stands where `gpuwrap docker run` would, and runs `cli/api_call.py`.
+`server` forks a process for each request. `handler` passes most on to the daemon. For one that
+creates or starts a container, that process stands where `gpuwrap docker run` would.
 """

@@ -1,14 +1,17 @@
 """HTTP on Unix sockets. Each connection carries one request, so none can slip by unread."""
 
 import json
+import signal
 import socket
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import h11
 
 from gpuwrap.errors import OutOfTime, Refusal
+from gpuwrap.settings import intervals
 
 LARGEST_BODY = 4 << 20
 _LARGEST_HEAD = 1 << 20  # The daemon's own limit.
@@ -47,8 +50,8 @@ def refused(refusal: Refusal) -> Reply:
     return error(status, f"gpuwrap: {refusal}")
 
 
-def ask(daemon: str, request: Request) -> Reply:
-    """Send a request, and read all of the answer."""
+def ask(daemon: str | socket.socket, request: Request) -> Reply:
+    """Send a request to a path, or on a connection, and read all of the answer."""
     http, body = h11.Connection(h11.CLIENT), b""
     headers = [(b"Host", b"docker"), *(e for e in request.headers if e[0].lower() != b"host")]
     head = h11.Request(
@@ -93,7 +96,7 @@ class Client:
             body += part.data
         raise TooLarge(f"this request is larger than {LARGEST_BODY >> 20} MiB")
 
-    def pass_on(self, daemon: str) -> None:
+    def pass_on(self, daemon: str | socket.socket) -> None:
         """Forward the request's head, and then copy bytes both ways until both sides have ended."""
         head = self._head
         others = [each for each in head.headers.raw_items() if each[0].lower() != b"connection"]
@@ -113,7 +116,17 @@ class Client:
             _copy(upstream, self.socket)
             upload.join()
 
-    def keep_waiting(self) -> None:
+    @contextmanager
+    def kept_waiting(self) -> Iterator[None]:
+        """Keep the client's read timeout from running out during the block."""
+        signal.signal(signal.SIGALRM, lambda *_: self._keep_waiting())
+        signal.setitimer(signal.ITIMER_REAL, intervals.KEEP_WAITING, intervals.KEEP_WAITING)
+        try:
+            yield
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+
+    def _keep_waiting(self) -> None:
         """Send one more byte of a `100 Continue`, which restarts the client's read timeout.
 
         A whole one each time would not do: Python's client takes 100 of them, and older Go's five.
@@ -122,10 +135,12 @@ class Client:
         has_no_timeout = agent.startswith((b"Docker-Client", b"compose", b"Go-http-client"))
         if has_no_timeout or self._head.http_version == b"1.0":
             return
-        if self._interim_bytes == _LONGEST_HEADER:
-            self._end_interim()
-        self.socket.sendall(b"." if self._interim_bytes else b"HTTP/1.1 100 Continue\r\nWaiting: .")
-        self._interim_bytes += 1
+        with suppress(OSError):  # A hang-up is noticed elsewhere.
+            if self._interim_bytes == _LONGEST_HEADER:
+                self._end_interim()
+            start = b"" if self._interim_bytes else b"HTTP/1.1 100 Continue\r\nWaiting: "
+            self.socket.sendall(start + b".")
+            self._interim_bytes += 1
 
     def reply(self, reply: Reply) -> None:
         self._end_interim()
@@ -145,11 +160,15 @@ class Client:
         self._interim_bytes = 0
 
 
-def _unreachable(daemon: str) -> Reply:
+def _unreachable(daemon: str | socket.socket) -> Reply:
+    if isinstance(daemon, socket.socket):
+        return error(500, "gpuwrap: the process that served this request has ended")
     return error(502, f"gpuwrap: the Docker daemon at {daemon} does not answer")
 
 
-def _connect(path: str) -> socket.socket:
+def _connect(path: str | socket.socket) -> socket.socket:
+    if isinstance(path, socket.socket):
+        return path
     connection = socket.socket(socket.AF_UNIX)
     try:
         connection.connect(path)

@@ -4,7 +4,9 @@ from collections import Counter
 from collections.abc import Iterator
 
 from gpuwrap import phrases
-from gpuwrap.acquire.allocation import Allocation, new_caller
+from gpuwrap.acquire.node_view import NodeView
+from gpuwrap.acquire.waiting import Waiting, new_caller
+from gpuwrap.acquire.want import from_settings
 from gpuwrap.console import QUIET, Console
 from gpuwrap.errors import Refusal
 from gpuwrap.finding import Finding, error, ok, refused, warning
@@ -66,7 +68,8 @@ def request(settings: Settings) -> Iterator[Finding]:
         return
     try:
         trial = settings._replace(dry_run=True)
-        need = Allocation(asked, trial, new_caller("doctor"), Console(QUIET)).view.need
+        waiting = Waiting(new_caller("doctor"), trial, Console(QUIET))
+        need = NodeView([from_settings(trial)], waiting).need
     except Refusal as refusal:
         finding = refused(refusal, "Ask for less.")
         runs_anyway = settings.optional and isinstance(refusal, Impossible)

@@ -36,7 +36,9 @@ def _backend(words: list[str], environment: dict[str, str]) -> str:
 
 def _config_files(words: list[str], environment: dict[str, str]) -> list[str]:
     """miniwdl reads only the first of these that exists."""
-    parts = [part for word in words for part in word.split("=", word.startswith("--cfg="))]
+    parts = []
+    for word in words:
+        parts += word.split("=", 1) if word.startswith("--cfg=") else [word]
     if named := [value for option, value in pairwise(parts) if option == "--cfg"]:
         return named[-1:]
     if "MINIWDL_CFG" in environment:

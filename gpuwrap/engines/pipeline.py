@@ -1,12 +1,13 @@
 """One run of `gpuwrap pipeline`: its temporary folder of shims, and the engine's environment."""
 
+import glob
 import json
 import os
-import re
 import shlex
 import shutil
 import tempfile
-from contextlib import suppress
+import time
+from contextlib import ExitStack, suppress
 from hashlib import sha256
 from pathlib import Path
 from typing import BinaryIO, NoReturn
@@ -16,13 +17,12 @@ from gpuwrap.engines import ENGINES, NEXTFLOW_BY_PATH
 from gpuwrap.errors import Refusal
 from gpuwrap.gpus import schedulers, vendors
 from gpuwrap.gpus.pool import Pool
-from gpuwrap.shims import script
-from gpuwrap.system import children, programs
-from gpuwrap.system.processes import Process
+from gpuwrap.shims import run_folder, script
+from gpuwrap.shims.stored import Shim
+from gpuwrap.system import children, programs, signals
 from gpuwrap.system.watch import Watch, wait_for_any
 
-CANCEL_FILE = "cancelled"
-"""An engine's hook creates this file in the run's folder, to cancel every task that still waits."""
+_UNUSED_SECONDS = 90 * 86400
 # Tasks on other nodes may write to the notices file, and inotify would not report that.
 _POLL_SECONDS = 0.5
 
@@ -43,7 +43,11 @@ class Pipeline:
         self.environment = {k: v for k, v in environment.items() if k not in options}
         self.cards = allowed.usable if allowed else ()
         self.console = output
-        self.stored = script.values_to_store(options, allowed, environment)
+        self.shim = script.for_caller(options, allowed, environment)
+        self._until_started = ExitStack()
+
+    def __enter__(self) -> "Pipeline":
+        """Make the run's folder. It is removed if gpuwrap ends before it has become the engine."""
         try:  # In the current folder, which is the one that compute nodes most likely share.
             self.folder = os.path.abspath(tempfile.mkdtemp(prefix=".gpuwrap-", dir="."))
         except OSError as error:
@@ -51,26 +55,31 @@ class Pipeline:
                 f"cannot make a folder for the shims in the current one: {error.strerror}",
                 "Start the pipeline from a folder that you can write to.",
             ) from None
-        self.stored["notices"] = os.path.join(self.folder, "notices")
-        if "GPUWRAP_POOL" in options:
-            self.stored["pool_option"] = "1"
+        self._until_started.callback(self._delete_folder)
+        self._until_started.enter_context(signals.before_dying(lambda _: self._delete_folder()))
+        self.shim = self.shim._replace(notices=os.path.join(self.folder, "notices"))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._until_started.close()
 
     def install_shims(self, *, for_script: bool) -> None:
         """Write the shims, put them on the engine's PATH, and tell the engine the pool."""
         environment = self.environment
         # Otherwise `git clean` and `git stash -u` would remove the shims.
         Path(self.folder, ".gitignore").write_text("*\n")
+        Path(self.shim.notices).touch()
         if not (runtimes := script.installed_runtimes(environment)):
             self.console.note("no container runtime is on PATH, so none gets a shim")
         names = [*runtimes, script.HOST_SHIM]
         if for_script:  # An engine that the script starts gets a `pipeline` of its own.
             names += [name for name in ENGINES if programs.locate(name, environment)]
             names.append(NEXTFLOW_BY_PATH)
-        script.save(self.folder, script.texts(names, self.stored, environment))
+        script.save(self.folder, script.texts(names, self.shim, environment))
         fallback = self._write_fallback_shims(names, for_script=for_script)
         environment["PATH"] = ":".join([self.folder, fallback, *os.get_exec_path(environment)])
-        if for_script:  # Bash expands the value of BASH_ENV, so it needs escaping.
-            environment["BASH_ENV"] = re.sub(r"[$`\\]", r"\\\g<0>", f"{fallback}/bash-env")
+        if for_script:
+            environment["BASH_ENV"] = script.as_bash_env(f"{fallback}/bash-env")
 
         # Some engines start only as many GPU tasks as this list has cards. It also keeps a program
         # that goes through no shim inside the pool.
@@ -88,10 +97,13 @@ class Pipeline:
         is named after its content, so runs with the same options and pool share it.
         """
         environment = self.environment
+        options = {name: text for name, text in self.shim.options.items() if name != "GPUWRAP_NAME"}
+        shim = Shim(options=options, state_dir=self.shim.state_dir)
         # A scheduler's job has a pool anyway, and storing it would make a new folder for each job.
-        kept = () if schedulers.job(environment) else ("place", "pool", "pool_option")
-        stored = {k: v for k, v in self.stored.items() if k.startswith("GPUWRAP_") or k in kept}
-        files = script.texts(names, stored, environment)
+        if self.shim.pool and not schedulers.job(environment):
+            pool = self.shim.pool._replace(source="", remedy="")
+            shim = shim._replace(pool=pool, host_and_job=self.shim.host_and_job)
+        files = script.texts(names, shim, environment)
         if for_script:
             own = environment.get("BASH_ENV", "")
             path = shlex.quote(os.path.expandvars(own))
@@ -101,6 +113,7 @@ class Pipeline:
             ) + (Path(__file__).parent / "nextflow/bash_env.bash").read_text()
         home = environment.get("HOME") or os.path.expanduser("~")
         cache = environment.get("XDG_CACHE_HOME") or os.path.join(home, ".cache")
+        _remove_unused(f"{cache}/gpuwrap")
         digest = sha256(ascii(files).encode()).hexdigest()[:16]
         try:
             return script.save(os.path.abspath(f"{cache}/gpuwrap/shims-{digest}"), files)
@@ -111,10 +124,9 @@ class Pipeline:
         """Copy code for the engine's own Python into the run's folder, with settings beside it."""
         (copy := Path(self.folder, name)).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source, copy)
-        host_shim, cancel_file = f"{self.folder}/{script.HOST_SHIM}", f"{self.folder}/{CANCEL_FILE}"
         common = {
-            "host_shim": host_shim,
-            "cancel_file": cancel_file,
+            "host_shim": f"{self.folder}/{script.HOST_SHIM}",
+            "cancel_file": f"{self.folder}/{run_folder.CANCEL_FILE}",
             "no_cards": vendors.no_cards(),
         }
         copy.with_suffix(".json").write_text(json.dumps(common | settings))
@@ -123,15 +135,15 @@ class Pipeline:
     def start(self) -> NoReturn:
         """Fork the helper that shows the tasks' notices and cleans up, and exec the engine."""
         path = programs.require(self.words[0], self.environment)
-        Path(self.folder, "engine").write_text(json.dumps([Process.current(), _stderr_of("self")]))
+        run_folder.note_engine(self.shim.notices)
         engine, terminal = Watch.on_self(), os.dup(2)
-        with open(self.stored["notices"], "a+b") as notices:
+        with open(self.shim.notices, "a+b") as notices:
             keep = [terminal, notices.fileno(), *engine.descriptors]
             notices.seek(0)
             children.detach(lambda: self._show_then_clean_up(engine, terminal, notices), keep)
         programs.execute(path, self.words, self.environment)
 
-    def delete_folder(self) -> None:
+    def _delete_folder(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def _show_then_clean_up(self, engine: Watch, terminal: int, notices: BinaryIO) -> None:
@@ -144,23 +156,15 @@ class Pipeline:
         finally:
             while not engine.ended():  # Even after an error here, the engine needs its shims.
                 wait_for_any([engine], 60)
-            self.delete_folder()
+            self._delete_folder()
 
 
-def engine_of(notices: str, *pids: int) -> tuple[Process | None, bool]:
-    """The engine of the run with this notices file, and whether any of `pids` shares its stderr."""
-    try:
-        engine, terminal = json.loads(Path(notices).with_name("engine").read_text())
-        return Process(*engine), terminal in map(_stderr_of, pids)
-    except (OSError, ValueError):
-        return None, False
-
-
-def _stderr_of(process: int | str) -> str:
-    with suppress(OSError):
-        status = os.stat(f"/proc/{process}/fd/2")
-        return f"{status.st_dev}:{status.st_ino}"
-    return ""
+def _remove_unused(cache: str) -> None:
+    """Remove the fallback shims that no run has written for a long time."""
+    for folder in glob.glob(f"{glob.escape(cache)}/shims-*"):
+        with suppress(OSError):
+            if time.time() - os.stat(folder).st_mtime > _UNUSED_SECONDS:
+                shutil.rmtree(folder)
 
 
 def _show_new_lines(notices: BinaryIO) -> None:

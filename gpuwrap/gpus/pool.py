@@ -7,15 +7,7 @@ from gpuwrap.console import quoted
 from gpuwrap.errors import Refusal
 from gpuwrap.gpus import mps, schedulers, vendors, visibility
 from gpuwrap.gpus.device import NVIDIA, Device, Node
-
-
-class PoolChoice(NamedTuple):
-    """A pool given to gpuwrap itself, with the option or variable that gave it."""
-
-    text: str
-    origin: str
-    copied_from: tuple[str, ...] = ()
-    """If it is a copy of another pool, as in a shim: the `source` and `remedy` of that pool."""
+from gpuwrap.settings.values import PoolChoice
 
 
 class Pool(NamedTuple):
@@ -87,6 +79,8 @@ def is_restricted(environment: dict[str, str]) -> bool:
 
 
 def resolve(node: Node, environment: dict[str, str], choice: PoolChoice | None) -> Pool:
+    if choice and choice.from_config and is_restricted(environment):
+        choice = None
     pool = _chosen(node, choice) if choice else _allowed(node, environment)
     if job := schedulers.sharing_job(environment):
         is_given = set(pool.devices) <= set(_allowed(node, environment).devices)
@@ -196,6 +190,5 @@ def _chosen(node: Node, choice: PoolChoice) -> Pool:
             f"{choice.origin}: {cut}",
             "Give all, or indices or UUIDs from `nvidia-smi -L` with commas between them: 0,2,3.",
         )
-    own = f"{choice.origin} {quoted(choice.text)}", "Widen it, or ask for fewer or other GPUs."
-    source, remedy = choice.copied_from or own
-    return Pool(devices, source, remedy)
+    source = choice.source or f"{choice.origin} {quoted(choice.text)}"
+    return Pool(devices, source, choice.remedy or "Widen it, or ask for fewer or other GPUs.")

@@ -1,1 +1,5 @@
-"""Launch a job on its cards. `run` is the usual path, and the other modules its variants."""
+"""What every way in shares above the queue.
+
+A way in builds a `context.Context`. `decide` then says whether a launch needs cards, and `run` gets
+them and rewrites it. `start` does the same for containers that exist.
+"""

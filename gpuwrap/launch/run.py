@@ -1,107 +1,231 @@
-"""A launch: settle the request, find the pool, wait for a lease, leave a keeper, and exec."""
+"""Get a launch its cards, and rewrite it for them."""
 
-from typing import Generic, NoReturn
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Generic, NamedTuple
 
-from gpuwrap import this_job
-from gpuwrap.acquire.allocation import Allocation
+from gpuwrap.acquire import core, earmark
 from gpuwrap.acquire.cancel import Cancellation
-from gpuwrap.console import Console
+from gpuwrap.acquire.core import Held
+from gpuwrap.acquire.waiting import Waiting, new_caller
+from gpuwrap.acquire.want import Want
+from gpuwrap.errors import OutOfTime, Refusal
 from gpuwrap.gpus import vendors
 from gpuwrap.gpus.grant import GrantedCards
-from gpuwrap.launch import create, join, project
-from gpuwrap.launch.job_request import JobRequest
-from gpuwrap.launch.project import Slot
-from gpuwrap.launch.task import Task
-from gpuwrap.ledger import keeper
-from gpuwrap.ledger.lifecycle import OwnedLease, give_up
+from gpuwrap.launch import enter, lending, slots
+from gpuwrap.launch.cancelling import cancellation_for
+from gpuwrap.launch.context import Context
+from gpuwrap.launch.decide import Serve
+from gpuwrap.launch.slots import Slot
+from gpuwrap.ledger import folder, lifecycle
+from gpuwrap.ledger.keeper import Beside
+from gpuwrap.ledger.ledger import read_snapshot
 from gpuwrap.placement.matching import EmptyPool, Impossible
-from gpuwrap.runtimes import Command
-from gpuwrap.runtimes.launch import Invocation, Launch, Rewritten
-from gpuwrap.settings.values import Settings
-from gpuwrap.system import programs
+from gpuwrap.runtimes.container import Made
+from gpuwrap.runtimes.errors import Unreachable
+from gpuwrap.runtimes.launch import Launch, Rewritten
+from gpuwrap.settings.request import WHOLE
 
 
-class Run(Generic[Rewritten]):
+class Prepared(NamedTuple, Generic[Rewritten]):
+    rewritten: Rewritten
+    grant: GrantedCards
+    held: Held | None
+    """None in a dry run, for `create`, and for a launch with no card of its own."""
+    waiting: Waiting | None
+
+
+def prepare(
+    launch: Launch[Rewritten],
+    decision: Serve,
+    context: Context,
+    *,
+    slot: Slot | None = None,
+    beside: Callable[[GrantedCards], Beside] | None = None,
+) -> Prepared[Rewritten]:
+    """Wait for the launch's cards and leave a keeper. On return, this process may start the work.
+
+    `slot` has the cards that a Compose project has set aside for it. `beside` gives its keeper
+    something to hold. A detached job returns in a child.
+    """
+    run = _Run(launch, decision, context._replace(task=decision.task), slot, beside)
+    try:
+        grant = run.get_cards()
+    except Refusal as refusal:
+        _add_remedies(refusal, decision)
+        raise
+    settings = decision.want.settings
+    if not (settings.dry_run or grant.cards):
+        launch.check_extras()
+    for warning in launch.warnings(grant, settings.cdi):
+        run.console.note(warning)
+    rewritten = launch.rewrite(grant, settings.patterns, settings.cdi)
+    if not (settings.dry_run or run.held):
+        context.job.fork_if_detached(settings.name or launch.title)
+    return Prepared(rewritten, grant, run.held, run.waiting)
+
+
+class _Run:
     def __init__(
         self,
-        job: Launch[Rewritten],
-        settings: Settings,
-        task: Task | None = None,
-        slot: Slot | None = None,
+        launch: Launch[Any],
+        decision: Serve,
+        context: Context,
+        slot: Slot | None,
+        beside: Callable[[GrantedCards], Beside] | None,
     ) -> None:
-        """`slot` has the cards that the job's Compose project has set aside for it, if any."""
-        self.lease, self._slot = "", slot
-        wants_cards = not settings.request or settings.request.size != 0
-        self._entered = join.find(job, settings) if job.joins and wants_cards else None
-        settings = self._entered.limit(settings) if self._entered else settings
-        self._job, self._settings, self._task = job, settings, task or Task({})
-        self._console = Console(settings.verbosity, self._task.relay, live=task is None)
-        self._wanted = JobRequest(job, settings, self._task, self._console)
-        self._request = self._wanted.request
+        self._launch, self._context, self._slot, self._beside = launch, context, slot, beside
+        self._want, self._settings = decision.want, decision.want.settings
+        self._lending = lending.Lending(context.task)
+        self.console = context.console(self._settings)
+        self.held: Held | None = None
+        self.waiting: Waiting | None = None
+        for note in decision.notes:
+            self.console.note(note)
 
-    def run(self: "Run[Invocation]", command: Command) -> NoReturn:
-        programs.require(command.words[0], command.environment)
-        invocation = self.invocation()
-        this_job.current.about_to_start()
-        command.execute(invocation.words, invocation.variables)
+    def get_cards(self) -> GrantedCards:
+        no_cards = GrantedCards((), vendors=vendors.possible())
+        if self._want.request.size == 0:
+            return no_cards
+        entered = enter.find(self._launch, self._settings) if self._launch.joins else None
+        if entered and enter.shares_all(entered, self._launch, self._want, self.console):
+            return entered.grant
+        if entered:
+            self._want = entered.limit(self._want)
+        try:
+            grant = self._own_cards()
+        except Impossible as refusal:
+            self._do_without_cards(refusal)
+            return no_cards
+        return entered.renumber(grant) if entered else grant
 
-    def invocation(self) -> Rewritten:
-        """The rewritten command. Except in a dry run, this process holds its cards on return."""
-        grant = GrantedCards((), vendors=vendors.possible())
-        if self._request.size != 0:
-            try:
-                grant = self._grant()
-            except Impossible as refusal:
-                self._do_without_cards(refusal)
-        return self._rewrite(self._entered.renumber(grant) if self._entered else grant)
-
-    def _grant(self) -> GrantedCards:
-        job, task = self._job, self._task
-        if job.only_creates:
-            return create.grant(job, self._wanted.allocation(), self._settings, self._slot)
-        if self._entered and join.takes_all(self._entered, job, self._request, self._settings):
-            return self._entered.grant
+    def _own_cards(self) -> GrantedCards:
+        if self._launch.only_creates:
+            return self._choose_for_later(self._new_waiting())
         if self._settings.dry_run:
-            allocation = self._wanted.allocation()
-            return allocation.grant(allocation.preview().cards)
-
+            return core.preview(self._wants(), self._new_waiting())[0]
+        task = self._context.task
         # cwltool, whose tasks have names, reads its own *.cid files while they run.
-        cidfile = "" if task.name and job.cidfile.endswith(".cid") else job.cidfile
-        with Cancellation(
-            job.name, task.parents, task.cancel_file, cidfile=cidfile, caller=task.caller
-        ) as cancel:
-            allocation = self._wanted.allocation(cancel)
-            job.check()
-            tracker = job.tracker()
-            if not (self._slot and (owned := self._take(self._slot, allocation))):
-                allocation, owned = self._wanted.wait_for_lease(allocation, cancel)
-            keeper.start(allocation.ledger, owned, tracker)
-            cancel.check()
-        self.lease = owned.lease.caller.id
-        return allocation.grant(owned.lease.cards, self.lease)
+        is_read_by_engine = task.name and self._launch.cidfile.endswith(".cid")
+        cidfile = "" if is_read_by_engine else self._launch.cidfile
+        with cancellation_for(self._context, self._launch.name, cidfile) as cancellation:
+            waiting = self.waiting = self._new_waiting(cancellation)
+            held = self.held = self._acquire(waiting)
+            grant = held.grant or self._slots_grant(held)
+            core.keep([held], waiting, self._beside(grant) if self._beside else None)
+        return grant
 
-    def _take(self, slot: Slot, allocation: Allocation) -> OwnedLease | None:
-        """A slot that does not meet the request is given up, or the job could wait for it."""
-        owned = project.take(allocation.ledger, slot, allocation.caller, self._job.container())
-        if owned and not allocation.view.need.as_part().is_met_by(slot.cards):
-            give_up(allocation.ledger, owned)
-            return None
-        return owned
+    def _new_waiting(self, cancellation: Cancellation | None = None) -> Waiting:
+        context, task = self._context, self._context.task
+        caller = new_caller(
+            self._launch.program,
+            job_id=context.job.id,
+            name=task.name or self._settings.name or self._launch.title,
+            task=task.name,
+            work_folder=task.folder,
+            by_variable=context.loses_tag,
+        )
+        return Waiting(caller, self._settings, self.console, cancellation, context.job)
+
+    def _acquire(self, waiting: Waiting) -> Held:
+        """Queue until the task has both its cards, and any memory that its engine has lent."""
+        while True:
+            (held,) = core.acquire(lambda: self._wants_to_hold(waiting), waiting)
+            if self._lending.end():
+                return held
+            lifecycle.give_up(waiting.ledger, held.owned)
+            self.console.note("other tasks have this one's memory; it will queue again after them")
+            while self._lending.is_lent():
+                waiting.cancellation.check()
+                time.sleep(lending.POLL_SECONDS)
+
+    def _wants(self) -> list[Want]:
+        return [self._want._replace(replaces=self._replaced_leases())]
+
+    def _wants_to_hold(self, waiting: Waiting) -> list[Want]:
+        """Ask the runtime each time: during a wait, a name can pass to another container."""
+        launch, (want,) = self._launch, self._wants()
+        want = want._replace(
+            container=launch.container(), tracker=launch.tracker(), trial=self._check_it_can_start
+        )
+        if not launch.is_attached and self.console.live and os.isatty(2):
+            want = want._replace(hint="to queue and return at once, put --detach after gpuwrap")
+        if self._slot:
+            want = slots.use(self._slot, want, waiting, fits=self._fits(self._slot, waiting))
+        return [want]
+
+    def _check_it_can_start(self, some_card: GrantedCards) -> None:
+        self._launch.check()
+        self._launch.rewrite(some_card, self._settings.patterns, self._settings.cdi)
+        if self._context.task.refusal:
+            raise self._context.task.refusal
+        self._lending.begin()
+
+    def _replaced_leases(self) -> tuple[str, ...]:
+        """The ids of the leases that the launch would end, as `podman run --replace` does.
+
+        Both leases hold the cards until the old container has gone, so a failure frees nothing.
+        """
+        if not (old := self._launch.replaced()):
+            return ()
+        return tuple(
+            lease.id
+            for lease in read_snapshot(
+                folder.locate(self._settings.environment), queue=False
+            ).leases
+            if lease.container
+            and (lease.container.place, lease.mark) == (old.place, old.mark)
+            and lease.container.id in ("", old.id)
+        )
+
+    def _fits(self, slot: Slot, waiting: Waiting) -> bool:
+        return core.estimate([self._want], waiting).need.as_part().is_met_by(slot.cards)
+
+    def _slots_grant(self, held: Held) -> GrantedCards:
+        assert self._slot
+        return self._slot.grant._replace(lease=held.lease.id)
+
+    def _choose_for_later(self, waiting: Waiting) -> GrantedCards:
+        """`create` must fix the container's cards, since its runtime cannot change them later."""
+        launch = self._launch
+        if not self._settings.dry_run:
+            launch.check()
+        if self._slot and self._fits(self._slot, waiting):
+            grant = self._slot.grant
+        else:
+            (grant,) = earmark.choose([self._want], launch.earmarked(), waiting)
+        if self._settings.dry_run:
+            return grant
+        _note_tie(launch, grant, waiting)
+        # No lease ever has this id. It marks the container, for the leases that `start` will take.
+        return grant._replace(lease=folder.new_id())
 
     def _do_without_cards(self, refusal: Impossible) -> None:
         """Raise the refusal, unless the job may run without a GPU."""
-        can_use_cpu = self._task.can_use_cpu and isinstance(refusal, EmptyPool)
+        can_use_cpu = self._context.task.can_use_cpu and isinstance(refusal, EmptyPool)
         if not (self._settings.optional or can_use_cpu):
             refusal.suggest("To run without a GPU where there is none for it, add --optional.")
             raise refusal
-        self._console.note(f"running without a GPU, because {refusal.fault}")
-        while not self._task.after_wait():  # Wait until the engine gives back the task's RAM.
+        self.console.note(f"running without a GPU, because {refusal.fault}")
+        while not self._lending.end():
             pass
 
-    def _rewrite(self, grant: GrantedCards) -> Rewritten:
-        job = self._job
-        if not grant.cards and not self._settings.dry_run:
-            job.check_extras()
-        for warning in job.warnings(grant, self._settings.cdi):
-            self._console.note(warning)
-        return job.rewrite(grant, self._settings.patterns, self._settings.cdi)
+
+def _note_tie(launch: Launch[Any], grant: GrantedCards, waiting: Waiting) -> None:
+    """Have new jobs avoid the cards of a container that is about to be created."""
+    container, tracker = launch.container(), launch.tracker()
+    if container and tracker:
+        cards = {card.uuid: WHOLE for card in grant.cards}
+        new = Made(name="", mark="", cards=cards, is_running=False)
+        with suppress(Unreachable):
+            waiting.ledger.note_ties(container, [*tracker.made(), new])
+
+
+def _add_remedies(refusal: Refusal, decision: Serve) -> None:
+    task = decision.task
+    if "GPUWRAP_MODEL" in task.options and isinstance(refusal, Impossible) and refusal.wrong_model:
+        refusal.suggest("To run it on whatever model there is, add --ignore-type.")
+    if task.is_orphan and isinstance(refusal, OutOfTime):
+        refusal.suggest("Its shell has ended, so it will not run. Have the shell `wait`.")

@@ -10,14 +10,13 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from typing import Any, NamedTuple
 
-from gpuwrap import runtimes, this_job
+from gpuwrap import runtimes
 from gpuwrap.errors import Refusal
 from gpuwrap.ledger import crash, fifo, work
 from gpuwrap.ledger.files import Kind
 from gpuwrap.ledger.ledger import Ledger
 from gpuwrap.ledger.lifecycle import OwnedLease, release, restore
 from gpuwrap.ledger.liveness import State
-from gpuwrap.ledger.records import Lease
 from gpuwrap.runtimes.container import Tracker
 from gpuwrap.runtimes.errors import Unreachable
 from gpuwrap.settings import intervals
@@ -57,24 +56,13 @@ def start(
         tracker = tracker.at(lease.container) if tracker and lease.container else None
         if tracker:
             tracker.check()  # A daemon can stop during a long wait.
-        this_job.current.about_to_start()
-        if this_job.current.has_forked:
-            lease = _take_over(ledger, lease)
         if children.can_detach():
-            _fork(ledger, owned._replace(lease=lease), tracker, beside or Beside([], nullcontext))
+            _fork(ledger, owned, tracker, beside or Beside([], nullcontext))
     except (Refusal, OSError):
         release(ledger, lease, Ending(FAILED, Refusal.status))
         raise
     if lease.work.covers_descendants and not lease.caller.by_variable:
         descendants.tag(lease.id)
-
-
-def _take_over(ledger: Ledger, lease: Lease) -> Lease:
-    """Put this process in the lease, in place of the one that waited for it."""
-    caller = lease.caller._replace(process=Process.current())
-    if not ledger.amend(caller.id, caller=caller):
-        raise Refusal("the lease has ended before its job could start")
-    return lease._replace(caller=caller)
 
 
 def _fork(ledger: Ledger, owned: OwnedLease, tracker: Tracker | None, beside: Beside) -> None:

@@ -3,8 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
-from typing import Any
+from contextlib import contextmanager, suppress
 
 from gpuwrap.errors import Refusal
 from gpuwrap.ledger import files, history, lock, transaction
@@ -98,32 +97,6 @@ class Ledger(Reader):
 
     def remove_parent_fifo(self, job_id: str) -> None:
         self.folder.remove(files.name(job_id, Kind.PARENT_FIFO))
-
-    # For the callers that do not use `change` yet.
-
-    def locked(
-        self, deadline: float = math.inf, tell: Callable[[str], None] = lambda _: None
-    ) -> AbstractContextManager[None]:
-        return lock.held(self.folder, deadline, tell)
-
-    def sweep(self, *, queue: bool = True) -> Snapshot:
-        return Transaction(self).sweep(queue=queue)
-
-    def add(self, record: Lease) -> int:
-        return Transaction(self).add(record)
-
-    def rewrite(self, record: Lease) -> None:
-        Transaction(self).rewrite(record)
-
-    def remove(self, record: Lease) -> None:
-        Transaction(self).withdraw(record)
-
-    def wake(self, snapshot: Snapshot) -> None:
-        transaction.wake(self, snapshot, snapshot.plan({}).grants.keys() | snapshot.orphans)
-
-    def amend(self, key: str, **changes: Any) -> Lease | None:
-        with self.change() as change:
-            return change.amend(key, **changes)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from gpuwrap.gpus.table import VENDORS
 from gpuwrap.phrases import gpus
 from gpuwrap.placement.need import MOST_CARDS, Candidate, LeaseSummary, Need
 from gpuwrap.placement.packing import pack
-from gpuwrap.settings.request import WHOLE, Criteria, Request, Share, show_share, words_of
+from gpuwrap.settings.request import WHOLE, Criteria, Part, Request, Share, show_share, words_of
 from gpuwrap.settings.units import GIB, show_size, show_version
 
 _DISPLAY_CARD = 8 * GIB
@@ -33,6 +33,14 @@ class EmptyPool(Impossible):
     """The pool has no card at all."""
 
 
+class NeverTogether(Impossible):
+    """Each of several requests could be met, but not all at once."""
+
+    def __init__(self, cards: int) -> None:
+        super().__init__(f"these containers can never fit all at once on {gpus(cards)}")
+        self.cards = cards
+
+
 class Match(NamedTuple):
     request: Request
     criteria: Criteria
@@ -42,11 +50,6 @@ class Match(NamedTuple):
     """The lease that encloses the caller."""
 
     def need(self) -> Need:
-        need = self._of_parts() if self.request.parts else self._of_one()
-        within = (*self.parent.within, self.parent.id) if self.parent else ()
-        return need._replace(within=within, job=self.pool.sharing_job)
-
-    def _of_one(self) -> Need:
         devices = self._named() if self.request.named else self._eligible()
         if len(devices) > MOST_CARDS:
             raise Refusal(
@@ -66,32 +69,29 @@ class Match(NamedTuple):
             self._candidate(device, devices)._replace(preferred=device.uuid in rank)
             for device in devices
         )
-        return Need(least, most, candidates)
+        return self._in_scope(Need(least, most, candidates))
 
-    def _of_parts(self) -> Need:
-        asked = self.request.parts
-        devices = [d for d in self.pool.usable if any(d.uuid in part.shares for part in asked)]
-        usable = {device.uuid for device in devices}
-        parts = tuple(
-            part._replace(shares={card: s for card, s in part.shares.items() if card in usable})
-            for part in asked
-        )
-        if all(len(part.shares) >= part.least for part in parts):
-            candidates = tuple(
-                self._candidate(device, devices)._replace(
-                    share=min(part.shares.get(device.uuid, WHOLE) for part in parts)
-                )
-                for device in devices
+    def of_parts(self, parts: tuple[Part, ...], *, may_overlap: bool) -> Need:
+        """The need for several requests at once. Every card of the pool serves one of them."""
+        devices = list(self.pool.devices)
+        candidates = tuple(
+            self._candidate(device, devices)._replace(
+                share=min(part.shares.get(device.uuid, WHOLE) for part in parts)
             )
-            amount = sum(part.least * min(part.shares.values()) for part in parts)
-            least = max(-(-amount // WHOLE), *(part.least for part in parts))
-            most = min(sum(part.most for part in parts), len(devices))
-            need = Need(least, most, candidates, parts=parts)
-            capacities = dict(enumerate(map(self._capacity, devices)))
-            if pack(need, capacities, capacities):
-                return need
-        size = gpus(len(self.pool.usable))
-        raise Impossible(f"{self.request.origin} can never fit all at once on {size}")
+            for device in devices
+        )
+        amount = sum(part.least * min(part.shares.values()) for part in parts)
+        least = max(-(-amount // WHOLE), *(part.least for part in parts))
+        most = min(sum(part.most for part in parts), len(devices))
+        need = Need(min(least, most), most, candidates, parts=parts)
+        capacities = dict(enumerate(map(self._capacity, devices)))
+        if not (may_overlap or pack(need, capacities, capacities)):
+            raise NeverTogether(len(devices))
+        return self._in_scope(need)
+
+    def _in_scope(self, need: Need) -> Need:
+        within = (*self.parent.within, self.parent.id) if self.parent else ()
+        return need._replace(within=within, job=self.pool.sharing_job)
 
     @property
     def preferred(self) -> list[tuple[Device, ...]]:
@@ -231,6 +231,22 @@ class Match(NamedTuple):
         refusal = (Impossible if devices else EmptyPool)(fault, remedy, (*cards, *cut))
         refusal.wrong_model = any(map(self._is_other_model, devices))
         return refusal
+
+
+def combine(matches: Sequence[Match], needs: Sequence[Need]) -> Need:
+    """One need that has each of `needs` as a part. `matches` are where those came from."""
+    devices = {
+        device: None
+        for match, need in zip(matches, needs, strict=True)
+        for device in match.pool.pick(tuple(need.uuids))
+    }
+    # One grant is inside one lease. So if any part is inside a reservation, all must be.
+    scope = next((match for match in matches if match.parent), matches[0])
+    whole = scope._replace(pool=scope.pool._replace(devices=tuple(devices)))
+    parts = tuple(need.as_part() for need in needs)
+    return whole.of_parts(
+        parts, may_overlap=needs[0].borrows
+    )  # A job's containers share its cards.
 
 
 def _mixture(devices: Sequence[Device]) -> str:

@@ -47,7 +47,7 @@ class Plan:
     def _serve(self, entry: WaiterSummary) -> None:
         need, usage = entry.need, self._usage
         if lent := usage.lend(need):
-            self._grant(entry, [lent])
+            self._grant(entry, lent)
         elif (reason := usage.parks(entry)) == RESERVED:
             self._backfill.add_behind_reservation(entry, usage.rooms(entry))
         elif not reason:

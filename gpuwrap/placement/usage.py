@@ -42,13 +42,19 @@ class Usage:
                 if lease.reserved:
                     self._reserved[card] += share
 
-    def lend(self, need: Need) -> dict[str, Share]:
-        """If the need borrows from a live lease, that lease's cards with the fewest borrowers."""
-        if not (need.borrows and need.within and (lender := need.within[-1]) in self._live):
-            return {}
-        ranked = sorted(need.uuids, key=lambda uuid: self._borrowers[lender, uuid])[: need.most]
-        self._borrowers.update((lender, uuid) for uuid in ranked)
-        return {card.uuid: card.share for card in need.candidates if card.uuid in ranked}
+    def lend(self, need: Need) -> list[dict[str, Share]]:
+        """For a need that borrows from a live lease: each part's cards, the least borrowed."""
+        lender = need.within[-1] if need.within else NODE
+        if not (need.borrows and lender in self._live):
+            return []
+        lent = []
+        for part in need.parts or (need.as_part(),):
+            ranked = sorted(part.shares, key=lambda uuid: self._borrowers[lender, uuid])[
+                : part.most
+            ]
+            self._borrowers.update((lender, uuid) for uuid in ranked)
+            lent.append({uuid: share for uuid, share in part.shares.items() if uuid in ranked})
+        return lent
 
     def scope(self, within: tuple[str, ...]) -> str:
         """The innermost enclosing lease that still lives, or else the node: what is divided."""

@@ -1,6 +1,6 @@
 """A runtime's subcommands, and what gpuwrap does with each."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from enum import Enum
 
 from gpuwrap.flags import Grammar, UnknownFlag
@@ -54,12 +54,7 @@ class Menu:
         self.grammar = grammar
         self.subcommands = subcommands
 
-    def handled_words(self) -> set[str]:
-        """Every subcommand, here or in a further menu, whose action is not PASS."""
-        words = set()
+    def actions(self) -> Iterator[tuple[str, Action]]:
+        """Each subcommand that gpuwrap serves, here or in a further menu, with its action."""
         for word, choice in self.subcommands.items():
-            if isinstance(choice, Menu):
-                words |= choice.handled_words()
-            elif choice is not Action.PASS:
-                words.add(word)
-        return words
+            yield from choice.actions() if isinstance(choice, Menu) else [(word, choice)]

@@ -1,10 +1,8 @@
 """Which of the caller's variables follow a job into its container."""
 
-import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
-from gpuwrap.errors import Refusal
 from gpuwrap.gpus import vendors
 from gpuwrap.gpus.device import NVIDIA_LIST
 from gpuwrap.runtimes import env_files, limits
@@ -26,17 +24,6 @@ DEFAULT = (
 )
 # These describe the host's view of the cards or gpuwrap's own call, so no pattern passes them.
 _NEVER = (*OURS, "*_VISIBLE_DEVICES", "GPUWRAP_*", *(f"{prefix}*" for prefix in ENV_PREFIXES))
-
-
-def parse(text: str, origin: str) -> tuple[str, ...]:
-    patterns = tuple(text.replace(",", " ").split())
-    if not patterns or not all(re.fullmatch(r"[\w*?!\[\]-]+", each) for each in patterns):
-        # The text is not quoted back: NAME=secret is the likely mistake.
-        raise Refusal(
-            f"{origin} takes the names of variables, without values",
-            "Give a name such as HF_TOKEN, or a pattern such as 'WANDB_*'.",
-        )
-    return patterns
 
 
 def passed(

@@ -25,8 +25,6 @@ if TYPE_CHECKING:
     from gpuwrap.runtimes.launch import Invocation, Launch
     from gpuwrap.system.processes import Process
 
-REQUEST_VARIABLES = "GPUWRAP_GPUS", "GPUWRAP_MEMORY", "GPUWRAP_MODEL"
-
 
 class Runtime:
     name = ""
@@ -55,12 +53,6 @@ class Runtime:
     def launch(self, command: "Command") -> "Launch[Invocation]":
         """Read a command with the action LAUNCH or ENTER."""
         raise NotImplementedError
-
-    def asks_on_entering(self, command: "Command") -> bool:
-        """For the action ENTER: whether the line's own options ask gpuwrap for cards."""
-        if not any("GPUWRAP_" in word for word in command.rest):
-            return False
-        return any(name in REQUEST_VARIABLES for name in self.launch(command).variables)
 
     def targets(self, command: "Command") -> "Targets":
         """For a command with the action START: ask which containers with cards it will start."""
@@ -159,14 +151,20 @@ class Command:
         changed = {**self.environment, **variables}
         environment = {name: value for name, value in changed.items() if value is not None}
         path = programs.require(self.words[0], environment)
-        programs.execute(
-            path, words, environment if self.on_host else _past_shims(path, environment)
-        )
+        if not self.on_host:
+            environment = programs.past_shims(path, environment, RUNTIMES)
+        programs.execute(path, words, environment)
+
+    def require(self) -> None:
+        """Fail as a shell would, if the program cannot be run."""
+        programs.require(self.words[0], self.environment)
 
     def client(self, late: Iterable[Option] = ()) -> Client:
         """A way to ask the runtime questions, with the global options, also the `late` ones."""
         options = [*self.options, *(each for each in late if each.name in self.late_globals)]
-        return Client(self.path, options, _past_shims(self.path, self.environment))
+        return Client(
+            self.path, options, programs.past_shims(self.path, self.environment, RUNTIMES)
+        )
 
     @cached_property
     def _help(self) -> "HelpText":
@@ -174,12 +172,3 @@ class Command:
 
         # Leave out the line's global options, since any of them may keep the help from showing.
         return HelpText(Client(self.path, [], self.client().environment))
-
-
-def _past_shims(path: str, environment: dict[str, str]) -> dict[str, str]:
-    """Put the shims last on PATH: a site's wrapper script may call the runtime by name."""
-    if "PATH" not in environment or not programs.is_script(path):
-        return environment
-    folders = environment["PATH"].split(":")
-    folders.sort(key=lambda at: any(programs.is_shim(f"{at}/{name}") for name in RUNTIMES))
-    return environment | {"PATH": ":".join(folders)}

@@ -23,6 +23,9 @@ CARD_FAULT_LIMIT: float = 600
 """How long a waiter outlasts errors from the cards that it needs."""
 START_WITHIN: float = 10
 """How long a container that a pipeline creates through Docker's API holds its cards unstarted."""
+START_WITHIN_IF_WANTED: float = 0.25
+"""The same once another request on that socket waits for cards, perhaps from the same client."""
+
 KEEP_WAITING: float = 1
 """A client of the API hears this often that its request still waits."""
 REPLACEMENT: float = 30

@@ -60,8 +60,6 @@ class Request(NamedTuple):
     """Cards to take if they are free and in the pool, as the command spelled them."""
     preferred_by: str = ""
     """How the user wrote the preferred cards, to quote in messages."""
-    parts: tuple[Part, ...] = ()
-    """Several containers' requests, to be granted all at once. They replace the size."""
 
 
 class Capability(NamedTuple):

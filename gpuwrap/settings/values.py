@@ -1,16 +1,28 @@
-"""The settings of one call. `cli.settings` gathers them from options, variables and files."""
+"""The settings of one call. `sources` works them out from options, variables and files."""
 
 import math
 from typing import NamedTuple
 
 from gpuwrap.console import NORMAL
 from gpuwrap.errors import OutOfTime
-from gpuwrap.gpus.pool import PoolChoice
 from gpuwrap.settings.config import Policy
-from gpuwrap.settings.request import DEFAULT, NORMAL_PRIORITY, Capability, Request
+from gpuwrap.settings.request import DEFAULT, NORMAL_PRIORITY, Capability, Criteria, Request
 from gpuwrap.settings.units import MIB, Version
 
 DEFAULT_TOLERANCE = 128 * MIB
+
+
+class PoolChoice(NamedTuple):
+    """A pool that is given to gpuwrap itself, with the option or variable that gave it."""
+
+    text: str
+    origin: str
+    source: str = ""
+    """If it is a copy of another pool, as in a shim: where that pool came from, for messages."""
+    remedy: str = ""
+    """How to widen that pool."""
+    from_config: bool = False
+    """Whether it only replaces the default, and so must not widen what the parent allows."""
 
 
 class Settings(NamedTuple):
@@ -38,9 +50,9 @@ class Settings(NamedTuple):
     patterns: tuple[str, ...] = ()
     dry_run: bool = False
     verbosity: int = NORMAL
-    # No option sets these. They come from the job: see `Criteria` and `Need`.
-    vendor: str = ""
-    replaces: tuple[str, ...] = ()
-    borrows: bool = False
-    reach: tuple[str, tuple[str, ...]] | None = None
-    """The name of the container that the job enters, and the cards that it has."""
+
+    @property
+    def criteria(self) -> Criteria:
+        return Criteria(
+            models=self.models, capability=self.capability, cuda=self.cuda, memory=self.memory
+        )

@@ -4,35 +4,69 @@ They store nothing about any one job, so a user's jobs share them. Every `exec` 
 """
 
 import os
+import shlex
 import stat
-import sys
 from contextlib import suppress
 from zlib import crc32  # `hashlib` is slow to load, and each file's content is checked anyway.
 
-from gpuwrap.console import quoted
+from gpuwrap.console import NORMAL, quoted
 from gpuwrap.errors import Refusal
 from gpuwrap.ledger.folder import SPARED
+from gpuwrap.settings.values import Settings
 from gpuwrap.shims import script
+from gpuwrap.shims.stored import Shim
 from gpuwrap.system import programs
 
+# Podman has no socket to stand in front of, and a login shell's profile may reset PATH.
+_BASH_ENV = """\
+if [[ -r {own} ]]; then source {own}; fi
+if shopt -q login_shell && [[ -z ${{APPTAINER_CONTAINER-}}${{SINGULARITY_CONTAINER-}} ]]; then
+    PATH=${{BASH_SOURCE[0]%/*}}:$PATH
+fi
+"""
 
-def put_on_path(options: dict[str, str], environment: dict[str, str]) -> None:
-    """Add a shim for each installed runtime that has none yet, such as a pipeline's."""
+
+def shim_for(settings: Settings) -> Shim:
+    """A shim with those of the job's options that say how a container is started."""
+    options = {
+        "GPUWRAP_CDI": "1" if settings.cdi else "",
+        "GPUWRAP_PASS_ENV": ",".join(settings.patterns),
+        "GPUWRAP_QUIET": "1" if settings.verbosity < NORMAL else "",
+    }
+    state_dir = settings.environment.get("GPUWRAP_STATE_DIR", "").strip()  # The job may clear it.
+    return Shim(options=options, state_dir=state_dir, borrows=True)
+
+
+def install(shim: Shim, environment: dict[str, str]) -> dict[str, str]:
+    """Write a shim for each installed runtime that has none yet, such as a pipeline's.
+
+    Returns the variables with which the job finds them.
+    """
     searched = {"PATH": programs.SYSTEM_PATH, **environment}
     names = [n for n in script.installed_runtimes(searched) if not programs.has_shim(n, searched)]
     if not names:
-        return
-    texts = script.texts(names, {**options, "borrows": "1"}, searched)
-    # Import and library paths are left out: they can differ for every job, and any job's will do.
-    identity = sys.executable, __file__, options, [programs.locate(n, searched) for n in names]
-    leaf = f"exec-{crc32(ascii(identity).encode()):08x}"
+        return {}
+    texts = script.texts(names, shim, searched)
+    if "podman" in names:
+        own = shlex.quote(os.path.expandvars(environment.get("BASH_ENV", "")))
+        texts["bash-env"] = _BASH_ENV.format(own=own)
+    folder = _save(texts, environment)
+    variables = {"PATH": f"{folder}:{searched['PATH']}"}
+    if "bash-env" in texts:
+        variables["BASH_ENV"] = script.as_bash_env(f"{folder}/bash-env")
+    return variables
+
+
+def _save(texts: dict[str, str], environment: dict[str, str]) -> str:
+    """Write the files into a folder that is named after their content, and return that."""
+    leaf = f"exec-{crc32(ascii(texts).encode()):08x}"
     faults = []
     for parents in _locations(environment):
         umask = os.umask(0o077)
         try:
-            _write([*parents, folder := os.path.join(parents[-1], leaf)], texts)
-            environment["PATH"] = f"{folder}:{searched['PATH']}"
-            return
+            folder = os.path.join(parents[-1], leaf)
+            _write([*parents, folder], texts)
+            return folder
         except (Refusal, OSError) as error:
             faults.append(f"  {error}")
         finally:

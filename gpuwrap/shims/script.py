@@ -1,29 +1,22 @@
 """The text of a shim, and how it is saved. When it is called, it runs `cli/shimmed.py`.
 
-A shim stores NAME=VALUE words, which the code calls `stored`. Later releases must read them:
-
-    GPUWRAP_*        the options that it was written with, and the state folder
-    pool, place      the pool as UUIDs, and the host and scheduler's job where that pool applies
-    source, remedy   for messages: where the pool came from, and how to widen it
-    pool_option      set if the pool was given with --pool, and not by a visibility variable
-    notices          under `pipeline`: the file whose lines appear on the engine's terminal
-    borrows          under `exec`: containers use the cards of the job that starts them
-    real             the program's path, for callers whose PATH lacks it
-    lent             set if the shim itself added LD_LIBRARY_PATH, which the job must not inherit
+Its first arguments are those of `stored.Shim`, and `lent=1` if the script has set LD_LIBRARY_PATH.
 """
 
 import os
+import re
 import shlex
 import sys
 
-import gpuwrap
-from gpuwrap.console import quoted
+from gpuwrap.console import Console, quoted
 from gpuwrap.errors import Refusal
-from gpuwrap.gpus import schedulers
-from gpuwrap.gpus.pool import Pool
+from gpuwrap.gpus import probe, vendors
+from gpuwrap.gpus.pool import Pool, resolve
 from gpuwrap.ledger import folder
 from gpuwrap.runtimes import RUNTIMES, is_served
-from gpuwrap.system import children, programs
+from gpuwrap.settings.values import Settings
+from gpuwrap.shims.stored import Shim, StoredPool, host_and_job
+from gpuwrap.system import programs
 
 HOST_SHIM = "gpuwrap-exec"
 """The shim that runs its arguments on the host, as `gpuwrap exec` does."""
@@ -40,38 +33,58 @@ if [ -n {libraries} ] && [ -z "${{LD_LIBRARY_PATH+set}}" ]; then
     export LD_LIBRARY_PATH={libraries}
     lent=1
 fi
-exec {python} -I -S -c {start} \\
-    {imports} "lent=$lent" \\
+exec {start} \\
+    "lent=$lent" \\
     {stored} \\
     -- {program} "$@"
 """
-_START = (
-    "import sys; sys.path[:] = sys.argv.pop(1).split(':');"
-    " from gpuwrap.cli.shimmed import main; sys.exit(main())"
-)
+_ENTRY = "gpuwrap.cli.shimmed"
+_POOL = "GPUWRAP_POOL"
 
 
 def installed_runtimes(environment: dict[str, str]) -> list[str]:
     return [name for name in RUNTIMES if is_served(name, environment)]
 
 
-def values_to_store(
-    options: dict[str, str], allowed: Pool | None, environment: dict[str, str]
-) -> dict[str, str]:
-    stored = {name: text for name, text in options.items() if name != "GPUWRAP_POOL"}
-    stored["place"] = place(environment)
-    if allowed:
-        stored["pool"] = ",".join(card.uuid for card in allowed.devices if card.uuid)
-        stored |= {"source": allowed.source, "remedy": allowed.remedy}
+def for_caller(options: dict[str, str], allowed: Pool | None, environment: dict[str, str]) -> Shim:
+    """A shim that has this caller's options, and its pool if that is given."""
     # A state folder from a config file is not stored: each node's own config must choose it.
-    if folder.chosen(environment)[1] == "GPUWRAP_STATE_DIR":
-        stored["GPUWRAP_STATE_DIR"] = folder.locate(environment)
-    return stored
+    has_own_state = folder.chosen(environment)[1] == "GPUWRAP_STATE_DIR"
+    pool = None
+    if allowed:
+        names = () if _POOL in options else (n for v in vendors.every() for n in v.all_lists)
+        pool = StoredPool(
+            uuids=",".join(card.uuid for card in allowed.devices if card.uuid),
+            source=allowed.source,
+            remedy=allowed.remedy,
+            is_from_option=_POOL in options,
+            lists={name: environment[name] for name in names if name in environment},
+        )
+    return Shim(
+        options={name: text for name, text in options.items() if name != _POOL},
+        state_dir=folder.locate(environment) if has_own_state else "",
+        host_and_job=host_and_job(environment),
+        pool=pool,
+    )
 
 
-def place(environment: dict[str, str]) -> str:
-    """This host's name, and the scheduler's job if there is one."""
-    return f"{os.uname().nodename} {schedulers.job(environment)}".strip()
+def pool_to_store(settings: Settings) -> Pool | None:
+    """None on a machine that has no driver and no pool, such as a login node."""
+    node = probe.discover()
+    allowed = resolve(node, settings.environment, settings.pool)
+    for warning in allowed.warnings:
+        Console(settings.verbosity).note(warning)
+    return allowed if node.vendors or allowed.devices else None
+
+
+def command(shim: Shim, *words: str) -> list[str]:
+    """What a shim's script would run for these words."""
+    return [*programs.own_python(_ENTRY), *shim.words(), "--", *words]
+
+
+def as_bash_env(path: str) -> str:
+    """A path as the value of BASH_ENV, which Bash expands."""
+    return re.sub(r"[$`\\]", r"\\\g<0>", path)
 
 
 def check_for_path(target: str) -> None:
@@ -100,26 +113,31 @@ def save(target: str, files: dict[str, str]) -> str:
     return target
 
 
-def texts(names: list[str], stored: dict[str, str], environment: dict[str, str]) -> dict[str, str]:
+def texts(names: list[str], shim: Shim, environment: dict[str, str]) -> dict[str, str]:
     """The text of each shim, by its name."""
-    return {n: _text("exec" if n == HOST_SHIM else n, stored, environment) for n in names}
+    return {name: _text("exec" if name == HOST_SHIM else name, shim, environment) for name in names}
 
 
-def _text(program: str, stored: dict[str, str], environment: dict[str, str]) -> str:
+def library_path(environment: dict[str, str]) -> str:
+    """The folders of LD_LIBRARY_PATH that a shim stores. A relative one would be any caller's."""
+    folders = environment.get("LD_LIBRARY_PATH", "").split(":")
+    return ":".join(each for each in folders if os.path.isabs(each) and os.path.isdir(each))
+
+
+def _text(program: str, shim: Shim, environment: dict[str, str]) -> str:
     if real := programs.locate(program, environment):
-        stored = {**stored, "real": os.path.abspath(real)}
-    package = os.path.dirname(os.path.abspath(gpuwrap.__file__))
+        shim = shim._replace(real=os.path.abspath(real))
+    package = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
     words = {
         "python": sys.executable,
         "entry": os.path.join(package, "cli", "shimmed.py"),
         "gone": f"gpuwrap: this shim's gpuwrap is no longer at {package}, run by {sys.executable}",
-        "libraries": environment.get("LD_LIBRARY_PATH", ""),
-        "start": _START,
-        "imports": ":".join(children.import_path()),
+        "libraries": library_path(environment),
         "program": program,
     }
     return _SCRIPT.format(
         mark=programs.SHIM_MARK.decode(),
-        stored=" \\\n    ".join(shlex.quote(f"{name}={text}") for name, text in stored.items()),
+        start=shlex.join(programs.own_python(_ENTRY)),
+        stored=" \\\n    ".join(map(shlex.quote, shim.words())),
         **{name: shlex.quote(word) for name, word in words.items()},
     )

@@ -3,7 +3,6 @@
 import errno
 import os
 import signal
-import sys
 from collections.abc import Callable, Collection
 from contextlib import suppress
 
@@ -55,20 +54,6 @@ def can_detach() -> bool:
 def rename(name: str) -> None:
     with suppress(OSError), open("/proc/self/comm", "w") as file:
         file.write(name)
-
-
-def python(module: str) -> list[str]:
-    """The command that runs `main` of one of gpuwrap's modules in a fresh interpreter."""
-    code = f"import sys; sys.path[:] = sys.argv[1:]; from {module} import main; main()"
-    return [sys.executable, "-I", "-S", "-c", code, *import_path()]
-
-
-def import_path() -> list[str]:
-    """What another Python needs to import this gpuwrap and its libraries."""
-    home = os.path.join(os.path.dirname(__file__), "..", "..")
-    # The first entry is only the folder that this process was started from.
-    folders = [*sys.path[0 if sys.flags.safe_path else 1 :], home]
-    return list(dict.fromkeys(map(os.path.abspath, folders)))
 
 
 def reap(pid: int) -> int:

@@ -20,7 +20,7 @@ _MOST_LISTINGS = 100
 # These hold no card: programs start them on demand and leave them running, and none computes.
 # Linux keeps 15 characters of a name.
 _HELPERS = {
-    *("gpuwrap-agent", "gpuwrap-keeper", "gpuwrap-parent"),
+    *("gpuwrap-agent", "gpuwrap-keeper", "gpuwrap-parent", "gpuwrap-socket"),
     "gpuwrap-standby",  # An older gpuwrap's.
     *("ssh-agent", "gpg-agent", "dirmngr", "dbus-daemon", "dbus-launch"),
     *("catatonit", "podman pause"),

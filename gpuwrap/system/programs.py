@@ -6,6 +6,7 @@ Even `gpuwrap docker ps` loads this module, so it imports only what a bare inter
 import _signal  # `signal` would load `enum`, which costs half as much again as Python's start.
 import errno
 import os
+import sys
 
 from gpuwrap.console import quoted
 from gpuwrap.errors import NotExecutable, NotFound
@@ -16,6 +17,7 @@ SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 TYPE_CHECKING = False  # `typing` is too slow to load.
 if TYPE_CHECKING:
+    from collections.abc import Iterable
     from typing import NoReturn
 
 
@@ -53,6 +55,32 @@ def parse_environment(block: bytes) -> dict[str, str]:
     return environment
 
 
+def own_python(module: str) -> list[str]:
+    """The command that runs a module's `main`, with none of the caller's Python settings."""
+    code = (
+        "import sys; sys.path[:] = sys.argv.pop(1).split(':');"
+        f" from {module} import main; sys.exit(main())"
+    )
+    return [sys.executable, "-I", "-S", "-c", code, ":".join(_import_path())]
+
+
+def _import_path() -> list[str]:
+    """The standard library, then gpuwrap's own folder, then the folders of installed packages.
+
+    Any other folder is a project's, whose docker/ or json.py must not pass for the real one.
+    """
+    if sys.flags.isolated and sys.flags.no_site:  # `own_python` has started this interpreter.
+        return sys.path
+    library = os.path.dirname(os.__file__)
+    folders = list(map(os.path.abspath, sys.path))
+    standard = [library, *(each for each in folders if each.endswith("/lib-dynload"))]
+    home = os.path.abspath(os.path.join(__file__, "..", "..", ".."))
+    installed = [each for each in folders if each.endswith(("/site-packages", "/dist-packages"))]
+    # Spack and Nix list a folder for each package in PYTHONPATH, but so may a job for its own.
+    installed.sort(key=lambda each: not each.startswith(f"{sys.prefix}/"))
+    return list(dict.fromkeys([*standard, home, *installed]))
+
+
 def locate(program: str, environment: dict[str, str]) -> str | None:
     """The file that a shell would try to run for `program`, if there were no shims."""
     if "/" in program and not is_shim(program):
@@ -72,6 +100,15 @@ def _on_path(name: str, environment: dict[str, str]) -> list[str]:
     paths = [f"{(folder or '.').removesuffix('/')}/{name}" for folder in folders]
     # Most are absent, which `access` finds without the cost of an exception.
     return [path for path in paths if os.access(path, os.F_OK) and os.path.isfile(path)]
+
+
+def past_shims(path: str, environment: dict[str, str], names: "Iterable[str]") -> dict[str, str]:
+    """If `path` is a script, put the shims of these names last on PATH: it may call one by name."""
+    if "PATH" not in environment or not is_script(path):
+        return environment
+    folders = environment["PATH"].split(":")
+    folders.sort(key=lambda folder: any(is_shim(f"{folder}/{name}") for name in names))
+    return environment | {"PATH": ":".join(folders)}
 
 
 def is_shim(path: str) -> bool:

@@ -4,10 +4,10 @@ import pytest
 from rig.driver import uuid
 from rig.machine import SHOW
 
-from gpuwrap.cli import settings
 from gpuwrap.settings import config
 from gpuwrap.settings.options import TABLE
 from gpuwrap.settings.request import Capability
+from gpuwrap.settings.sources import Sources
 
 
 @pytest.fixture
@@ -44,7 +44,7 @@ def test_a_file_as_people_save_it(machine, own):
     own.write_text(
         text + 'pass_env = ["A_*", "B"]\r\ntimeout = " 10 Min "\r\nmodel = ""', newline=""
     )
-    found = settings.gather([], machine.environment)
+    found = Sources(machine.environment).settings()
     assert (found.cuda, found.capability) == ((12, 10), Capability(((8, 0),), exact=True))
     assert (found.patterns, found.timeout, found.verbosity) == (("A_*", "B"), 600, -1)
 

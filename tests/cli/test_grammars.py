@@ -13,21 +13,20 @@ from rig.rewriting import CARDS, command, job, rewritten
 from rig.spellings import spelled
 
 from gpuwrap import flags
-from gpuwrap.cli import wrap
 from gpuwrap.cli.commands import SUBCOMMANDS, Call
-from gpuwrap.cli.settings import gather
 from gpuwrap.errors import Refusal
 from gpuwrap.gpus import pool, visibility
 from gpuwrap.gpus.device import NO_DRIVER, NVIDIA, Device
 from gpuwrap.gpus.grant import GrantedCards
-from gpuwrap.gpus.pool import PoolChoice
 from gpuwrap.gpus.vendors.amd.kfd import AMD
-from gpuwrap.runtimes import gpu_flags, shell
+from gpuwrap.runtimes import Action, gpu_flags, shell
 from gpuwrap.runtimes.apptainer.grammars import RUN as APPTAINER_RUN
 from gpuwrap.runtimes.docker.launch import RUN as DOCKER_RUN
 from gpuwrap.runtimes.podman.grammars import RUN as PODMAN_RUN
 from gpuwrap.settings import config, options, request, units
 from gpuwrap.settings.request import WHOLE
+from gpuwrap.settings.sources import Sources, from_container
+from gpuwrap.settings.values import PoolChoice
 
 # Any bytes but NUL can be in an argument or a variable.
 ANYTHING = st.text(st.characters(codec="utf-8", min_codepoint=1), max_size=6) | st.just("\udcff")
@@ -133,8 +132,9 @@ def test_any_words_are_read_or_refused():
         try:
             read = command(words)
             assert [*read.head, *read.rest] == words
-            if not (launch := wrap.read(read)):
+            if read.action is not Action.LAUNCH:
                 return "passed through"
+            launch = read.runtime.launch(read)
             invocation = launch.rewrite(GrantedCards(CARDS), ())
         except Refusal:
             return "refused"
@@ -377,7 +377,8 @@ def chosen(words=(), variables=None, carried=None, folder="/nowhere"):
     """What these settings come to, whatever their origin, or None if they are refused."""
     environment = {"XDG_CONFIG_HOME": str(folder), **(variables or {})}
     try:
-        found = gather(options.GRAMMAR.scan([*words], "gpuwrap")[0], environment, carried)
+        sources = Sources(environment, options.GRAMMAR.scan([*words], "gpuwrap")[0])
+        found = sources.settings(container=from_container(carried or {}))
     except Refusal as refusal:
         assert len(refusal.lines[0]) < 400
         return None

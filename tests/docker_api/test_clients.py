@@ -186,7 +186,7 @@ def test_a_container_keeps_its_card_past_the_pipeline_whose_socket_goes(one_card
     assert stat.S_IMODE(Path(*api.path.parts[:3]).stat().st_mode) == 0o700
     kill(api.pipeline.pid)
     eventually(lambda: not Path(*api.path.parts[:3]).exists())
-    assert not one_card.is_free() and not one_card.keepers("gpuwrap-agent")
+    assert not one_card.is_free() and eventually(lambda: not one_card.keepers("gpuwrap-socket"))
     docker("kill", container.id)
     assert one_card.is_free()
 
@@ -226,7 +226,7 @@ def test_removing_a_container_frees_its_card_and_stopping_one_cancels_its_start(
     pending = background(container.start)
     has_waiter(one_card)
     api.client().api.stop(container.name)
-    with pytest.raises(sdk.errors.APIError, match="no longer waits"):
+    with pytest.raises(sdk.errors.APIError, match="was stopped while it waited"):
         pending.result(PATIENCE)
 
 

@@ -7,15 +7,15 @@ import pytest
 from rig.needs import CARDS, NODE, any_need, need
 
 from gpuwrap.gpus.pool import Pool
-from gpuwrap.placement.matching import Impossible, Match
+from gpuwrap.placement.matching import Impossible, Match, combine
 from gpuwrap.placement.need import LeaseSummary, WaiterSummary
 from gpuwrap.placement.planner import Plan
 from gpuwrap.settings.request import WHOLE, Criteria, Request, total
 
 
 def project(*needs, cards=CARDS):
-    asked = Request("it", parts=tuple(each.as_part() for each in needs))
-    return Match(asked, Criteria(), Pool(tuple(cards), ""), NODE).need()
+    match = Match(Request("it"), Criteria(), Pool(tuple(cards), ""), NODE)
+    return combine([match] * len(needs), needs)
 
 
 def can_fit(needs, taken):

@@ -12,7 +12,7 @@ from rich.cells import cell_len
 from rig.driver import uuid
 from rig.processes import eventually, kill
 
-from gpuwrap.acquire.allocation import new_caller
+from gpuwrap.acquire.waiting import new_caller
 from gpuwrap.ledger import history
 from gpuwrap.ledger.folder import Folder
 from gpuwrap.ledger.records import Lease

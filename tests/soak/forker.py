@@ -102,13 +102,13 @@ def _become(words, uid, environment):
 
 
 if __name__ == "__main__":
-    import gpuwrap.cli.wrap
-    import gpuwrap.shims.for_exec
+    import gpuwrap.cli.dispatch
+    import gpuwrap.cli.exec
+    import gpuwrap.wrap.host
 
     gpuwrap.ledger.lock.load()
     gpuwrap.gpus.probe.load()
     gpuwrap.runtimes.load_trackers()
     gc.freeze()
     _become(**_serve())
-    gpuwrap.this_job.current = gpuwrap.this_job.Job()  # Its id was drawn at import.
     sys.exit(gpuwrap.cli.main())

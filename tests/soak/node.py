@@ -45,7 +45,7 @@ class Node:
         facts = {"stuck_while": self.driver_is_stuck, "cost": card_milliseconds * 1000 or None}
         driver.install(library, folder / "driver", cards, **facts)
 
-        main = f"{sabotage}\nimport runpy; runpy.run_module('gpuwrap', run_name='__main__')"
+        main = f"{sabotage}\nimport sys, gpuwrap.cli; sys.exit(gpuwrap.cli.main())"
         self.gpuwrap = [public.PYTHON, *(["-c", main] if sabotage else ["-m", "gpuwrap"])]
         self.environment = {
             "PATH": os.environ["PATH"],

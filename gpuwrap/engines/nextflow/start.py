@@ -10,6 +10,7 @@ from gpuwrap.engines.pipeline import Pipeline
 from gpuwrap.errors import Refusal
 from gpuwrap.runtimes import OTHER_NAMES, RUNTIMES
 from gpuwrap.shims import script
+from gpuwrap.shims.stored import Shim
 
 # The options before the subcommand that take a value.
 _WITH_VALUE = "-C", "-c", "-config", "-debug", "-log", "-trace"
@@ -23,19 +24,19 @@ includeConfig new groovy.lang.GroovyShell().evaluate(new java.net.URI('{uri}'))
 def prepare(pipeline: Pipeline) -> None:
     if not runs_tasks(pipeline.words):
         return
-    config = write_config(pipeline.folder, pipeline.stored, pipeline.environment)
+    config = write_config(pipeline.folder, pipeline.shim, pipeline.environment)
     # Nextflow splits the option at commas, which an absolute path might contain.
     pipeline.words = with_config(pipeline.words, os.path.relpath(config))
     if "-bg" in pipeline.words:
         _go_to_background(pipeline)
 
 
-def write_config(folder: str, stored: dict[str, str], environment: dict[str, str]) -> Path:
+def write_config(folder: str, shim: Shim, environment: dict[str, str]) -> Path:
     """Write gpuwrap.config, the hook, and the shims that the hook uses. Return the config."""
     hook = Path(folder, ".gpuwrap-nextflow").absolute()
     # Runtimes that are not installed get a shim too, since a task may load one as a module.
     names = RUNTIMES.keys() - OTHER_NAMES | set(script.installed_runtimes(environment))
-    script.save(str(hook), script.texts([*names, script.HOST_SHIM], stored, environment))
+    script.save(str(hook), script.texts([*names, script.HOST_SHIM], shim, environment))
     for file in Path(__file__).with_name("hook").iterdir():
         shutil.copyfile(file, hook / file.name)
     (hook / "gpu-option.regex").write_text(request.GPU_OPTION.pattern)
@@ -48,7 +49,8 @@ def runs_tasks(words: list[str]) -> bool:
     rest = words[_subcommand_index(words) :]
     if rest[:1] == ["run"] or rest[:2] == ["module", "run"]:
         return True
-    return words[1:] == rest != [] and rest[0].endswith(".nf")  # Short for `run SCRIPT`.
+    is_first_word = len(rest) == len(words) - 1
+    return bool(rest) and is_first_word and rest[0].endswith(".nf")  # Short for `run SCRIPT`.
 
 
 def with_config(words: list[str], config: str) -> list[str]:

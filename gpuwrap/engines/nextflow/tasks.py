@@ -22,6 +22,10 @@ _EXPORT = re.compile(
 _FIXED_CARDS = re.compile(
     rf"""(?m)^[^#\n]*?\b((?:{"|".join(vendors.no_cards())})(?:=|["']\] *= *)["']?(\d[\d,]*))"""
 )
+_NO_HOOK = (
+    "Nextflow runs without this gpuwrap's hook, so a CPU task with a GPU flag takes a GPU."
+    " Put `gpuwrap pipeline` right before `nextflow`, or run `gpuwrap shim` again."
+)
 
 
 def recognise(command: Command) -> Task | None:
@@ -29,44 +33,48 @@ def recognise(command: Command) -> Task | None:
         return None
     info, on_host = request.read_info(folder), command.on_host
     settings = request.settings(info, on_host=on_host)
-    task = Task(settings, info.get("name", ""), folder, _shell())
-    task.waits = os.path.join(folder, ".command.gpuwrap.waits")
-    task.time = info.get("time", "")
-    task.can_use_cpu = not request.needs_gpu(info, on_host=on_host)
+    task = Task(
+        name=info.get("name", ""),
+        folder=folder,
+        options=settings,
+        time=info.get("time", ""),
+        can_use_cpu=not request.needs_gpu(info, on_host=on_host),
+        waits_folder=os.path.join(folder, ".command.gpuwrap.waits"),
+        parents=(_shell(),),
+    )
     if "marked" not in info and not settings and request.GPU_FLAG.search(" ".join(command.words)):
-        task.warning = (
-            "Nextflow runs without this gpuwrap's hook, so a CPU task with a GPU flag takes a GPU."
-            " Put `gpuwrap pipeline` right before `nextflow`, or run `gpuwrap shim` again."
-        )
+        task = task._replace(warning=_NO_HOOK)
     if not on_host:
         _drop_env_scope_cards(command)
     elif runtime := info.get("runtime"):
-        _refuse_cards(task, runtime, info)
-    elif (starts := info.get("script_starts")) and task.settings == request.NO_CARD:
+        return _without_shim(task, runtime, info)
+    elif (starts := info.get("script_starts")) and settings == request.NO_CARD:
         # Apptainer inherits the task's grant, even if a module puts it ahead of its shim. Docker,
         # Podman and gpuwrap ask for their own cards, so their task must see the whole pool.
-        task.settings = request.DEFAULT if starts in ("apptainer", "singularity") else {}
+        inherits = starts in ("apptainer", "singularity")
+        return task._replace(options=request.DEFAULT if inherits else {})
     elif own := _cards_in_script(folder):
-        task.request = own
         console.say(f"{own.origin} decides which GPUs this task gets; remove it to use any")
+        return task._replace(request=own)
     return task
 
 
-def _refuse_cards(task: Task, runtime: str, info: dict[str, str]) -> None:
+def _without_shim(task: Task, runtime: str, info: dict[str, str]) -> Task:
     """For a runtime with no shim, the hook first runs `gpuwrap-exec true`. GPU tasks fail here."""
+    options = task.options or request.DEFAULT
     if runtime == "sudo":
-        task.refusal = Refusal(
+        refusal = Refusal(
             "with docker.sudo this task would use a GPU without a lease",
             "Set docker.sudo = false and join the docker group, or use Podman or Apptainer.",
         )
         if task.can_use_cpu and not request.GPU_OPTION.search(info["run_options"]):
-            task.settings = request.NO_CARD
+            options = request.NO_CARD
     else:
-        task.refusal = Refusal(
+        refusal = Refusal(
             f"under {runtime} this task would use a GPU without a lease",
             "Use Docker, Podman, Apptainer or Singularity. For a CPU task, set accelerator = 0.",
         )
-    task.settings = task.settings or request.DEFAULT
+    return task._replace(options=options, refusal=refusal)
 
 
 def _cards_in_script(folder: str) -> Request | None:

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 from gpuwrap.errors import Refusal
 from gpuwrap.flags import Grammar
 from gpuwrap.runtimes import oci
-from gpuwrap.runtimes.docker import nvidia_docker, private, settings
+from gpuwrap.runtimes.docker import nvidia_docker, settings
 from gpuwrap.runtimes.menu import Action, LaunchGrammar, Menu
 from gpuwrap.runtimes.runtime import Command, Runtime
-from gpuwrap.system import programs
+from gpuwrap.system import private_socket, programs
 
 if TYPE_CHECKING:
     from gpuwrap.finding import Finding
@@ -43,7 +43,7 @@ class Docker(Runtime):
     gpu_words = oci.GPU_WORDS
 
     def read(self, words: list[str], environment: dict[str, str]) -> Command:
-        environment = private.bypass(environment)  # Or a launch would be served twice.
+        environment = private_socket.bypass(environment)  # Or a launch would be served twice.
         if os.path.basename(words[0]) == STANDALONE:
             return Command(self, words, environment).follow(STANDALONE_MENU)
         real = _podman() if _is_podman(Command(self, words, environment)) else self

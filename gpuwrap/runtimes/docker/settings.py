@@ -12,10 +12,10 @@ from gpuwrap.errors import Refusal
 from gpuwrap.flags import Option, last
 from gpuwrap.gpus.table import VENDORS
 from gpuwrap.runtimes.client import ANSWER_SECONDS, Client, documents
-from gpuwrap.runtimes.docker import private
 from gpuwrap.runtimes.docker.daemon import Daemon
 from gpuwrap.runtimes.errors import Remote, Unreachable
 from gpuwrap.runtimes.runtime import Command
+from gpuwrap.system import private_socket
 from gpuwrap.system.programs import is_script
 
 DEFAULT_SOCKET = "/var/run/docker.sock"
@@ -97,6 +97,15 @@ def find_socket(options: list[Option], environment: dict[str, str]) -> str:
     return _local(*_address(options, environment))
 
 
+def local_daemon(environment: dict[str, str]) -> str:
+    """The socket that a bare client would use. Empty if it is remote, or the default and absent."""
+    with suppress(Refusal):
+        socket = find_socket([], environment)
+        if environment.get("DOCKER_HOST") or os.path.exists(socket):
+            return socket
+    return ""
+
+
 def socket_of(client: Client) -> str:
     """Like `find_socket`, but a script is asked, since it can send the client anywhere."""
     socket = find_socket(client.options, client.environment)
@@ -104,7 +113,7 @@ def socket_of(client: Client) -> str:
         return socket
     for contexts, _ in documents(client.ask("context", "inspect")):
         with suppress(LookupError, TypeError):
-            address = private.behind(str(contexts[0]["Endpoints"]["docker"]["Host"]))
+            address = private_socket.behind(str(contexts[0]["Endpoints"]["docker"]["Host"]))
             return _local(address, client.path)
     raise client.unreadable("context", "inspect")
 
@@ -128,9 +137,9 @@ def usual_sockets(environment: dict[str, str]) -> list[str]:
 
 
 def _address(options: list[Option], environment: dict[str, str]) -> tuple[str, str]:
-    context, environment = last(options, "context"), private.bypass(environment)
+    context, environment = last(options, "context"), private_socket.bypass(environment)
     if not context:
-        if host := private.behind(last(options, "host")):
+        if host := private_socket.behind(last(options, "host")):
             return host.strip(), "--host"
         if host := environment.get("DOCKER_HOST", ""):
             return host.strip(), "DOCKER_HOST"

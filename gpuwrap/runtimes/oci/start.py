@@ -55,6 +55,21 @@ def _as_target(found: Inspection, its: Ownership, tracker: OciTracker, is_restar
     )
 
 
+def is_ending_signal(name: str) -> bool:
+    """For the --signal of `kill`. Others tell a program something, such as to read its settings."""
+    return name.upper().removeprefix("SIG") in (
+        "",
+        "INT",
+        "2",
+        "QUIT",
+        "3",
+        "KILL",
+        "9",
+        "TERM",
+        "15",
+    )
+
+
 def read_id(path: str) -> str:
     """The id in a --cidfile or --pod-id-file."""
     if not os.path.isfile(path):  # A pipe can be read only once.

@@ -8,6 +8,7 @@ import math
 import os
 from typing import Any, NamedTuple
 
+from gpuwrap.acquire.want import Reach, Want
 from gpuwrap.console import Console, quoted
 from gpuwrap.errors import Refusal
 from gpuwrap.gpus import pool, probe, schedulers, vendors, visibility
@@ -18,8 +19,8 @@ from gpuwrap.ledger.card_cache import CardCache
 from gpuwrap.ledger.ledger import read_snapshot
 from gpuwrap.ledger.records import Lease
 from gpuwrap.phrases import gpus
+from gpuwrap.runtimes.errors import Unreachable
 from gpuwrap.runtimes.launch import Box, Launch
-from gpuwrap.settings.request import Request
 from gpuwrap.settings.values import Settings
 
 _ADD_CARDS = "A running container cannot be given more. Make it anew, with --gpus all."
@@ -30,39 +31,49 @@ class Entered(NamedTuple):
     grant: GrantedCards
     """All the container's cards, as it numbers them. It has the lease's mark, if it holds one."""
 
-    def limit(self, settings: Settings) -> Settings:
-        """The settings for a launch on this container's cards."""
-        enclosing = {"GPUWRAP_LEASE": self.grant.lease} if self.grant.lease else {}
-        return settings._replace(
-            environment=settings.environment | enclosing,
-            reach=(quoted(self.name), tuple(card.uuid for card in self.grant.cards)),
-        )
+    def limit(self, want: Want) -> Want:
+        """Confine a want to this container's cards."""
+        reach = Reach(quoted(self.name), tuple(card.uuid for card in self.grant.cards))
+        return want._replace(reach=reach, enclosing=self.grant.lease or want.enclosing)
 
     def renumber(self, part: GrantedCards) -> GrantedCards:
         inside = {card.uuid: card.ordinal for card in self.grant.cards}
         return part._replace(cards=tuple(c._replace(ordinal=inside[c.uuid]) for c in part.cards))
 
 
-def find(job: Launch[Any], settings: Settings) -> Entered | None:
+def find(launch: Launch[Any], settings: Settings) -> Entered | None:
     """None for an instance that holds no cards. The command is then a launch like any other."""
-    if box := job.box():
+    if box := launch.box():
         return Entered(box.name, _of_box(box, settings.environment))
-    grant = _of_instance(job, settings)
-    return grant and Entered(job.joins, grant)
+    grant = _of_instance(launch, settings)
+    return grant and Entered(launch.joins, grant)
 
 
-def takes_all(entered: Entered, job: Launch[Any], asked: Request, settings: Settings) -> bool:
+def find_if_any(launch: Launch[Any], environment: dict[str, str]) -> Entered | None:
+    """Like `find` for `docker exec`, but None if the container has no card, or does not run."""
+    try:
+        box = launch.box()
+    except Unreachable:
+        raise
+    except Refusal:  # The runtime will say so itself.
+        return None
+    return Entered(box.name, _of_box(box, environment)) if box and box.cards != () else None
+
+
+def shares_all(entered: Entered, launch: Launch[Any], want: Want, console: Console) -> bool:
     """Whether a command simply shares all of an instance's cards, and needs no lease."""
-    if job.container():
+    if launch.container():
         return False
-    count = len(entered.grant.cards)
+    asked, count = want.request, len(entered.grant.cards)
     if asked.named or (asked.size or 0) > count:
-        Console(settings.verbosity).note(
-            f"the instance {job.joins} has {gpus(count)}, and what enters it gets the same,"
+        console.note(
+            f"the instance {launch.joins} has {gpus(count)}, and what enters it gets the same,"
             f" whatever {asked.origin} asks for"
         )
         return True
-    return not (settings.request or settings.memory or settings.models)
+    return not (
+        want.borrows or want.settings.request or want.criteria.memory or want.criteria.models
+    )
 
 
 def _of_box(box: Box, environment: dict[str, str]) -> GrantedCards:
@@ -94,34 +105,34 @@ def _of_box(box: Box, environment: dict[str, str]) -> GrantedCards:
     return GrantedCards(cards, vendors=node.vendors, lease=box.mark if is_held else "")
 
 
-def _of_instance(job: Launch[Any], settings: Settings) -> GrantedCards | None:
-    if not (lease := lease_of(job, settings.environment)):
+def _of_instance(launch: Launch[Any], settings: Settings) -> GrantedCards | None:
+    if not (lease := lease_of(launch, settings.environment)):
         return None
     node = probe.discover() if settings.dry_run else _confirmed(lease, settings.environment)
     seen = {device.uuid: device for device in node.devices}
     if node.vendors and (unseen := [uuid for uuid in lease.cards if uuid not in seen]):
         raise Refusal(
-            f"the instance {job.joins} holds {unseen[0]}, which the driver does not show here",
+            f"the instance {launch.joins} holds {unseen[0]}, which the driver does not show here",
             "Enter it from the job that started it, or give gpuwrap -n 0 to do without its GPUs.",
         )
     cards = tuple(seen.get(uuid, Device(uuid)) for uuid in lease.cards)
     assert lease.container
     held = GrantedCards(cards, min(lease.cards.values()), node.vendors, lease.caller.id)
-    return job.as_seen_inside(lease.container, held)
+    return launch.as_seen_inside(lease.container, held)
 
 
-def lease_of(job: Launch[Any], environment: dict[str, str]) -> Lease | None:
+def lease_of(launch: Launch[Any], environment: dict[str, str]) -> Lease | None:
     """The lease of the container that the job enters."""
     leases = read_snapshot(folder.locate(environment), queue=False).leases
     same_name = {
         lease.caller.id: container
         for lease in leases
         if (container := lease.container)
-        and (container.runtime, container.name) == (job.runtime, job.joins)
+        and (container.runtime, container.name) == (launch.runtime, launch.joins)
         and lease.caller.uid == os.geteuid()
         and lease.caller.process.in_view
     }
-    if not same_name or not (found := job.find_joined(same_name)):
+    if not same_name or not (found := launch.find_joined(same_name)):
         return None
     return next(e for e in leases if e.caller.id == found[0])._replace(container=found[1])
 

@@ -12,46 +12,40 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
-from gpuwrap import console, this_job
-from gpuwrap.acquire.allocation import new_caller
-from gpuwrap.cli import settings, wrap
-from gpuwrap.cli.commands import Call
-from gpuwrap.console import Console, quoted
+from gpuwrap import console
+from gpuwrap.acquire.job import Job
+from gpuwrap.acquire.waiting import new_caller
+from gpuwrap.console import quoted
 from gpuwrap.errors import Refusal, as_refusal
-from gpuwrap.flags import Option
-from gpuwrap.ledger import fifo, folder, history, lifecycle, recovery
+from gpuwrap.ledger import folder, history, lifecycle, recovery
 from gpuwrap.ledger.ledger import Ledger
 from gpuwrap.ledger.records import Caller
-from gpuwrap.runtimes import Command, scripts
+from gpuwrap.runtimes import scripts
+from gpuwrap.settings.request import LONGEST_NAME
+from gpuwrap.settings.values import Settings
 from gpuwrap.system import children
 from gpuwrap.system.ending import Ending
 
 
-def run(launch: Callable[[], None], log: str, given: list[Option], what: Call | Command) -> None:
-    """`launch` becomes the job. Until it has joined the queue, it has the caller's stderr."""
-    chosen = settings.gather(given, what.environment)
-    words = what.operands if isinstance(what, Call) else what.words
-    job = None if isinstance(what, Call) else wrap.read(what)
-    if job and job.needs_terminal and job.is_attached:
-        raise Refusal("a detached job has no terminal", "Leave the container's -t out.")
-    if chosen.dry_run or (job and settings.gather(given, what.environment, job.variables).dry_run):
-        return launch()
-    key, state = this_job.current.id, folder.locate(what.environment)
-    path = log or f"gpuwrap-{key}.out"
+def start(
+    run: Callable[[Job], None], log: str, settings: Settings, words: list[str]
+) -> tuple[str, str]:
+    """Call `run` in a child, which becomes the job. Returns the job's id and the path of its log.
+
+    Until it has joined the queue, the child has the caller's stderr. If it ends before that, this
+    process exits with its status.
+    """
+    caller = new_caller(os.path.basename(words[0]), name=settings.name or scripts.name(words))
+    state, path = folder.locate(settings.environment), log or f"gpuwrap-{caller.id}.out"
     is_new, descriptor = not os.path.lexists(path), _open(path)
     accepted, accept = os.pipe()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it were ignored, no status could be had.
     if not (child := os.fork()):
         os.close(accepted)
-        name = chosen.name or (job.title if job else scripts.name(words))
-        caller = new_caller(os.path.basename(words[0]), key=key, name=name)
-        _Detached(caller, state, descriptor, accept).run(launch)
+        _Detached(caller, state, descriptor, accept).run(run)
     os.close(accept)
     if os.read(accepted, 1):
-        console.report(key)
-        if os.isatty(2):
-            Console(chosen.verbosity).note(f"its output goes to {path}")
-        raise SystemExit(0)
+        return caller.id, path
     if is_new:
         with suppress(OSError):
             os.unlink(path)
@@ -71,24 +65,29 @@ def _open(path: str) -> int:
     return descriptor
 
 
-class _Detached(this_job.Job):
+class _Detached(Job):
+    is_detached = True
+
     def __init__(self, caller: Caller, state: str, log: int, accept: int) -> None:
         self.id, self._caller, self._state = caller.id, caller, state
         self._log, self._accept = log, accept
-        self._is_accepted = self._has_ended = False
+        self._ledger: Ledger | None = None
+        self._is_accepted = self._has_ended = self._has_forked = False
 
-    def run(self, launch: Callable[[], None]) -> NoReturn:
-        this_job.current = self
+    def run(self, launch: Callable[[Job], None]) -> NoReturn:
         try:
             self._ledger = Ledger(folder.Folder(self._state, create=True))
-            with self._ledger.locked():  # `gpuwrap wait` sleeps until this FIFO is closed.
-                self._fifo = fifo.create(self._ledger.folder, f"{self.id}.job")
-            launch()
+            with self._ledger.change() as change:
+                self._fifo = change.add_parent_fifo(self.id)
+            launch(self)
         except (Refusal, OSError, MemoryError) as error:
             status = console.fail(error)
-            if not self.has_forked:
+            if not self._has_forked:
                 self.gave_up(Ending.of_refusal(as_refusal(error)))
             raise SystemExit(status) from None
+        finally:
+            if self._ledger and not self._has_forked:
+                self._ledger.remove_parent_fifo(self.id)
         raise SystemExit(0)
 
     def queued(self) -> None:
@@ -108,19 +107,18 @@ class _Detached(this_job.Job):
         if self._is_accepted and not self._has_ended:
             self._has_ended = True
             self._say(f"never ran: {ending}")
-        with suppress(AttributeError):  # There may be no state folder.
-            self._ledger.folder.remove(f"{self.id}.job")
+        if self._ledger:
+            self._ledger.remove_parent_fifo(self.id)
 
-    def granted(self, cards: str) -> None:
+    def granted(self, labels: str) -> None:
         self.queued()
-        self._say(f"got GPU {cards}")
+        self._say(f"got GPU {labels}")
 
-    def about_to_start(self) -> None:
+    def fork_if_detached(self, name: str = "") -> None:
         self.queued()
-        if self.has_forked:
-            return
+        self._caller = self._caller._replace(name=name[:LONGEST_NAME] or self._caller.name)
         began, job = time.time_ns(), os.fork()
-        self.has_forked = True
+        self._has_forked = True
         if job:
             self._supervise(job, began)
 
@@ -136,22 +134,23 @@ class _Detached(this_job.Job):
             assert end
             ending = Ending.of_process(end.si_status << (8 if end.si_code == os.CLD_EXITED else 0))
             with suppress(Refusal, OSError):
-                self._ledger = Ledger(folder.Folder(self._state, create=True))
-                lifecycle.record_ending(self._ledger, self._caller, began, ending)
-                ending = self._await_work(ending)
+                ledger = self._ledger = Ledger(folder.Folder(self._state, create=True))
+                lifecycle.record_ending(ledger, self._caller, began, ending)
+                ending = self._await_work(ledger, ending)
             status = "" if ending.status is None else f", with status {ending.status}"
             self._say(f"ended: {ending.outcome}{status}")
-            self._ledger.folder.remove(f"{self.id}.job")
+            assert self._ledger
+            self._ledger.remove_parent_fifo(self.id)
         finally:
             os.waitpid(job, 0)
             os._exit(0)
 
-    def _await_work(self, own: Ending) -> Ending:
-        """A container, as after `-d`, can outlive the job's process, and has its own status."""
-        recovery.await_keepers(self._ledger, [self.id], math.inf)
-        if row := history.latest(self._ledger.folder, self.id):
+    def _await_work(self, ledger: Ledger, own: Ending) -> Ending:
+        """Wait for the work and return its ending. A container can outlive the job's process."""
+        recovery.await_keepers(ledger, [self.id], math.inf)
+        if row := history.latest(ledger.folder, self.id):
             return history.ending_of(row)
-        lease = self._ledger.find(self.id)  # Its keeper was killed.
+        lease = ledger.find(self.id)  # Its keeper was killed.
         return Ending() if lease and lease.container and not lease.container.is_attached else own
 
     def _say(self, text: str) -> None:

@@ -7,7 +7,13 @@ So gpuwrap can go straight to the daemon, even on another node or after the sock
 """
 
 PREFIX = "/tmp/gpuwrap.api-"
+JOB_PREFIX = f"{PREFIX}job-"
+"""For the socket of a job under `gpuwrap exec`."""
 DEFAULT = "/default"
+
+
+def is_pipelines(address: str) -> bool:
+    return address.startswith(f"unix://{PREFIX}") and not address.startswith(f"unix://{JOB_PREFIX}")
 
 
 def behind(address: str) -> str:

@@ -11,10 +11,7 @@ from gpuwrap.ledger import folder
 from gpuwrap.runtimes import Command
 from gpuwrap.runtimes.errors import Unreachable
 from gpuwrap.runtimes.oci import grammars
-from gpuwrap.runtimes.oci.start import read_id, split
-
-# Other signals tell a program something, such as to read its settings again.
-_ENDING = {"", "INT", "2", "QUIT", "3", "KILL", "9", "TERM", "15"}
+from gpuwrap.runtimes.oci.start import is_ending_signal, read_id, split
 
 
 def run(command: Command, environment: dict[str, str]) -> None:
@@ -50,7 +47,7 @@ def _read(command: Command) -> tuple[list[Option], list[str]]:
         command, grammars.STOP if command.subcommand == "stop" else grammars.KILL
     )
     signal = flags.last(options, "signal") if command.subcommand == "kill" else ""
-    if signal.upper().removeprefix("SIG") not in _ENDING or flags.switched_on(options, "help"):
+    if not is_ending_signal(signal) or flags.switched_on(options, "help"):
         return options, []
     files = [each for each in options if each.name == "cidfile" and os.path.isfile(each.value)]
     names += [read_id(each.value) for each in files]

@@ -1,0 +1,106 @@
+"""Get cards for a list of wants: `acquire` holds them, and `preview` only shows them."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from gpuwrap.acquire import notes
+from gpuwrap.acquire.attempt import Attempt
+from gpuwrap.acquire.blockers import Blockers
+from gpuwrap.acquire.node_view import NodeView
+from gpuwrap.acquire.resolution import Resolution, resolve
+from gpuwrap.acquire.wait import Wait
+from gpuwrap.acquire.waiting import Waiting
+from gpuwrap.acquire.want import Want
+from gpuwrap.errors import Refusal
+from gpuwrap.gpus.device import labels
+from gpuwrap.gpus.grant import GrantedCards
+from gpuwrap.ledger import keeper
+from gpuwrap.ledger.card_cache import CardCache
+from gpuwrap.ledger.keeper import Beside
+from gpuwrap.ledger.ledger import read_snapshot
+from gpuwrap.ledger.lifecycle import OwnedLease
+from gpuwrap.ledger.records import Lease, Waiter
+from gpuwrap.placement.planner import Plan
+from gpuwrap.system import descendants
+from gpuwrap.system.processes import Process
+
+
+class Held(NamedTuple):
+    """A want that has its lease."""
+
+    want: Want
+    owned: OwnedLease
+    grant: GrantedCards | None
+    """None after a takeover, for which the driver is not asked."""
+
+    @property
+    def lease(self) -> Lease:
+        return self.owned.lease
+
+
+def acquire(wants: Callable[[], list[Want]], waiting: Waiting) -> list[Held]:
+    """Wait until every want can be met at once, and give each a lease. Then call `keep`.
+
+    `wants` is asked again during the wait. If its answer changes, the waiter keeps its turn.
+    Raises `Impossible` if the wants can never be met, and `OutOfTime` or `Cancelled`.
+    """
+    attempt = Attempt(waiting)
+    descendants.untag()  # As part of another job, this process could wait for itself.
+    owned = Wait(wants, attempt, waiting).run()
+    parts = iter(attempt.view.resolution.parts if attempt.view else ())
+    held = []
+    for want, each in zip(attempt.wants, owned, strict=True):
+        lease, grant = each.lease, None
+        waiting.ledger.flush(lease)
+        if not want.takeover:
+            grant = notes.describe_grant(next(parts), lease.cards, waiting.console, lease.id)
+        held.append(Held(want, each, grant))
+    if cards := tuple(card for each in held if each.grant for card in each.grant.cards):
+        waiting.job.granted(labels(cards))
+    return held
+
+
+def keep(held: Sequence[Held], waiting: Waiting, beside: Beside | None = None) -> None:
+    """Leave a keeper for each lease. A detached job forks first, and this returns in the child."""
+    owned = [each.owned for each in held]
+    waiting.job.fork_if_detached(waiting.caller.name)
+    if owned and waiting.job.is_detached:
+        owned = _move_to_this_process(owned, waiting)
+    for each, lease in zip(held, owned, strict=True):
+        keeper.start(waiting.ledger, lease, each.want.tracker, beside)
+    waiting.cancellation.check()
+
+
+def preview(wants: Sequence[Want], waiting: Waiting) -> list[GrantedCards]:
+    """What the wants would get now, or else what they would get on an idle node."""
+    view, snapshot = NodeView(wants, waiting), read_snapshot(waiting.state)
+    notes.describe_pool(view.resolution, waiting.console)
+    me = Waiter(waiting.caller, view.need, turn=0, since=0)
+    snapshot.queue.append(me)
+    loads = Blockers(snapshot, me, view.gpu_processes).loads
+    if not (planned := snapshot.plan(loads).grants.get(me.id)):
+        waiting.console.note(f"this launch would wait for {view.need.describe()}")
+        planned = Plan([], [me.summary], {}).grants[me.id]
+    parts = zip(view.resolution.parts, planned.parts, strict=True)
+    return [notes.describe_grant(part, cards, waiting.console) for part, cards in parts]
+
+
+def estimate(wants: Sequence[Want], waiting: Waiting) -> Resolution:
+    """Which cards could serve the wants, by the cached node. The driver confirms any refusal."""
+    if node := CardCache(waiting.state, waiting.settings.environment).load():
+        with suppress(Refusal):
+            return resolve(wants, node, read_snapshot(waiting.state, queue=False))
+    return NodeView(wants, waiting).resolution
+
+
+def _move_to_this_process(owned: list[OwnedLease], waiting: Waiting) -> list[OwnedLease]:
+    """Name this process in the leases, in place of the parent that waited for them."""
+    moved = []
+    with waiting.ledger.change() as change:
+        for each in owned:
+            caller = each.lease.caller._replace(process=Process.current())
+            if not (lease := change.amend(caller.id, caller=caller)):
+                raise Refusal("the lease has ended before its job could start")
+            moved.append(each._replace(lease=lease))
+    return moved

@@ -1,0 +1,57 @@
+"""Tell the user whatever is unexpected about the pool, or about the cards that a want gets."""
+
+from gpuwrap.acquire.resolution import Resolution, Resolved
+from gpuwrap.console import Console
+from gpuwrap.gpus.device import labels
+from gpuwrap.gpus.grant import GrantedCards
+from gpuwrap.phrases import gpus
+from gpuwrap.settings.request import Share
+
+
+def describe_pool(resolution: Resolution, console: Console) -> None:
+    for want, _, match, _ in resolution.parts:
+        pool = match.pool
+        for warning in pool.warnings:
+            console.note_once(warning)
+        stand_ins = "" if match.node.vendors else " (stand-ins: there is no GPU driver)"
+        console.detail(f"the pool is {pool.source}: GPU {labels(pool.usable)}{stand_ins}")
+        if want.note:
+            console.note_once(want.note, about=want.about)
+        elif want.for_all and len(pool.usable) > 1:
+            console.note_once(
+                f"{want.for_all} gets 1 of the pool's {gpus(len(pool.usable))};"
+                " for more, use gpuwrap -n COUNT or -n all",
+                about=want.about,
+            )
+
+
+def describe_grant(
+    part: Resolved, shares: dict[str, Share], console: Console, lease_id: str = ""
+) -> GrantedCards:
+    """Return the cards as a runtime needs them, after any notes about them."""
+    match, about = part.match, part.want.about
+    cards = match.pool.pick(tuple(shares))
+    for warning in match.pool.warnings:  # A card may have failed during the wait.
+        console.note_once(warning)
+    for card in cards:
+        if unreported := match.unreported(card):
+            console.note_once(f"GPU {card.label} does not report its {' or '.join(unreported)}")
+    if match.request.preferred_by and any(map(set(cards).isdisjoint, match.preferred)):
+        console.note_once(
+            f"this job gets GPU {labels(cards)}, though it has {match.request.preferred_by};"
+            " to choose GPUs, use gpuwrap --pool LIST",
+            about=about,
+        )
+    if len(cards) > 1 and any(card.parent for card in cards):
+        slices = "this job gets several MIG slices, and most programs can use only one"
+        console.note_once(slices, about=about)
+    grant = GrantedCards(
+        cards=cards,
+        share=min(shares.values()),
+        vendors=match.node.vendors,
+        lease=lease_id,
+        shares=tuple(shares.values()),
+    )
+    if lease_id:
+        console.detail(f"lease {lease_id} holds GPU {labels(cards)} ({grant.uuids})")
+    return grant

@@ -1,0 +1,67 @@
+"""Who waits in one call of `acquire`, for how long, and what can cancel the wait."""
+
+import os
+import time
+from functools import cached_property
+
+from gpuwrap.acquire.cancel import Cancellation
+from gpuwrap.acquire.job import Job
+from gpuwrap.console import Console
+from gpuwrap.ledger import folder
+from gpuwrap.ledger.caller import Caller
+from gpuwrap.ledger.ledger import Ledger
+from gpuwrap.settings.request import LONGEST_NAME
+from gpuwrap.settings.values import Settings
+from gpuwrap.system import descendants
+from gpuwrap.system.processes import Process, this_boot
+
+
+class Waiting:
+    def __init__(
+        self,
+        caller: Caller,
+        settings: Settings,
+        console: Console,
+        cancellation: Cancellation | None = None,
+        job: Job | None = None,
+    ) -> None:
+        self.caller = caller
+        self.settings = settings
+        self.console = console
+        self.cancellation = cancellation or Cancellation()
+        self.job = job or Job()
+        self.deadline = time.monotonic() + settings.timeout
+        """On the monotonic clock."""
+        self.state = folder.locate(settings.environment)
+
+    @cached_property
+    def ledger(self) -> Ledger:
+        return Ledger(folder.Folder(self.state, create=True))
+
+    def listen(self) -> None:
+        """Let `docker stop` cancel the wait, if there is a name by which it could."""
+        if self.cancellation.names:
+            self.cancellation.listen(self.ledger, self.caller.id, self.deadline, self.console)
+
+
+def new_caller(
+    program: str,
+    *,
+    job_id: str = "",
+    name: str = "",
+    task: str = "",
+    work_folder: str = "",
+    by_variable: bool = False,
+) -> Caller:
+    """This process, as the ledger records it."""
+    return Caller(
+        id=job_id or folder.new_id(),
+        uid=os.geteuid(),
+        program=program,
+        boot=this_boot(),
+        process=Process.current(),
+        task=task[:LONGEST_NAME],
+        folder=work_folder,
+        by_variable=by_variable or not descendants.can_tag(),
+        name=name[:LONGEST_NAME],
+    )

@@ -1,0 +1,92 @@
+"""Read gpuwrap's own options, and run one of its commands or wrap a runtime's."""
+
+import os
+from collections.abc import Callable
+from importlib import import_module
+
+from gpuwrap import __version__, console, flags, runtimes
+from gpuwrap.acquire.job import Job
+from gpuwrap.cli.commands import SUBCOMMANDS, Call
+from gpuwrap.errors import Refusal
+from gpuwrap.flags import Option
+from gpuwrap.launch.context import Context
+from gpuwrap.runtimes import Action, Command
+from gpuwrap.settings import options
+from gpuwrap.settings.sources import Sources
+from gpuwrap.wrap import command as wrap
+
+
+def run(arguments: list[str], environment: dict[str, str]) -> None:
+    given, rest = options.GRAMMAR.scan(arguments, "gpuwrap")
+    words = flags.operands(rest)
+    call = None
+    if words and words[0] in SUBCOMMANDS:
+        call = Call(SUBCOMMANDS[words[0]], given, words[1:], environment)
+        given = call.given
+    if flags.values(given, "help"):
+        from gpuwrap.cli import usage
+
+        console.report(usage.text(call.subcommand if call else None))
+    elif flags.values(given, "version"):
+        console.report(f"gpuwrap {__version__}")
+    elif not words:
+        raise Refusal("no command given", "For example: gpuwrap docker run ... See gpuwrap --help.")
+    elif call:
+        _run_own_command(call)
+    else:
+        _wrap(runtimes.read(words, environment, *SUBCOMMANDS), given)
+
+
+def _run_own_command(call: Call) -> None:
+    call.check_operands()
+    name, launches = call.subcommand.name, call.subcommand.takes_command
+    takes_request = launches or name in ("doctor", "reserve", "shim")
+    _refuse_ignored(call.given, name, launches=launches, takes_request=takes_request)
+
+    def run_as(job: Job) -> None:
+        call.job = job
+        import_module(f"gpuwrap.cli.{name}").run(call)
+
+    _run_as_job(run_as, call.given, call.sources, call.operands)
+
+
+def _wrap(command: Command, given: list[Option]) -> None:
+    launches = command.action not in (Action.PASS, Action.STOP, Action.COMPOSE_STOP)
+    is_preparation = command.only_help or command.subcommand in command.runtime.preparations
+    name = command.name.strip()
+    _refuse_ignored(given, name, launches=launches, takes_request=launches or is_preparation)
+    sources = Sources(command.environment, given)
+
+    def run_as(job: Job) -> None:
+        wrap.run(command, Context(sources, job, is_prefix=True, wants_cards=job.is_detached))
+
+    _run_as_job(run_as, given, sources, command.words)
+
+
+def _refuse_ignored(given: list[Option], name: str, *, launches: bool, takes_request: bool) -> None:
+    asking = [option.name for option in given if option.name in options.REQUESTING]
+    if asking and not takes_request:
+        flag = "-n" if asking[0] == "gpus" else f"--{asking[0]}"
+        raise Refusal(f"`{name}` takes no GPU, so {flag} would be ignored", "Leave it out.")
+    if flags.values(given, "log") and not _detaches(given):
+        raise Refusal("--log is for a job that has --detach", "Add that, or use the shell's >.")
+    if _detaches(given) and not launches:
+        raise Refusal(f"`{name}` starts no job, so it cannot be detached", "Leave --detach out.")
+
+
+def _run_as_job(
+    run_as: Callable[[Job], None], given: list[Option], sources: Sources, words: list[str]
+) -> None:
+    if not _detaches(given) or (settings := sources.settings()).dry_run:
+        run_as(Job())
+        return
+    from gpuwrap.launch import detach
+
+    job_id, log = detach.start(run_as, flags.last(given, "log"), settings, words)
+    console.report(job_id)
+    if os.isatty(2):
+        console.Console(settings.verbosity).note(f"its output goes to {log}")
+
+
+def _detaches(given: list[Option]) -> bool:
+    return options.is_true(flags.last(given, "detach") or "0", "--detach")

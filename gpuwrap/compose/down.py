@@ -1,0 +1,31 @@
+"""`docker compose down`, `stop`, `kill` and `rm`, which also cancel an `up` that still waits."""
+
+import os
+
+from gpuwrap import console
+from gpuwrap.acquire import cancel
+from gpuwrap.compose.line import Line
+from gpuwrap.compose.project import Project, daemon_of
+from gpuwrap.errors import Refusal
+from gpuwrap.launch.context import Context
+from gpuwrap.ledger import folder
+from gpuwrap.ledger.ledger import read_snapshot
+from gpuwrap.runtimes import Command
+from gpuwrap.runtimes.errors import Remote
+
+
+def cancel_waiting(command: Command, context: Context) -> None:
+    """Cancel this user's waiters for the project, or for the services that the line names."""
+    try:
+        state = folder.locate(context.sources.environment)
+        if not any(waiter.caller.uid == os.geteuid() for waiter in read_snapshot(state).queue):
+            return  # Spare the question to Compose.
+        line = Line(command)
+        if line.ends_containers:
+            project = Project(line, daemon_of(command))
+            cancel.cancel(state, [project.stop_name(each) for each in line.services or [""]])
+    except Remote:
+        return
+    except (Refusal, OSError) as trouble:  # Nothing may keep a project from being stopped.
+        cause = trouble.fault if isinstance(trouble, Refusal) else trouble
+        console.say(f"no waiting launch was cancelled: {cause}")

@@ -1,0 +1,249 @@
+"""Where a call's settings come from: config files, a shim, variables and options.
+
+Each value is parsed once, into a `Choice`. docs/usage.md gives the precedence.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from gpuwrap.console import quoted
+from gpuwrap.errors import Refusal
+from gpuwrap.flags import Option
+from gpuwrap.settings import config, request, units
+from gpuwrap.settings.options import OFF, REQUESTING, TABLE, Entry, is_true
+from gpuwrap.settings.values import PoolChoice, Settings
+
+TASK_VARIABLE = "GPUWRAP_TASK"
+
+_ENTRIES = {entry.name: entry for entry in TABLE if entry.variable}
+# A container may be given these, though they set no option: a gpuwrap inside it reads them.
+_OTHER_VARIABLES = (
+    *("GPUWRAP_COUNT", "GPUWRAP_GRANTED", "GPUWRAP_LEASE", "GPUWRAP_LIMITS", "GPUWRAP_SHARE"),
+    *("GPUWRAP_STATE_DIR", TASK_VARIABLE),
+)
+
+
+class Choice(NamedTuple):
+    """The value that one source gives one option."""
+
+    entry: Entry
+    value: object
+    """For a switch, whether it is on."""
+    text: str
+    """As it was written, for a shim to store and for `doctor` to show."""
+    origin: str
+    """Where it was given: `-n`, or `gpus in FILE`."""
+
+
+class Sources:
+    """Nothing is read before its first use: a typo must not stop a launch that needs no card."""
+
+    def __init__(
+        self,
+        environment: dict[str, str],
+        options: Sequence[Option] = (),
+        *,
+        shim_options: Mapping[str, str] | None = None,
+        shim_pool: PoolChoice | None = None,
+    ) -> None:
+        self.environment = environment
+        self._options = options
+        self._shim_options = shim_options or {}
+        self._shim_pool = shim_pool
+
+    @cached_property
+    def system(self) -> dict[str, str]:
+        """The administrator's config file."""
+        return config.read(config.SYSTEM)
+
+    @cached_property
+    def defaults(self) -> list[Choice]:
+        """What the config files and the shim choose. A command's own GPU flags override it."""
+        own_file = config.user_file(self.environment)
+        choices = [
+            *_from_file(config.SYSTEM, self.system),
+            *_from_file(own_file, config.read(own_file)),
+            *from_variables(self._shim_options, "the shim's "),
+        ]
+        if pool := self._shim_pool:
+            choices.append(Choice(_ENTRIES["pool"], pool, pool.text, pool.origin))
+        return choices
+
+    @cached_property
+    def explicit(self) -> list[Choice]:
+        """What the caller's variables choose, and then its options."""
+        choices = from_variables(self.environment, "")
+        for option in self._options:
+            if entry := _ENTRIES.get(option.name):
+                flag = f"-{entry.letter}" if entry.letter else f"--{entry.name}"
+                choices.append(_parse(entry, option.value, flag))
+        return choices
+
+    @property
+    def has_request(self) -> bool:
+        """Whether the caller's own options or variables ask for cards."""
+        typed = any(option.name in REQUESTING for option in self._options)
+        return typed or has_request(self.environment)
+
+    def with_variables(self, variables: Mapping[str, str]) -> "Sources":
+        """These sources for a caller that has further variables."""
+        other = Sources(self.environment | dict(variables), self._options)
+        other.system, other.defaults = self.system, self.defaults
+        return other
+
+    def for_services(self, *, as_defaults: bool) -> "Sources":
+        """These sources for each container of a project, whose dry run is the project's own affair.
+
+        With `as_defaults`, the explicit choices give way to a container's own GPU flags.
+        """
+        moved = {each.entry.variable for each in self.explicit} if as_defaults else set()
+        moved.add(_ENTRIES["dry-run"].variable)
+        other = Sources(
+            {name: text for name, text in self.environment.items() if name not in moved}
+        )
+        choices = [*self.defaults, *self.explicit] if as_defaults else self.defaults
+        other.system = self.system
+        other.defaults = [each for each in choices if each.entry.name != "dry-run"]
+        return other
+
+    def to_store(self) -> dict[str, str]:
+        """The explicit choices as GPUWRAP_* variables, which is how a shim stores them."""
+        choices = strongest(self.explicit).values()
+        return {each.entry.variable: each.text for each in choices if each.entry.name != "dry-run"}
+
+    def settings(self, task: Iterable[Choice] = (), container: Iterable[Choice] = ()) -> Settings:
+        """Apply each source in turn, the weakest first.
+
+        `task` is an engine's request for one task, and `container` the container's own `-e`.
+        """
+        fields: dict[str, Any] = {}
+        if "SLURM_SHARDS_ON_NODE" in self.environment:  # Other jobs are expected on a shard's card.
+            fields["tolerance"] = None
+        _apply(self.defaults, fields)
+        fields["fallback"] = fields.pop("request", request.DEFAULT)
+        _apply(self.explicit, fields)
+        if fields.get("ignore_type"):
+            task = [choice for choice in task if choice.entry.name != "model"]
+        _apply([*task, *container], fields)
+        return Settings(self.environment, config.policy(self.system), **fields)
+
+
+def from_variables(variables: Mapping[str, str], origin_prefix: str) -> list[Choice]:
+    return [
+        _parse(entry, variables[entry.variable], origin_prefix + entry.variable)
+        for entry in _ENTRIES.values()
+        if variables.get(entry.variable, "").strip()
+    ]
+
+
+def from_container(variables: Mapping[str, str]) -> list[Choice]:
+    """Read a container's own variables. A typo such as `-e GPUWRAP_GPU=2` is refused."""
+    known = [entry.variable for entry in _ENTRIES.values()]
+    for name in variables:
+        if name.startswith("GPUWRAP_") and name not in (*known, *_OTHER_VARIABLES):
+            raise Refusal(f"unknown setting -e {quoted(name)}", f"There are {', '.join(known)}.")
+    return from_variables(variables, "-e ")
+
+
+def has_request(variables: Mapping[str, str]) -> bool:
+    """Whether one of these variables asks for cards, as GPUWRAP_GPUS and GPUWRAP_MODEL do."""
+    return any(variables.get(_ENTRIES[name].variable, "").strip() for name in REQUESTING)
+
+
+def strongest(choices: Iterable[Choice]) -> dict[str, Choice]:
+    """The choices that no later one overrides, by their option's name."""
+    found: dict[str, Choice] = {}
+    for choice in choices:
+        entry = choice.entry
+        if entry.setting == "patterns" and (earlier := found.get(entry.name)):
+            text, origin = f"{earlier.text},{choice.text}", f"{earlier.origin}, {choice.origin}"
+            choice = _parse(entry, text, origin)  # noqa: PLW2901 (patterns add up)
+        elif entry.value or choice.value:  # So --timeout also overrides --no-wait.
+            found = {name: c for name, c in found.items() if c.entry.setting != entry.setting}
+        found[entry.name] = choice
+    return found
+
+
+def _apply(choices: Iterable[Choice], fields: dict[str, Any]) -> None:
+    for entry, value, _, _ in choices:
+        if entry.setting == "patterns":
+            fields["patterns"] = fields.get("patterns", ()) + value
+        elif entry.value:
+            fields[entry.setting] = value
+        elif value:
+            fields[entry.setting] = entry.means
+        elif fields.get(entry.setting) == entry.means:
+            del fields[entry.setting]
+
+
+def _from_file(path: str, values: dict[str, str]) -> list[Choice]:
+    entries = {entry.key: entry for entry in _ENTRIES.values()}
+    choices = []
+    for key, text in values.items():
+        if key not in entries and not (path == config.SYSTEM and key in config.SYSTEM_ONLY):
+            raise _unknown_key(key, path)
+        if key in entries and text.strip():
+            choice = _parse(entries[key], text, config.origin(key, path))
+            if key == "pool":
+                choice = choice._replace(value=PoolChoice(text, choice.origin, from_config=True))
+            choices.append(choice)
+    return choices
+
+
+def _unknown_key(key: str, path: str) -> Refusal:
+    from difflib import get_close_matches
+
+    if key in config.SYSTEM_ONLY:
+        return Refusal(f"{path} cannot set {key}", f"It is for all users, in {config.SYSTEM}.")
+    keys = [*(entry.key for entry in _ENTRIES.values()), *config.SYSTEM_ONLY]
+    close = get_close_matches(key[:60], keys, n=1)
+    hint = f"Did you mean {close[0]}?" if close else f"There are {', '.join(keys)}."
+    return Refusal(f"unknown key {quoted(key)} in {path}", hint)
+
+
+def _parse(entry: Entry, text: str, origin: str) -> Choice:
+    parse = _PARSERS[entry.setting] if entry.value else is_true
+    return Choice(entry, parse(text, origin), text, origin)
+
+
+def _parse_tolerance(text: str, origin: str) -> int | None:
+    word = text.strip().lower()
+    if word == "0":
+        return 0
+    return None if word in OFF else units.parse_size(text, origin)
+
+
+def _parse_status(text: str, origin: str) -> int:
+    if text.strip() not in map(str, range(1, 256)):
+        raise Refusal(f"{origin}: {quoted(text)} is not an exit status from 1 to 255")
+    return int(text)
+
+
+def _parse_patterns(text: str, origin: str) -> tuple[str, ...]:
+    patterns = tuple(text.replace(",", " ").split())
+    if not patterns or not all(re.fullmatch(r"[\w*?!\[\]-]+", each) for each in patterns):
+        # The text is not quoted back: NAME=secret is the likely mistake.
+        raise Refusal(
+            f"{origin} takes the names of variables, without values",
+            "Give a name such as HF_TOKEN, or a pattern such as 'WANDB_*'.",
+        )
+    return patterns
+
+
+_PARSERS: dict[str, Callable[[str, str], object]] = {
+    "request": request.parse_count,
+    "pool": PoolChoice,
+    "memory": units.parse_size,
+    "models": request.parse_models,
+    "capability": request.parse_capability,
+    "cuda": request.parse_cuda_version,
+    "tolerance": _parse_tolerance,
+    "timeout": units.parse_duration,
+    "timeout_status": _parse_status,
+    "time": request.parse_time,
+    "name": request.parse_name,
+    "priority": request.parse_priority,
+    "patterns": _parse_patterns,
+}
