@@ -1,6 +1,7 @@
 """An upgrade in place: an earlier release starts the work, and today's source replaces its files.
 
-The earlier release is built from the checkout's git history.
+The earlier releases are built from the checkout's git history. A test runs against each of them,
+unless it is marked `only_from` one.
 """
 
 import json
@@ -9,18 +10,22 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import venv
 
 import pytest
 from rig import CHECKOUT, require
+from rig.compose import Project
 from rig.driver import uuid
-from rig.machine import HOLD, SHOW
+from rig.machine import HOLD, SHOW, STANDBY
 from rig.processes import eventually, kill
 from rig.runtimes import script
+from rig.ways_in import docker_run
 
-OLD_RELEASE = "4bb9718"
+FIRST, SECOND = RELEASES = "4bb9718", "a9b2a8d"
+ALL = {"gpus": "all"}
 SERVE = ["sh", "-c", "trap exit TERM; sleep 600 & wait"]
 
-# The old release imports its driver modules late if the machine has an idle core, and early if not.
+# The first release imports its driver modules late if the machine has an idle core, and else early.
 # A GPU node usually has one, so the tests claim many, whatever the load on this machine.
 MAIN = """
 import os, sys
@@ -30,25 +35,37 @@ sys.exit(main())
 """
 
 
-@pytest.fixture(scope="session")
-def old_package(new_folder):
+def only_from(release):
+    return pytest.mark.parametrize("old_package", [release], indirect=True)
+
+
+@pytest.fixture(scope="session", params=RELEASES)
+def old_package(request, new_folder):
     require(shutil.which("git"), "git is absent")
-    command = ["git", "-C", CHECKOUT, "archive", OLD_RELEASE, "gpuwrap"]
+    command = ["git", "-C", CHECKOUT, "archive", request.param, "gpuwrap"]
     archive = subprocess.run(command, capture_output=True, check=False)
-    require(archive.returncode == 0, f"this checkout lacks commit {OLD_RELEASE}: {archive.stderr}")
+    require(archive.returncode == 0, f"this checkout lacks {request.param}: {archive.stderr}")
     folder = new_folder()
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
     subprocess.run([sys.executable, "-m", "compileall", "-q", folder], check=True)
     return folder / "gpuwrap"
 
 
+@pytest.fixture
+def package(machine, old_package):
+    """Install the old release as the machine's gpuwrap, in a virtual environment of its own."""
+    folder = machine.folder / "venv"
+    venv.create(folder, symlinks=True)
+    (site_packages,) = folder.glob("lib/*/site-packages")
+    # This lends it the tests' libraries, but not their editable install of this checkout.
+    (site_packages / "libraries.pth").write_text(sysconfig.get_path("purelib"))
+    machine.program = [folder / "bin/python", "-c", MAIN]
+    return shutil.copytree(old_package, site_packages / "gpuwrap")
+
+
 @pytest.fixture(autouse=True)
-def upgrade(machine, old_package):
-    """Install the old release as the machine's gpuwrap. Return the function that upgrades it."""
-    package = shutil.copytree(old_package, machine.folder / "site-packages/gpuwrap")
-    # With -S, nothing leads Python back to the editable install of this checkout.
-    machine.program = [sys.executable, "-S", "-c", MAIN]
-    machine.environment["PYTHONPATH"] = f"{package.parent}:{sysconfig.get_path('purelib')}"
+def upgrade(package):
+    """The function that replaces the old release's files with today's."""
 
     def replace_files():
         shutil.rmtree(package)
@@ -265,7 +282,7 @@ def test_lasting_shims_keep_their_pool_and_options(machine, upgrade, runtime):
     # Like an engine, the caller passes none of gpuwrap's variables. The shim has stored them.
     caller = {
         "PATH": f"{shims}:{machine.environment['PATH']}",
-        **dict.fromkeys(["PYTHONPATH", "GPUWRAP_STATE_DIR", "LD_LIBRARY_PATH"]),
+        **dict.fromkeys(["GPUWRAP_STATE_DIR", "LD_LIBRARY_PATH"]),
     }
     holder = machine.hold("--pool=3")
     job = machine.spawn([*runtime.gpu_launch(machine.folder), *HOLD], env=caller).queued()
@@ -278,10 +295,15 @@ def test_lasting_shims_keep_their_pool_and_options(machine, upgrade, runtime):
     eventually(machine.is_clean)
 
 
+def await_standby_helpers(machine):
+    """The first release's first waiter imports all that it needs when it forks two helpers."""
+    eventually(lambda: len(machine.keepers(STANDBY)) == 2)
+
+
+@only_from(FIRST)
 def test_the_first_old_waiter_starts_in_its_turn(one_card, upgrade):
     holder, old = one_card.hold(), one_card.queue()
-    # The first waiter imports all that it will need when it forks its two helpers.
-    eventually(lambda: len(one_card.keepers("gpuwrap-standby")) == 2)
+    await_standby_helpers(one_card)
     upgrade()
     new = one_card.queue()
     holder.finish()
@@ -292,9 +314,10 @@ def test_the_first_old_waiter_starts_in_its_turn(one_card, upgrade):
     assert new.line() == uuid(0)
 
 
+@only_from(FIRST)
 def test_an_old_waiter_that_runs_despite_a_cancel_keeps_its_own_history(one_card, upgrade):
     holder, old = one_card.hold(), one_card.queue()
-    eventually(lambda: len(one_card.keepers("gpuwrap-standby")) == 2)
+    await_standby_helpers(one_card)
     upgrade()
     one_card.output("cancel", "--all")
     holder.finish()
@@ -304,13 +327,16 @@ def test_an_old_waiter_that_runs_despite_a_cancel_keeps_its_own_history(one_card
     assert '"cancelled"' not in one_card.output("history", "--csv")
 
 
+@only_from(SECOND)
 @every_kind_of_job
-def test_todays_waiter_needs_none_of_its_files_again(one_card, upgrade, start_job, request):
+def test_todays_waiter_needs_none_of_its_files_again(
+    one_card, upgrade, package, start_job, request
+):
     """Not even to judge a lease with no keeper, so no later upgrade can end its wait."""
     upgrade()
     end_job = start_job(one_card, request)
     keeper, waiter = one_card.keeper(), one_card.queue()
-    shutil.rmtree(one_card.folder / "site-packages/gpuwrap")
+    shutil.rmtree(package)
     kill(keeper)
     end_job()
     assert waiter.line() == uuid(0)
@@ -318,6 +344,7 @@ def test_todays_waiter_needs_none_of_its_files_again(one_card, upgrade, start_jo
     eventually(one_card.is_clean)
 
 
+@only_from(FIRST)
 def test_a_later_old_waiter_fails_without_running_and_holds_nothing(one_card, upgrade):
     """It has yet to import the old release's driver module, which the upgrade removes."""
     holder, first, second = one_card.hold(), one_card.queue(), one_card.queue()
@@ -332,6 +359,7 @@ def test_a_later_old_waiter_fails_without_running_and_holds_nothing(one_card, up
     eventually(lambda: one_card.is_clean() and not one_card.keepers())
 
 
+@only_from(FIRST)
 def test_an_old_keeper_that_cannot_import_its_docker_client_leaks_nothing(
     driverless, upgrade, docker
 ):
@@ -351,3 +379,124 @@ def test_an_old_keeper_that_cannot_import_its_docker_client_leaks_nothing(
     assert waiter.line() == "0"
     assert waiter.finish() == 0
     eventually(lambda: machine.is_clean() and not machine.keepers())
+
+
+@only_from(SECOND)
+def test_old_waiters_keep_their_turns_and_can_be_cancelled(one_card, upgrade):
+    holder, first, cancelled, last = one_card.hold(), *(one_card.queue() for _ in range(3))
+    upgrade()
+    new = one_card.queue()
+    one_card.output("cancel", one_card.waiters()[1]["id"])
+    assert cancelled.finish() == 143
+    for ending, following in (holder, first), (first, last), (last, new):
+        assert one_card.still_waits(following)
+        ending.finish()
+        assert following.line() == uuid(0)
+
+
+@only_from(SECOND)
+def test_a_running_compose_project_is_stopped_started_and_removed(machine, upgrade, compose):
+    project = Project(machine, compose).write(a=ALL, b=ALL | {"restart": "unless-stopped"}, web={})
+    project.up()
+    ids, cards, leases = project.ids(), project.cards(), machine.leases().keys()
+    upgrade()
+    project.up(options=["--no-wait"])
+    assert (project.ids(), machine.leases().keys()) == (ids, leases)
+
+    machine.output(*project.words, "stop")
+    eventually(machine.is_clean)
+    holder = machine.hold("--pool", *cards["a-1"])
+    up = machine.start(*project.words, "up", "-d").queued()
+    holder.finish()
+    assert up.finish() == 0 and (project.ids(), project.cards()) == (ids, cards)
+    held = {lease["task"]: lease["devices"] for lease in machine.status()["leases"]}
+    assert held == {f"lab/{name}": {uuid(*cards[f"{name}-1"]): 1} for name in "ab"}
+
+    machine.output(*project.words, "down")
+    eventually(machine.is_clean)
+
+
+def after_a_line(*words):
+    """A script that prints a line, and runs a command once it has read one."""
+    return ["sh", "-c", 'echo; read line; "$@"; exit $?', "sh", *words]
+
+
+@only_from(SECOND)
+def test_the_shims_of_an_old_job_give_its_containers_its_cards(machine, upgrade, docker):
+    job = machine.start("--pool=1,3", "-n2", "exec", *after_a_line(*docker_run("all", {})))
+    job.line()
+    upgrade()
+    assert job.finish() == 0, job.stderr.read()
+    assert docker("exec", "job", *SHOW) == f"{uuid(1)},{uuid(3)}"
+    assert not machine.is_free("--pool=1,3")
+    docker("kill", "job")
+    eventually(machine.is_clean)
+
+
+@only_from(SECOND)
+@pytest.mark.parametrize("way", ["shim", "host shim"])
+def test_an_old_pipelines_tasks_keep_its_pool_and_options(machine, upgrade, docker, way):
+    task = docker.launch("--rm", "--gpus=all") if way == "shim" else ["gpuwrap-exec"]
+    holder = machine.hold("--pool=3")
+    pipeline = machine.start("--pool=1,3", "-n2", "pipeline", *after_a_line(*task, *SHOW))
+    pipeline.line()
+    upgrade()
+    pipeline.stdin.close()
+    eventually(lambda: pipeline.poll() is not None or machine.waiters())
+    assert pipeline.poll() is None, pipeline.stderr.read()
+    holder.finish()
+    assert (pipeline.line(), pipeline.finish()) == (f"{uuid(1)},{uuid(3)}", 0)
+    eventually(lambda: machine.is_clean() and not list(machine.folder.glob(".gpuwrap-*")))
+
+
+@only_from(SECOND)
+def test_an_old_pipelines_socket_fails_without_running_and_holds_nothing(machine, upgrade, docker):
+    """Its server starts a Python for each create, on modules that the upgrade removes."""
+    task = shutil.which("docker"), *docker_run("all", {})[1:]
+    pipeline = machine.start("pipeline", *after_a_line(*task))
+    pipeline.line()
+    upgrade()
+    assert pipeline.finish() == 125 and not docker.containers()
+    assert machine.is_free("-n4")
+
+
+@only_from(SECOND)
+def test_wait_gives_the_status_of_old_detached_jobs(one_card, upgrade):
+    keep_going = one_card.folder / "keep-going"
+    keep_going.touch()
+    text = "while [ -e keep-going ]; do sleep 0.1; done; exit 3"
+    running = one_card.output("--detach", "exec", "sh", "-c", text)
+    queued = one_card.output("--detach", "exec", "sh", "-c", "echo $GPUWRAP_GRANTED; exit 4")
+    eventually(one_card.keepers)
+    upgrade()
+    waits = [one_card.start("wait", job) for job in (running, queued)]
+    assert one_card.run("--timeout=0.1s", "wait", running).returncode == 75
+    keep_going.unlink()
+    assert [wait.finish() for wait in waits] == [3, 4]
+    assert uuid(0) in (one_card.folder / f"gpuwrap-{queued}.out").read_text()
+
+
+PYTHON_LEASE = """
+import docker, gpuwrap, sys
+
+with gpuwrap.lease() as grant:
+    print(flush=True)
+    sys.stdin.read()
+    docker.from_env().containers.run(
+        sys.argv[1], "sleep 600", name="job", detach=True, network_mode="none",
+        device_requests=[grant.device_request], labels=grant.labels,
+    )
+"""
+
+
+@only_from(SECOND)
+def test_an_old_python_lease_holds_its_card_and_passes_it_to_a_container(one_card, upgrade, docker):
+    python = one_card.program[0]
+    program = one_card.spawn([python, "-c", PYTHON_LEASE, docker.image])
+    program.line()
+    upgrade()
+    waiter = one_card.queue()
+    assert program.finish() == 0, program.stderr.read()
+    assert one_card.still_waits(waiter)
+    docker("kill", "job")
+    assert waiter.line() == uuid(0)

@@ -16,7 +16,7 @@ from rig.processes import PATIENCE, Running, eventually, kill, state, stop
 GPUWRAP = str(Path(sys.executable).with_name("gpuwrap"))
 KEEPER = "gpuwrap-keeper"
 STANDBY = "gpuwrap-standby"
-"""A helper process of the old release in test_upgrade.py."""
+"""A helper process of the first release in test_upgrade.py."""
 HOLD = ["sh", "-c", 'echo "$GPUWRAP_GRANTED"; read line; exit 0']
 """A job that prints its cards, then runs until its input ends."""
 SHOW = ["sh", "-c", 'echo "$GPUWRAP_GRANTED"']
