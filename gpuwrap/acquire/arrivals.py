@@ -1,10 +1,11 @@
 """Find in /proc the launches that have only just begun, and so cannot be cancelled yet."""
 
 import os
-import re
 import time
 from contextlib import suppress
 
+from gpuwrap.ledger import files
+from gpuwrap.ledger.files import Kind
 from gpuwrap.system import processes, programs
 
 # A launch listens within a tenth of a second, unless the machine is overloaded or it is suspended.
@@ -52,9 +53,9 @@ def _is_gpuwrap(pid: int, words: list[str]) -> bool:
 
 def _has_a_fifo(pid: int) -> bool:
     """A launch makes the FIFOs for its names first, so any of its FIFOs shows that it listens."""
+    names = []
     with suppress(OSError):
         for entry in os.listdir(f"/proc/{pid}/fd"):
             with suppress(OSError):
-                if re.search(r"\.(bell|name-\w+)$", os.readlink(f"/proc/{pid}/fd/{entry}")):
-                    return True
-    return False
+                names.append(os.path.basename(os.readlink(f"/proc/{pid}/fd/{entry}")))
+    return bool(files.ids(names, Kind.WAITER_FIFO, Kind.NAME_FIFO))

@@ -35,7 +35,7 @@ class Blockers:
             status
             for status in self.snapshot.statuses
             if cards & status.lease.cards.keys()
-            and status.lease.caller.id not in need.within
+            and status.lease.id not in need.within
             and not need.ignores(status.lease.job)
         ]
 
@@ -63,15 +63,15 @@ class Blockers:
     def ahead(self) -> list[Waiter]:
         """The rivals before us. Parked ones keep no cards back, and count only if we are too."""
         parked = self.snapshot.parked
-        passed = () if self.me.caller.id in parked else parked
-        return [r for r in self.rivals if r.place < self.me.place and r.caller.id not in passed]
+        passed = () if self.me.id in parked else parked
+        return [r for r in self.rivals if r.place < self.me.place and r.id not in passed]
 
     @cached_property
     def nearest_ahead(self) -> list[Waiter]:
         """For each of our cards, the last waiter ahead that wants it."""
         by_card = {card: waiter for waiter in self.ahead for card in waiter.need.uuids}
         nearest = [by_card[card] for card in self.me.need.uuids if card in by_card]
-        return list({waiter.caller.id: waiter for waiter in nearest}.values())
+        return list({waiter.id: waiter for waiter in nearest}.values())
 
     @cached_property
     def plan(self) -> Plan:
@@ -94,7 +94,7 @@ class Blockers:
         """The cards that we would get if the strangers had left the `freed` ones."""
         me = self.me._replace(need=self.me.need.marked(set(self.busy) - set(freed), ()))
         queue = [each for each in self.snapshot.queue if each.place < me.place]
-        return list(self.snapshot._replace(queue=[*queue, me]).plan({}).cards(me.caller.id))
+        return list(self.snapshot._replace(queue=[*queue, me]).plan({}).cards(me.id))
 
     def next_turn(self) -> int:
         # The calls inside a lease have a queue, and so turns, of their own.
@@ -106,21 +106,21 @@ class Blockers:
         )
 
     def expected_start(self) -> int | None:
-        return self.snapshot.expected_starts(self.loads).get(self.me.caller.id)
+        return self.snapshot.expected_starts(self.loads).get(self.me.id)
 
     def describe(self, *, queue: bool = True) -> str:
         """What is in the way, with or without our place in the `queue`."""
         need, drains = self.me.need, self.snapshot.drains
-        if self.snapshot.parked.get(self.me.caller.id) == QUOTA and need.quota:
+        if self.snapshot.parked.get(self.me.id) == QUOTA and need.quota:
             return f"one user may hold {gpus(need.quota)} here, and yours are in use"
-        inner = {status.lease.caller.id for status in self.statuses}
+        inner = {status.lease.id for status in self.statuses}
         outermost = [each for each in self.statuses if inner.isdisjoint(each.lease.within)]
-        holders = [_holder(each) for each in outermost if each.lease.until is None]
-        reservers = [_reserver(each.lease) for each in outermost if each.lease.until is not None]
+        holders = [_holder(each) for each in outermost if not each.lease.is_reservation]
+        reservers = [_reserver(each.lease) for each in outermost if each.lease.is_reservation]
         reasons = [
             drains[card].reason or "no reason given" for card in need.uuids if card in drains
         ]
-        claim = self.plan.kept_from.get(self.me.caller.id)
+        claim = self.plan.kept_from.get(self.me.id)
         unleased = [stranger.describe() for stranger in self.strangers]
         parts = [
             outlook.confinement(self.snapshot, self.me, whose="your"),

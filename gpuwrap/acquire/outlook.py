@@ -17,7 +17,7 @@ def expected(start: int) -> str:
 
 def kept_for(snapshot: Snapshot, claim: Claim, kept: Waiter) -> str:
     """For whom the free cards are kept, and what would let the `kept` waiter have them."""
-    caller = next(each.caller for each in snapshot.queue if each.caller.id == claim.waiter.id)
+    caller = next(each.caller for each in snapshot.queue if each.id == claim.waiter.id)
     whom = f"{user_name(caller.uid)} ({caller.title()}, {claim.waiter.need.describe()})"
     if caller.uid == kept.caller.uid and claim.waiter.need.priority > kept.need.priority:
         hint = "it has a lower --priority"
@@ -31,7 +31,7 @@ def kept_for(snapshot: Snapshot, claim: Claim, kept: Waiter) -> str:
 
 def confinement(snapshot: Snapshot, waiter: Waiter, whose: str) -> str:
     """Empty unless the waiter is inside its user's reservation, and so cannot have other cards."""
-    own = {lease.caller.id for lease in snapshot.reservations(waiter.caller.uid)}
+    own = {lease.id for lease in snapshot.reservations(waiter.caller.uid)}
     if own.isdisjoint(waiter.need.within[-1:]):
         return ""
     return f"limited to {whose} own reservation until `gpuwrap release`"

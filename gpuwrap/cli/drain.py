@@ -34,9 +34,10 @@ def run(call: Call) -> None:
         return
 
     ledger = Ledger(folder.Folder(folder.locate(call.environment), create=True))
-    drains = [Drain(card.uuid, reason, time.time_ns(), os.geteuid()) for card in cards]
+    now, me = time.time_ns(), os.geteuid()
+    drains = [Drain(card=card.uuid, reason=reason, since=now, uid=me) for card in cards]
     snapshot = ledger.change_service(drains, [])
-    busy = {card for lease in snapshot.leases if lease.until is None for card in lease.cards}
+    busy = {card for lease in snapshot.leases if not lease.is_reservation for card in lease.cards}
     report([card for card in cards if card.uuid not in busy], "is drained")
     report([card for card in cards if card.uuid in busy], "is drained; the work on it runs on")
 

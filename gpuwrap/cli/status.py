@@ -5,7 +5,7 @@ import select
 from collections.abc import Callable
 
 from gpuwrap import console
-from gpuwrap.cli import ids
+from gpuwrap.cli import users
 from gpuwrap.cli.commands import Call
 from gpuwrap.errors import Refusal
 from gpuwrap.ledger import folder
@@ -20,7 +20,7 @@ def run(call: Call) -> None:
     idle_after = units.parse_duration(call.options.get("idle-after", "5m"), "--idle-after")
     interval = units.parse_duration(call.options.get("interval", "2s"), "--interval")
     state = folder.locate(call.environment)
-    uid = ids.uid(call.options["user"]) if "user" in call.options else None
+    uid = users.uid(call.options["user"]) if "user" in call.options else None
     if uid is not None and form == "prometheus":
         raise Refusal("--prometheus is for all users", "Leave --user out.")
 

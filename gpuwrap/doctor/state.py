@@ -2,7 +2,6 @@
 
 import grp
 import os
-import re
 import shlex
 import stat
 from collections.abc import Iterator
@@ -18,10 +17,6 @@ from gpuwrap.ledger.liveness import State
 from gpuwrap.settings import config
 from gpuwrap.system import mounts, processes
 
-_NETWORK = re.compile(
-    r"nfs4?|cifs|smb3|afs|9p|beegfs|ceph|gpfs|lustre|panfs|wekafs|virtiofs"
-    r"|fuse\.(ceph-fuse|glusterfs|rclone|s3fs|sshfs)"
-)
 _MOVE = f"Set state_dir in {config.SYSTEM} to a folder on a local disk that every job can see."
 
 
@@ -117,7 +112,7 @@ def _mount(path: str) -> Iterator[Finding]:
     own, of_pid_1 = (mounts.place(path, mounts.table(pid)) for pid in ("self", 1))
     if not own:
         return
-    if _NETWORK.fullmatch(own.kind):
+    if own.is_on_a_network:
         yield warning(
             f"{path} is on a network file system ({own.kind}), whose locks and caches gpuwrap"
             " cannot rely on",

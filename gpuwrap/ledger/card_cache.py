@@ -13,18 +13,18 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any
 from zlib import crc32
 
 from gpuwrap.errors import Refusal
 from gpuwrap.gpus import probe, schedulers, vendors
 from gpuwrap.gpus.device import Device, Node, Use
 from gpuwrap.gpus.vendor import Progress
+from gpuwrap.ledger import codec, files
 from gpuwrap.ledger.folder import LARGEST_RECORD, Folder
 
-_ENDING = ".cards"
 _MOST_FILES = 64
 _LOCK_PAUSE = 0.05
+_DECODER = codec.Decoder()
 
 
 class CardCache:
@@ -34,8 +34,8 @@ class CardCache:
         self._state = state
         # In two scheduler jobs, different cards are both number 0.
         view = vendors.device_files() or schedulers.job(environment)
-        self._key = ascii([os.geteuid(), view, Device._fields, Node._fields])
-        self._name = f"{crc32(self._key.encode()):08x}{_ENDING}"
+        self._key = ascii([os.geteuid(), view, *Device._fields, *Node._fields])
+        self._name = files.card_cache(crc32(self._key.encode()))
 
     def load(self) -> Node | None:
         """The node as it was saved. Its `uses` are the strangers that were last seen."""
@@ -127,18 +127,12 @@ class CardCache:
             checksum, key, fields = json.loads(os.pread(file, LARGEST_RECORD, 0))
             if key != self._key or checksum != crc32(json.dumps(fields).encode()):
                 return None
-            node = Node(*_as_tuples(fields))
-            return node._replace(
-                devices=tuple(map(Device._make, node.devices)),
-                distances=dict(node.distances),
-                uses={card: list(listed) for card, listed in dict(node.uses).items()},
-                activity={},
-            )
+            return _DECODER.decode(Node, fields)._replace(activity={})
         except (OSError, ValueError, TypeError, RecursionError):
             return None
 
     def _write(self, file: int, node: Node) -> None:
-        fields = [list(each.items()) if isinstance(each, dict) else each for each in node]
+        fields = codec.to_json(node)
         data = json.dumps([crc32(json.dumps(fields).encode()), self._key, fields]).encode()
         with suppress(OSError):
             os.ftruncate(file, os.pwrite(file, data, 0))
@@ -146,7 +140,7 @@ class CardCache:
     def _times(self) -> dict[str, float]:
         """When the driver last answered the owner of each file."""
         with suppress(OSError, Refusal), Folder(self._state, create=False) as folder:
-            names = [name for name in folder.names() if name.endswith(_ENDING)]
+            names = files.card_caches(folder.names())
             return {name: found.st_mtime for name in names if (found := folder.status(name))}
         return {}
 
@@ -164,8 +158,9 @@ def _await_lock(file: int, report: Progress) -> None:
             if not os.fstat(file).st_size:
                 os.utime(file, (0, 0))  # Its time means "the driver answered", which it has not.
             return
-        if touched != (touched := os.fstat(file).st_mtime_ns):
-            since = time.monotonic()
+        modified = os.fstat(file).st_mtime_ns
+        if modified != touched:
+            touched, since = modified, time.monotonic()
         time.sleep(_LOCK_PAUSE)
     report()
 
@@ -174,7 +169,3 @@ def _is_ours(found: os.stat_result) -> bool:
     """With a second link or a wider mode, it could be another file of ours, linked here."""
     is_private = stat.S_ISREG(found.st_mode) and not found.st_mode & 0o077
     return is_private and found.st_uid == os.geteuid() and found.st_nlink == 1
-
-
-def _as_tuples(value: Any) -> Any:
-    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value

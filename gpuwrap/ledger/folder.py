@@ -6,6 +6,7 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from itertools import islice
 
 from gpuwrap.console import quoted
@@ -83,6 +84,12 @@ class Folder:
     def __exit__(self, *_: object) -> None:
         os.close(self.descriptor)
         self.lease_locks.close()
+
+    @cached_property
+    def is_local(self) -> bool:
+        """Whether it is certain that no other machine writes here."""
+        place = mounts.place(os.path.realpath(self.path), mounts.table("self"))
+        return bool(place and place.is_local)
 
     @contextmanager
     def explained(self) -> Iterator[None]:

@@ -3,12 +3,15 @@
 Every launch loads this module, so whatever only a reader needs is in `reports/`.
 """
 
+import errno
 import json
 import os
+import re
 import stat
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from typing import NamedTuple
 
 from gpuwrap.ledger import files
 from gpuwrap.ledger.files import HISTORY
@@ -25,7 +28,17 @@ OLD_FILES = 7
 _UNLOCKED_BYTES = FILE_BYTES * 3 // 2
 _LONGEST_TEXT = 512
 
+_LINE_START = b'{"format":%d,"id":"' % FORMAT
+_FOLLOWS = b',"follows":"'
+
 Row = dict[str, object]
+
+
+class Found(NamedTuple):
+    endings: dict[str, Ending]
+    """By id."""
+    successors: dict[str, str]
+    """By a lease's id, that of the lease to which a `restart` moved its container."""
 
 
 def record(folder: Folder, rows: Iterable[Row]) -> None:
@@ -59,16 +72,16 @@ def of_lease(lease: Lease, ending: Ending | None, *, has_keeper: bool, at: int =
     ended, exact = _end(lease, at or time.time_ns(), has_keeper=has_keeper)
     if lease.is_reservation:
         ending = Ending(FINISHED)
-    elif (
-        own and not ending and (not container or (container.is_attached and own.outcome != KILLED))
-    ):
-        ending = own
+    elif own and not ending:
+        is_also_the_works = not container or (container.is_attached and own.outcome != KILLED)
+        ending = own if is_also_the_works else None
     occasional: Row = {
         "container": container and container.name[:_LONGEST_TEXT],
         "within": lease.within,
         "reservation": lease.is_reservation,
         "estimated": not exact,
         "waited_for": lease.wanted,
+        "follows": lease.follows,
     }
     cards = {uuid: share / WHOLE for uuid, share in lease.cards.items()}
     times = lease.since, max(ended, lease.since), lease.waited
@@ -84,7 +97,9 @@ def of_waiter(waiter: Waiter, ending: Ending, why: str = "", *, last_seen: int =
 
 
 def ending_fields(ending: Ending) -> Row:
-    return {"outcome": ending.outcome, "exit_status": ending.status}
+    """A status that no process can have, as a runtime's -1, would make the line unreadable."""
+    is_valid = ending.status is not None and 0 <= ending.status < 2**32
+    return {"outcome": ending.outcome, "exit_status": ending.status if is_valid else None}
 
 
 def ending_of(row: Row) -> Ending:
@@ -95,10 +110,76 @@ def ending_of(row: Row) -> Ending:
 
 def latest(folder: Folder, job_id: str) -> Row | None:
     """The last line with this id, if it is recent enough to be in the current file."""
-    with suppress(OSError, ValueError), open(folder.open(HISTORY, os.O_RDONLY), "rb") as file:
-        text = file.read(2 * FILE_BYTES) or b""
-        start = text.rindex(b'{"format":%d,"id":"%s"' % (FORMAT, job_id.encode()))
-        return dict(json.loads(text[start:].partition(b"\n")[0]))
+    with suppress(OSError):
+        return _last_row(read_file(folder, HISTORY), job_id)
+    return None
+
+
+def look_up(folder: Folder, job_ids: set[str]) -> Found:
+    """How these jobs ended, and who followed them. No more is read than from the oldest on."""
+    found = Found(endings={}, successors={})
+    for data in _newest_first(folder):
+        for job_id in job_ids - found.endings.keys():
+            if row := _last_row(data, job_id):
+                found.endings[job_id] = ending_of(row)
+        for match in re.finditer(_FOLLOWS, data):
+            if row := _row_at(data, data.rfind(b"\n", 0, match.start()) + 1):
+                found.successors[str(row.get("follows"))] = str(row.get("id"))
+        if len(found.endings) == len(job_ids):
+            break
+    return found
+
+
+def ids_starting(folder: Folder, prefixes: set[str]) -> set[str]:
+    """The ids in the history that start with one of these. A whole id ends the search for it."""
+    found: set[str] = set()
+    contents = _newest_first(folder)
+    while wanted := prefixes - found:
+        data = next(contents, None)
+        if data is None:
+            break
+        starts = b"|".join(re.escape(os.fsencode(each)) for each in wanted)
+        pattern = re.escape(_LINE_START) + b'(?=%s)([0-9a-f]{16})"' % starts
+        found.update(each.decode() for each in re.findall(pattern, data))
+    return found
+
+
+def read_file(folder: Folder, name: str, not_before: float = 0) -> bytes:
+    """One of the history's files. Empty if it is absent, or was last written before that time."""
+    try:
+        descriptor = folder.open(name, os.O_RDONLY)
+    except FileNotFoundError:
+        return b""
+    try:
+        status = os.fstat(descriptor)
+        if not stat.S_ISREG(status.st_mode):
+            raise OSError(errno.EINVAL, "it is not a regular file", name)
+        if status.st_mtime < not_before:
+            return b""
+        return os.read(descriptor, min(status.st_size, 2 * FILE_BYTES))
+    finally:
+        os.close(descriptor)
+
+
+def _newest_first(folder: Folder) -> Iterator[bytes]:
+    """The content of each file. The older ones are listed late, in case one is being set aside."""
+    with suppress(OSError):
+        yield read_file(folder, HISTORY)
+    for name in reversed(names(folder)[:-1]):
+        with suppress(OSError):
+            yield read_file(folder, name)
+
+
+def _last_row(data: bytes, job_id: str) -> Row | None:
+    start = data.rfind(_LINE_START + os.fsencode(job_id) + b'"')
+    return _row_at(data, start) if start >= 0 else None
+
+
+def _row_at(data: bytes, start: int) -> Row | None:
+    end = data.find(b"\n", start)
+    with suppress(ValueError, RecursionError):
+        row = json.loads(data[start:end] if end >= 0 else data[start:])
+        return row if isinstance(row, dict) else None
     return None
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from gpuwrap.errors import Refusal
-from gpuwrap.ledger import files, history, lock, transaction
+from gpuwrap.ledger import files, history, lock, ties, transaction
 from gpuwrap.ledger.files import Kind
 from gpuwrap.ledger.folder import Folder, Vanished
 from gpuwrap.ledger.reader import Reader
@@ -78,8 +78,11 @@ class Ledger(Reader):
 
     def note_ties(self, where: Container, made: list[Made]) -> None:
         """Save the containers that the daemon or store of `where` has just shown, if possible."""
-        with suppress(Refusal), self.change(deadline=0) as change:
-            change.note_ties(where, made)
+        with suppress(Refusal):
+            cards = ties.count(made, self.read(queue=False).leases)
+            if ties.read(self.folder).get((where.runtime, where.place)) != cards:
+                with self.change(deadline=0) as change:
+                    change.note_ties(where, cards)
 
     # A process takes its own files away without the lock, so that a thousand can leave at once.
 

@@ -113,8 +113,7 @@ def leave(state: str, lease_id: str, ending: Ending) -> None:
     with open_ledger(state) as ledger:
         if not ledger:
             return
-        own = [each for each in ledger.read(queue=False).statuses if each.lease.id == lease_id]
-        if recovery.investigate(ledger, own, dict(os.environ)):
+        if recovery.judge(ledger, lease_id, dict(os.environ)):
             return
         recovery.await_keepers(ledger, [lease_id], time.monotonic() + _KEEPER_SECONDS)
         with ledger.change() as change:  # If the keeper was killed, this sweep ends the lease.

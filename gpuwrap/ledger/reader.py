@@ -4,6 +4,7 @@ import math
 import os
 import time
 from contextlib import suppress
+from typing import TypeVar
 
 from gpuwrap.errors import Refusal
 from gpuwrap.ledger import fifo, files, records, ties
@@ -14,12 +15,14 @@ from gpuwrap.ledger.records import Caller, Lease, Place, Waiter
 from gpuwrap.ledger.snapshot import LeaseStatus, RestorableDamage, Snapshot
 from gpuwrap.settings import intervals
 from gpuwrap.system.ending import Ending
-from gpuwrap.system.processes import Life
+from gpuwrap.system.processes import Life, this_boot
 
 RESTORE = "Its keeper writes it again within seconds. If not, continue a stopped gpuwrap-keeper."
 
 # Read even if the queue is not. A waiter that was far behind may have been granted other cards.
 _ALWAYS_READ = Kind.LEASE, Kind.ENDED, Kind.DRAIN
+
+_Record = TypeVar("_Record", Lease, Waiter)
 
 
 class Reader:
@@ -73,14 +76,14 @@ class Reader:
         """The record of a lease, whether or not its work has ended, if it can be read."""
         with suppress(OSError, ValueError):
             data, status = self.folder.read(files.name(lease_id, kind), listed=False)
-            return records.decode_lease(data, lease_id, status.st_uid)
+            return self._under_todays_name(records.decode_lease(data, lease_id, status.st_uid))
         return None
 
     def find_waiter(self, waiter_id: str, kind: Kind = Kind.WAITER) -> Waiter | None:
         """The record of a waiter, dead or not, if it can be read."""
         with suppress(OSError, ValueError):
             data, status = self.folder.read(files.name(waiter_id, kind), listed=False)
-            return records.decode_waiter(data, waiter_id, status.st_uid)
+            return self._under_todays_name(records.decode_waiter(data, waiter_id, status.st_uid))
         return None
 
     def has(self, job_id: str, *kinds: Kind) -> bool:
@@ -100,6 +103,18 @@ class Reader:
     def lacks_a_record(self, snapshot: Snapshot) -> bool:
         """Whether a lease lock has no record. If read without the lock, it may merely be new."""
         return self.folder.lease_locks.has_others_than(snapshot.recorded)
+
+    def _under_todays_name(self, record: _Record) -> _Record:
+        """Put this host's name in a record that it wrote under another name, before a reboot.
+
+        Cloned machines can have one machine id, so that id counts only in a folder of our own.
+        """
+        boot, ours = record.caller.boot, this_boot()
+        if boot.is_current or boot.is_over or not boot.machine or boot.machine != ours.machine:
+            return record
+        if not self.folder.is_local:
+            return record
+        return record._replace(caller=record.caller._replace(boot=boot._replace(host=ours.host)))
 
     # The steps of `read`.
 
@@ -143,7 +158,7 @@ class Reader:
             if _lost_in_a_crash(data, status):
                 snapshot.stale_files.extend([file.name, its_fifo])
                 return
-            lease = records.decode_lease(data, file.id, status.st_uid)
+            lease = self._under_todays_name(records.decode_lease(data, file.id, status.st_uid))
         except FileNotFoundError:
             snapshot.recorded.discard(file.id)
             return
@@ -180,7 +195,7 @@ class Reader:
         its_fifo = files.name(file.id, Kind.WAITER_FIFO)
         try:
             data, status = self.folder.read(file.name)
-            waiter = records.decode_waiter(data, file.id, status.st_uid)
+            waiter = self._under_todays_name(records.decode_waiter(data, file.id, status.st_uid))
         except (OSError, ValueError):
             waiter = None  # It holds no card, and if it lives it will write its record again.
         if waiter and not waiter.caller.boot.is_current and not waiter.caller.boot.is_over:

@@ -6,16 +6,24 @@ everyone reads these.
 
 import json
 from functools import lru_cache
-from types import UnionType
-from typing import Any, NamedTuple, get_origin
+from typing import Any, NamedTuple
 
-from gpuwrap.ledger import files, work
+from gpuwrap.errors import Refusal
+from gpuwrap.ledger import codec, files, work
 from gpuwrap.ledger.caller import Caller
 from gpuwrap.ledger.files import Kind
+from gpuwrap.ledger.folder import LARGEST_RECORD
 from gpuwrap.ledger.work import Reservation, Work
-from gpuwrap.placement.need import MOST_CARDS, MOST_PARTS, LeaseSummary, Need, WaiterSummary
+from gpuwrap.placement.need import (
+    MOST_CARDS,
+    MOST_PARTS,
+    Candidate,
+    LeaseSummary,
+    Need,
+    WaiterSummary,
+)
 from gpuwrap.runtimes.container import Container
-from gpuwrap.settings.request import PRIORITIES, WHOLE, Share
+from gpuwrap.settings.request import Share
 from gpuwrap.system.ending import Ending
 from gpuwrap.system.processes import Process
 
@@ -23,21 +31,8 @@ __all__ = ["Caller", "Drain", "Lease", "Place", "Waiter"]
 
 FORMAT = 1
 
-_NUMBERS, _SHARES = range(2**63), range(1, WHOLE + 1)
-_RANGES = {
-    "cards": _SHARES,
-    "share": _SHARES,
-    "shares": _SHARES,
-    "pid": range(1, 2**31),
-    "priority": range(len(PRIORITIES)),
-}
-# The fields that the first release did not write. Any other must be there, even if it is null.
-_OPTIONAL = {
-    *("borrows", "by_variable", "is_busy", "is_minor", "job", "preferred", "replaces", "survivor"),
-    *("due", "may_start_later", "moved", "parts", "passed", "priority", "time"),
-    *("ending", "is_attached", "is_entered", "keeper_records", "name", "ties", "wanted"),
-    *("has_left", "has_long_variables", "shares_label"),
-}
+# The options whose values can be too large for a record, by the field that they go into.
+_OPTIONS = {"tolerance": "--busy-above", "time": "--time", "due": "--time", "until": "--for"}
 
 Place = tuple[int, int, str]
 """A waiter's turn, when it entered that turn, and its id. The queue is sorted by these."""
@@ -102,6 +97,8 @@ class Lease(NamedTuple):
     """Whether its line of the history is left to its keeper, who knows how the work ended."""
     shares_label: bool = False
     """Whether its caller may put its label on several containers. `container` is one of them."""
+    follows: str = ""
+    """The lease from which it took its container over, as in a `restart`."""
 
     @property
     def id(self) -> str:
@@ -137,13 +134,13 @@ class Lease(NamedTuple):
     @property
     def summary(self) -> LeaseSummary:
         return LeaseSummary(
-            self.id,
-            self.cards,
-            self.within,
-            self.caller.uid,
-            self.is_reservation,
-            self.borrows,
-            self.job,
+            id=self.id,
+            cards=self.cards,
+            within=self.within,
+            user=self.caller.uid,
+            reserved=self.is_reservation,
+            borrows=self.borrows,
+            job=self.job,
             since=self.since,
             due=self.until or self.due,
             passed=self.passed,
@@ -173,24 +170,64 @@ class NewerFormat(ValueError):
     pass
 
 
+# Every release has written these, though they have defaults. A record without one is damaged.
+_REQUIRED: dict[type, tuple[str, ...]] = {
+    Caller: ("task", "folder"),
+    Lease: ("waited", "until"),
+    Container: ("restarts", "process", "id", "mark", "not_before"),
+    Ending: ("outcome", "status"),
+    Need: ("within", "tolerance", "quota"),
+    Candidate: ("share", "model", "has_display", "distances"),
+}
+_NEED_DECODER = codec.Decoder(_REQUIRED)
+
+
+class _Header(NamedTuple):
+    format: int
+
+
 def encode(record: Waiter | Lease | Drain) -> bytes:
-    fields = _plain(record)
-    for key in "id", "uid":  # The file's name and owner say these.
-        fields.get("caller", fields).pop(key, None)
-    return json.dumps({"format": FORMAT, **fields}).encode() + b"\n"
+    """A record's form on disk. A record that no reader would accept is refused."""
+    fields = codec.to_json(record)
+    for name in "id", "uid":  # The file's name and owner say these.
+        fields.get("caller", fields).pop(name, None)
+    data = json.dumps({"format": FORMAT, **fields}).encode() + b"\n"
+    try:
+        _check_readable(record, data)
+    except ValueError as error:
+        option = _OPTIONS.get(error.field) if isinstance(error, codec.Malformed) else None
+        if option:
+            raise Refusal(f"{option} is too large to be recorded", "Give a smaller one.") from None
+        raise Refusal(f"this request cannot be recorded: {error}", "Ask for less.") from None
+    return data
 
 
-def decode_waiter(data: bytes, name: str, uid: int) -> Waiter:
-    fields = _load(data, name, uid)
-    fields["need"] = _decode_need(json.dumps(fields.get("need")))
-    waiter: Waiter = _build(Waiter, fields, "record")
-    return waiter
+def _check_readable(record: Waiter | Lease | Drain, data: bytes) -> None:
+    if len(data) > LARGEST_RECORD:
+        raise ValueError(f"its record would be larger than {LARGEST_RECORD >> 20} MiB")
+    if isinstance(record, Waiter):
+        decode_waiter(data, record.id, record.caller.uid)
+    elif isinstance(record, Lease):
+        decode_lease(data, record.id, record.caller.uid)
+    else:
+        decode_drain(data, record.uid)
+
+
+def decode_waiter(data: bytes, waiter_id: str, uid: int) -> Waiter:
+    return _DECODER.decode(Waiter, _load(data, waiter_id, uid))
+
+
+def _convert_need(fields: object) -> Need:
+    return _decode_need(json.dumps(fields))
+
+
+_DECODER = codec.Decoder(_REQUIRED, {Need: _convert_need})
 
 
 @lru_cache(maxsize=16)
 def _decode_need(text: str) -> Need:
-    """The need is most of a waiter's record, and most waiters of a long queue have the same."""
-    need: Need = _build(Need, json.loads(text), "need")
+    """Decode a need once: it is most of a waiter's record, and a long queue has few kinds."""
+    need = _NEED_DECODER.decode(Need, json.loads(text))
     size = len(need.candidates)
     if (
         not 1 <= need.least <= need.most <= size == len(set(need.uuids)) <= MOST_CARDS
@@ -206,8 +243,8 @@ def _decode_need(text: str) -> Need:
     return need
 
 
-def decode_lease(data: bytes, name: str, uid: int) -> Lease:
-    lease: Lease = _build(Lease, _load(data, name, uid), "record")
+def decode_lease(data: bytes, lease_id: str, uid: int) -> Lease:
+    lease = _DECODER.decode(Lease, _load(data, lease_id, uid))
     if len(lease.cards) > MOST_CARDS:
         raise ValueError(f"it has more than {MOST_CARDS} GPUs")
     if lease.container and lease.container.id.strip("0123456789abcdef"):
@@ -216,46 +253,21 @@ def decode_lease(data: bytes, name: str, uid: int) -> Lease:
 
 
 def decode_drain(data: bytes, uid: int) -> Drain:
-    drain: Drain = _build(Drain, _load(data, "", uid), "record")
-    return drain
+    return _DECODER.decode(Drain, _load(data, "", uid))
 
 
-def _plain(value: Any) -> Any:
-    if hasattr(value, "_asdict"):
-        return {key: _plain(field) for key, field in value._asdict().items()}
-    return list(map(_plain, value)) if isinstance(value, tuple) else value
-
-
-def _load(data: bytes, name: str, uid: int) -> dict[str, Any]:
+def _load(data: bytes, file_id: str, uid: int) -> dict[str, Any]:
+    """Parse a record, and add what its file's name and owner say."""
     try:
         fields = json.loads(data)
     except (ValueError, RecursionError):
         raise ValueError("it is not valid JSON") from None
     if not isinstance(fields, dict):
         raise ValueError("it is not a JSON object")
-    if (version := _build(int, fields.get("format"), "format")) > FORMAT:
+    version = _DECODER.decode(_Header, fields).format
+    if version > FORMAT:
         raise NewerFormat(f"it has format {version}, and this gpuwrap reads format {FORMAT}")
-    from_file = {"id": name, "uid": uid}
+    from_file = {"id": file_id, "uid": uid}
     if isinstance(fields.get("caller"), dict):
         fields["caller"] |= from_file
     return fields | from_file
-
-
-def _build(kind: Any, value: Any, name: str) -> Any:
-    """Check untrusted JSON against the annotation of the field `name`, and convert it."""
-    if type(value) is kind:
-        if kind is not int or value in _RANGES.get(name, _NUMBERS):
-            return value
-    elif isinstance(kind, UnionType):  # X | None
-        return None if value is None else _build(kind.__args__[0], value, name)
-    elif isinstance(value, dict) and hasattr(kind, "_fields"):
-        present = (item for item in kind.__annotations__.items() if item[0] in value)
-        fields = {key: _build(its_kind, value[key], key) for key, its_kind in present}
-        if not (missing := kind.__annotations__.keys() - fields.keys() - _OPTIONAL):
-            return kind(**fields)
-        name = min(missing)
-    elif isinstance(value, dict) and get_origin(kind) is dict:
-        return {key: _build(kind.__args__[1], each, name) for key, each in value.items()}
-    elif isinstance(value, list) and get_origin(kind) is tuple:
-        return tuple(_build(kind.__args__[0], each, name) for each in value)
-    raise ValueError(f"its {name} is missing, out of range or of the wrong type")

@@ -2,8 +2,10 @@
 
 import os
 import time
+from contextlib import suppress
 
 from gpuwrap import runtimes
+from gpuwrap.errors import Refusal
 from gpuwrap.ledger import fifo, files
 from gpuwrap.ledger.files import Kind
 from gpuwrap.ledger.ledger import Ledger
@@ -45,8 +47,14 @@ def investigate(
     return remaining
 
 
+def judge(ledger: Ledger, lease_id: str, env: dict[str, str]) -> LeaseStatus | None:
+    """Investigate one lease. None if it holds no cards any more, or cannot be read."""
+    own = [each for each in ledger.read(queue=False).statuses if each.lease.id == lease_id]
+    return next(iter(investigate(ledger, own, env)), None)
+
+
 def last_look(ledger: Ledger, statuses: list[LeaseStatus], env: dict[str, str]) -> bool:
-    """For a caller about to give up. Returns whether any of the leases may have ended."""
+    """Judge the leases once more, before giving up. Returns whether any may have ended."""
     deadline = time.monotonic() + _GRACE_SECONDS
     remaining = investigate(ledger, statuses, env)
     if len(remaining) < len(statuses):
@@ -58,7 +66,7 @@ def last_look(ledger: Ledger, statuses: list[LeaseStatus], env: dict[str, str]) 
 
 
 def await_keepers(ledger: Ledger, lease_ids: list[str], deadline: float) -> None:
-    """Sleep until the keepers of these leases are done, or until `deadline` (monotonic)."""
+    """Sleep until these leases' keepers have written their last records, or until `deadline`."""
     for lease_id in lease_ids:
         keeper = fifo.open_writer(ledger.folder, files.name(lease_id, Kind.KEEPER_FIFO))
         if keeper is not None:
@@ -70,3 +78,6 @@ def await_keepers(ledger: Ledger, lease_ids: list[str], deadline: float) -> None
             if not (ended and ended.cards) or time.monotonic() > deadline:
                 break
             time.sleep(_PAUSE)
+    if lease_ids:  # A keeper removes its files just before it adds its line, both under the lock.
+        with suppress(Refusal), ledger.change(deadline=0):
+            pass

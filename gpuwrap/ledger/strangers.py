@@ -44,7 +44,7 @@ def identify(uses: dict[str, list[Use]], leases: list[Lease]) -> list[GpuProcess
             process = GpuProcess(card, pid, math.inf if memory is None else memory)
             found = processes.stat(pid) if pid else None
             if not found or not found.life.alive:
-                owners = frozenset(lease.caller.id for lease in holders)
+                owners = frozenset(lease.id for lease in holders)
                 gpu_processes.append(process._replace(owners=owners))
             elif found.name not in _NOT_JOBS:
                 owners = frozenset(_owners(pid, holders))
@@ -55,7 +55,7 @@ def identify(uses: dict[str, list[Use]], leases: list[Lease]) -> list[GpuProcess
 
 def among(gpu_processes: list[GpuProcess], leases: list[Lease]) -> list[GpuProcess]:
     """The strangers among these processes. One whose lease has been released counts too."""
-    live = {lease.caller.id for lease in leases}
+    live = {lease.id for lease in leases}
     return [process for process in gpu_processes if live.isdisjoint(process.owners)]
 
 

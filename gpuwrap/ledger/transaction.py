@@ -12,7 +12,8 @@ from gpuwrap.ledger.folder import LARGEST_LEDGER, LONGEST_QUEUE, MOST_ENTRIES, n
 from gpuwrap.ledger.reader import RESTORE, Reader
 from gpuwrap.ledger.records import Drain, Lease, Place, Waiter
 from gpuwrap.ledger.snapshot import RestorableDamage, Snapshot
-from gpuwrap.runtimes.container import Container, Made
+from gpuwrap.ledger.work import ContainerRun
+from gpuwrap.runtimes.container import Container
 from gpuwrap.system.ending import CANCELLED, KILLED, Ending
 
 # The share of the folder's limits that the queue may fill. The rest is left for leases.
@@ -25,6 +26,8 @@ class Transaction:
     def __init__(self, reader: Reader) -> None:
         self._reader, self._folder = reader, reader.folder
         self._to_end: dict[str, Ending | None] = {}
+        self._ended: list[Lease] = []
+        """The leases that `end` has been called for."""
         self._queue_length: int | None = None
         """As the last sweep found it, if that read the whole queue."""
         self._has_woken = False
@@ -77,6 +80,9 @@ class Transaction:
             if not has_turn and record.id not in self._reader.own_waiters:
                 self._check_room()
             self._reader.own_waiters.add(record.id)
+        else:
+            record = record._replace(follows=self._predecessor(record))
+            self._remember_place(record)
         data = records.encode(record)
         try:
             if isinstance(record, Lease):
@@ -94,6 +100,7 @@ class Transaction:
         if isinstance(record, Lease):
             before = self._reader.find(record.id)
             self._has_made_room |= not before or before.summary != record.summary
+            self._remember_place(record)
         self._folder.write(record.file, records.encode(record))
         if isinstance(record, Waiter) and record.id not in self._reader.own_waiters:
             self._has_made_room = True
@@ -114,6 +121,8 @@ class Transaction:
         """
         lease_id = lease if isinstance(lease, str) else lease.id
         self._to_end[lease_id] = ending
+        if stored := self._reader.find(lease_id):
+            self._ended.append(stored)
         self._has_made_room = True
         if self._folder.lease_locks.is_ours(lease_id):
             self._folder.lease_locks.drop(lease_id)
@@ -184,10 +193,12 @@ class Transaction:
         """Add lines to the history."""
         history.record(self._folder, rows)
 
-    def note_ties(self, where: Container, made: list[Made]) -> None:
-        """Save the containers that the daemon or store of `where` has just shown."""
-        leases = self._reader.read(queue=False).leases
-        ties.note(self._folder, where.runtime, where.place, made, leases)
+    def note_ties(self, where: Container, cards: dict[str, int]) -> None:
+        """Save how many containers without a lease each card has, in the daemon of `where`."""
+        known = ties.read(self._folder)
+        known.pop((where.runtime, where.place), None)  # The places used last are kept longest.
+        known[where.runtime, where.place] = cards
+        self._folder.write(files.TIES, ties.encode(known))
 
     def note_crash(self, text: str) -> None:
         self._folder.write(files.CRASH, os.fsencode(text))
@@ -197,6 +208,25 @@ class Transaction:
         trial = files.name(new_id(), Kind.DRAFT)
         self._folder.write(trial, b"\n")
         self._folder.remove(trial)
+
+    def _remember_place(self, lease: Lease) -> None:
+        """Note a container's daemon or store, so that `status` will look there for its copies."""
+        work = lease.work
+        if not isinstance(work, ContainerRun):
+            return
+        if (work.container.runtime, work.container.place) not in ties.read(self._folder):
+            with suppress(OSError):
+                self.note_ties(work.container, {})
+
+    def _predecessor(self, lease: Lease) -> str:
+        """The id of the lease that has had this one's container until now, if any."""
+        if not (lease.container and lease.container.mark):
+            return ""
+        self._queue_length = None  # The reading below resets the folder's counts.
+        snapshot = self._reader.read(queue=False)
+        others = [each.lease for each in (*snapshot.statuses, *snapshot.ended)] + self._ended
+        earlier = [each for each in others if each.id != lease.id and _is_same_job(each, lease)]
+        return max(earlier, key=lambda each: each.since).id if earlier else ""
 
     def _check_room(self) -> None:
         """Refuse a new waiter well before the ledger is too large for anyone to read."""
@@ -251,6 +281,11 @@ class Transaction:
                     continue  # It wrote its own line after all.
                 ending = Ending(CANCELLED if file.kind is Kind.CANCELLED else KILLED)
                 yield file.name, history.of_waiter(waiter, ending, last_seen=status.st_mtime_ns)
+
+
+def _is_same_job(one: Lease, other: Lease) -> bool:
+    """Whether both leases are for the same container, and not for commands that run in it."""
+    return type(one.work) is type(other.work) is ContainerRun and one.mark == other.mark
 
 
 def wake(reader: Reader, snapshot: Snapshot, waiter_ids: Iterable[str]) -> None:

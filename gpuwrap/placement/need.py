@@ -1,10 +1,10 @@
 """A request worked out against a pool, in a form that any other process can place."""
 
 from collections.abc import Collection, Iterable, Iterator
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 from gpuwrap.phrases import gpus
-from gpuwrap.settings.request import NORMAL_PRIORITY, WHOLE, Part, Share, show_share
+from gpuwrap.settings.request import NORMAL_PRIORITY, PRIORITIES, WHOLE, Part, Share, show_share
 
 MOST_CARDS = 256
 """The limit for one need or lease. Every caller places every waiter, in cubic time."""
@@ -48,7 +48,7 @@ class Need(NamedTuple):
     """The scheduler's job, if its cards are shared with other jobs. Only its own leases block."""
     time: int | None = None
     """How long the job expects to run, in nanoseconds."""
-    priority: int = NORMAL_PRIORITY
+    priority: Annotated[int, range(len(PRIORITIES))] = NORMAL_PRIORITY
     parts: tuple[Part, ...] = ()
     """If there are any, each must fit. `least` and the candidates' shares are then lower bounds."""
 

@@ -5,21 +5,17 @@ lines, so the loops here are written for speed. Every time is in milliseconds.
 """
 
 import json
-import os
-import stat
 import time
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from gpuwrap.ledger import history
-from gpuwrap.ledger.files import Kind
+from gpuwrap.ledger import history, jobs
 from gpuwrap.ledger.folder import Folder
-from gpuwrap.ledger.ledger import Ledger, open_ledger
+from gpuwrap.ledger.ledger import open_ledger
 from gpuwrap.system.ending import OUTCOMES, UNKNOWN, Ending
 
 HOUR = 3_600_000
-_KEEPER_SECONDS = 3
 _LATEST = 2**47  # Thousands of years away, and still a valid date.
 
 
@@ -81,6 +77,8 @@ class History(NamedTuple):
     """The live leases, as if they ended now."""
     unreadable: int
     """How many lines and files are damaged, or from a newer gpuwrap."""
+    live_ids: set[str]
+    """Those of every user's waiters and leases."""
 
     def totals(self) -> tuple[dict[int, Total], dict[str, Total]]:
         """The totals by user, the heaviest first, and the totals by card."""
@@ -98,14 +96,14 @@ def read(state: str, since: int, uid: int | None) -> History:
     """The leases that ended at `since` or later."""
     running: list[PastLease] = []
     lines: list[PastLease | None] = []
+    live_ids: set[str] = set()
     with open_ledger(state) as ledger:
         if ledger:
-            ledger.try_sweep()  # This records any job that has only just ended.
-            _await_keepers(ledger)
-            live = json.dumps(
-                [history.of_lease(x, None, has_keeper=True) for x in ledger.read().leases]
-            )
-            running += filter(None, map(_checked, json.loads(live)))
+            jobs.settle(ledger)
+            snapshot = ledger.read()
+            live_ids = {each.id for each in snapshot.leases} | {each.id for each in snapshot.queue}
+            rows = [history.of_lease(lease, None, has_keeper=True) for lease in snapshot.leases]
+            running += filter(None, map(_checked, json.loads(json.dumps(rows))))
             with ledger.folder.explained():
                 for name in history.names(ledger.folder):
                     lines += map(_checked, _read_file(ledger.folder, name, since))
@@ -123,38 +121,24 @@ def read(state: str, since: int, uid: int | None) -> History:
         finished = [each for each in finished if each.uid == uid]
         running = [each for each in running if each.uid == uid]
     unreadable = sum(each is None for each in lines)
-    return History(since, time.time_ns() // 10**6, uid, finished, running, unreadable)
-
-
-def _await_keepers(ledger: Ledger) -> None:
-    """A keeper adds its job's line a moment after the job has ended."""
-    deadline = time.monotonic() + _KEEPER_SECONDS
-    with ledger.folder.explained():
-        for name in ledger.folder.names():
-            key = name.removesuffix(".ended")
-            while key != name and ledger.folder.status(name) and ledger.folder.lease_locks.has(key):
-                if time.monotonic() > deadline or not getattr(
-                    ledger.find(key, Kind.ENDED), "cards", 0
-                ):
-                    break
-                time.sleep(0.01)
+    return History(
+        since=since,
+        until=time.time_ns() // 10**6,
+        uid=uid,
+        finished=finished,
+        running=running,
+        unreadable=unreadable,
+        live_ids=live_ids,
+    )
 
 
 def _read_file(folder: Folder, name: str, since: int) -> list[object]:
     """The JSON value of each line, with None for a line or a file that cannot be read."""
     try:
-        descriptor = folder.open(name, os.O_RDONLY)
-        try:
-            status = os.fstat(descriptor)
-            if not stat.S_ISREG(status.st_mode):
-                return [None]
-            if status.st_mtime * 1000 < since - HOUR:  # It was last written before the period.
-                return []
-            text = os.read(descriptor, 2 * history.FILE_BYTES).decode("utf-8-sig", "replace")
-        finally:
-            os.close(descriptor)
-    except OSError as error:
-        return [] if isinstance(error, FileNotFoundError) else [None]
+        data = history.read_file(folder, name, not_before=(since - HOUR) / 1000)
+    except OSError:
+        return [None]
+    text = data.decode("utf-8-sig", "replace")
     # Parsing a file at once takes half the time, but fails if any line is damaged.
     if isinstance(values := _parse("[" + text.strip().replace("\n", ",") + "]"), list):
         return values
@@ -169,9 +153,15 @@ def _parse(text: str) -> object:
 
 
 def _checked(fields: Any) -> PastLease | None:
+    """Check a line by hand, and build it by position: `codec` would make a report much slower."""
     try:
         get = fields.get
-        key, uid, program, cards = fields["id"], fields["uid"], fields["program"], fields["cards"]
+        job_id, uid, program, cards = (
+            fields["id"],
+            fields["uid"],
+            fields["program"],
+            fields["cards"],
+        )
         started, ended, waited = fields["started_ms"], fields["ended_ms"], fields["waited_ms"]
         task, folder, container = get("task", ""), get("folder", ""), get("container", "")
         within, waited_for = get("within", []), get("waited_for", "")
@@ -179,11 +169,11 @@ def _checked(fields: Any) -> PastLease | None:
         if not (
             fields["format"] == history.FORMAT
             and type(uid) is type(started) is type(ended) is type(waited) is int
-            and type(key) is type(program) is type(task) is type(folder) is type(container) is str
+            and type(job_id) is type(program) is type(task) is type(folder) is str
             and 0 <= started <= ended < _LATEST
             and 0 <= waited < _LATEST
             and 0 <= uid < 2**32
-            and type(name) is type(waited_for) is str
+            and type(name) is type(container) is type(waited_for) is str
             and (status is None or (type(status) is int and 0 <= status < 2**32))
             and type(within) is list
             and (not within or all(type(outer) is str for outer in within))
@@ -194,20 +184,23 @@ def _checked(fields: Any) -> PastLease | None:
                 return None
     except (AttributeError, KeyError, TypeError):
         return None
-    marks = "reservation" if get("reservation") is True else "job", get("estimated") is True
-    ending = Ending(outcome if (outcome := get("outcome")) in OUTCOMES else UNKNOWN, status)
-    texts = task, folder, container
+    kind = "reservation" if get("reservation") is True else "job"
+    estimated, outcome = get("estimated") is True, get("outcome")
+    ending = Ending(outcome if outcome in OUTCOMES else UNKNOWN, status)
     return PastLease(
-        key,
+        job_id,
         uid,
         program,
         cards,
         started,
         ended,
         waited,
-        *texts,
+        task,
+        folder,
+        container,
         within,
-        *marks,
+        kind,
+        estimated,
         name,
         ending,
         waited_for,

@@ -37,7 +37,9 @@ def draw(history: History, devices: tuple[Device, ...], last: int) -> Screen:
     labels = _labels(devices, {*cards, *(card for lease in running for card in lease.cards)})
     hours = sum(total.gpu_time for total in users.values()) / HOUR
     held = sum(total.leases for total in users.values())
-    others = f", and {count(len(finished) - held, 'job')} with no GPU" * (held < len(finished))
+    others = ""
+    if held < len(finished):
+        others = f", and {count(len(finished) - held, 'job')} with no GPU"
     screen.say(f"{count(held, 'finished lease')} {period}: {hours:,.2f} GPU-hours{others}")
     screen.gap()
     history_timeline.draw(screen, history, labels, [*users, *(lease.uid for lease in running)])
@@ -68,12 +70,14 @@ def draw_failures(history: History, devices: tuple[Device, ...], last: int) -> S
         _LEASES, (_lease(screen, each, labels) for each in (failed[-last:] if last else []))
     )
     if not failed or last < len(failed):
-        screen.say(f"{count(len(failed), 'job')} failed." + " For more, use --last." * bool(failed))
+        more = " For more, use --last." if failed else ""
+        screen.say(f"{count(len(failed), 'job')} failed.{more}")
     return screen
 
 
 def draw_job(job: PastLease, devices: tuple[Device, ...]) -> Screen:
     screen, status = Screen(), job.ending.status
+    has_run = job.cards or job.ended > job.started
     facts = {
         "id": job.id,
         "name": job.name,
@@ -83,9 +87,8 @@ def draw_job(job: PastLease, devices: tuple[Device, ...]) -> Screen:
         "queued": _date(job.started - job.waited, ":%S"),
         "waited": " for ".join(filter(None, [duration(job.waited / 1000), job.waited_for])),
         "GPU": _cards(job, _labels(devices, set(job.cards))) or "none",
-        "ran": duration((job.ended - job.started) / 1000)
-        * bool(job.cards or job.ended > job.started),
-        "ended": _date(job.ended, ":%S") + ", estimated" * job.estimated,
+        "ran": duration((job.ended - job.started) / 1000) if has_run else "",
+        "ended": _date(job.ended, ":%S") + (", estimated" if job.estimated else ""),
         "program": job.program,
         "container": job.container,
         "folder": job.folder,

@@ -88,14 +88,14 @@ def read(state: str, settings: Settings, idle_after: float) -> NodeStatus:
     loads = strangers.loads(others)
     busy = [each for each in others if tolerance is not None and loads[each.card] > tolerance]
     confusable = snapshot.confusable(device.uuid for device in devices)
-    live = {lease.caller.id for lease in snapshot.leases}
+    live = {lease.id for lease in snapshot.leases}
 
     def describe(device: Device) -> CardStatus:
         uuid = device.uuid
         statuses = [status for status in snapshot.statuses if uuid in status.lease.cards]
         leases = [status.lease for status in statuses]
         here = [each for each in busy if each.card == uuid]
-        working = any(lease.until is None for lease in leases)
+        working = any(not lease.is_reservation for lease in leases)
         unknown = snapshot.damage or uuid in confusable
         facts = device.fault, uuid in snapshot.drains, working, leases, here, unknown, True
         settled = bool(leases) and now - max(each.since for each in leases) >= idle_after * 10**9

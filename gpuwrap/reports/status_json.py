@@ -62,7 +62,7 @@ def _device(card: CardStatus) -> _Object:
         "utilization_percent": card.utilisation,
         "fault": device.fault or None,
         "drain": card.drain and _drain(card.drain),
-        "leases": [status.lease.caller.id for status in card.statuses],
+        "leases": [status.lease.id for status in card.statuses],
         "strangers": list(map(_stranger, card.strangers)),
     }
 
@@ -86,8 +86,8 @@ def _lease(status: LeaseStatus, now: int) -> _Object:
     return {
         **_caller(lease.caller),
         "name": lease.name,
-        "pid": status.process.pid if lease.until is None else None,
-        "kind": "job" if lease.until is None else "reservation",
+        "pid": None if lease.is_reservation else status.process.pid,
+        "kind": "reservation" if lease.is_reservation else "job",
         "devices": {uuid: share / WHOLE for uuid, share in lease.cards.items()},
         "container": container
         and {
@@ -99,7 +99,7 @@ def _lease(status: LeaseStatus, now: int) -> _Object:
         "since": _seconds(lease.since),
         "until": lease.until and _seconds(lease.until),
         "waited_seconds": _seconds(lease.waited),
-        "expected_end": (due := lease.until or lease.due) and _seconds(due),
+        "expected_end": lease.summary.due and _seconds(lease.summary.due),
         "overdue": bool(lease.overdue_by(now)),
         "unsure": verdict.why if verdict.state is State.UNSURE else None,
         "survivor": status.survivor_name if verdict.survivor else None,

@@ -88,7 +88,7 @@ def _cards(now: NodeStatus) -> Iterator[_Sample]:
 
 
 def _users(now: NodeStatus) -> Iterator[_Sample]:
-    live = {lease.caller.id for lease in now.snapshot.leases}
+    live = {lease.id for lease in now.snapshot.leases}
     held: Counter[str] = Counter()
     for lease in now.snapshot.leases:
         if live.isdisjoint(lease.within):  # A lease inside another takes nothing more.

@@ -13,6 +13,7 @@ from gpuwrap.gpus.device import Device
 from gpuwrap.ledger.liveness import State
 from gpuwrap.ledger.records import Caller, Drain, Lease, Waiter
 from gpuwrap.ledger.snapshot import LeaseStatus
+from gpuwrap.ledger.work import Reservation
 from gpuwrap.phrases import duration
 from gpuwrap.placement.need import Need
 from gpuwrap.reports import user_name, wait_reasons
@@ -138,14 +139,15 @@ def _drain_remark(now: NodeStatus, card: CardStatus, drain: Drain) -> str:
 def _lease(now: NodeStatus, card: CardStatus, status: LeaseStatus, *, wide: bool) -> _Row:
     lease, caller = status.lease, status.lease.caller
     unsure = status.verdict.state is State.UNSURE
-    state = _state("unsure" if unsure else "held" if lease.until is None else "reserved")
+    state = _state("unsure" if unsure else "reserved" if lease.is_reservation else "held")
     if (share := lease.cards[card.device.uuid]) < WHOLE:
         state.append(f" {phrases.share(share / WHOLE)}")
-    if lease.until is None:
+    work = lease.work
+    if not isinstance(work, Reservation):
         who = _who(caller, status.process.pid, lease.container.name if lease.container else "")
         remark = "; ".join(filter(None, [_time_remark(lease, now.time), _task_remark(caller)]))
     else:
-        left = f"{duration((lease.until - now.time) / 10**9)} left"
+        left = f"{duration((work.until - now.time) / 10**9)} left"
         who = [text(user_name(caller.uid)), Text(), text(left)]
         remark = "" if wide else f"reservation {caller.id}"  # `gpuwrap release` takes this id.
     first_card = next(each for each in now.cards if each.device.uuid in lease.cards)
@@ -156,8 +158,8 @@ def _lease(now: NodeStatus, card: CardStatus, status: LeaseStatus, *, wide: bool
 def _queue(screen: Screen, now: NodeStatus) -> None:
     def cells(place: int, waiter: Waiter) -> list[Text]:
         who = _who(waiter.caller, waiter.caller.process.pid)
-        key, wants = text(waiter.caller.id, "dim"), text(_wants(waiter.need))
-        return [text(f"#{place}"), key, wants, *who, _age(now, waiter.since)]
+        its_id, wants = text(waiter.id, "dim"), text(_wants(waiter.need))
+        return [text(f"#{place}"), its_id, wants, *who, _age(now, waiter.since)]
 
     # The reason can take several lines, so it is laid out apart from the table.
     every = enumerate(zip(now.snapshot.queue, wait_reasons.of_queue(now), strict=True), start=1)
@@ -200,17 +202,17 @@ def _notes(screen: Screen, now: NodeStatus) -> None:
     if idle := [card.device.label for card in now.cards if card.idle]:
         screen.say(f"Held but idle: GPU {phrases.runs(idle)}.", "yellow")
     for status in (each for each in now.snapshot.statuses if now.shows(each.lease.caller.uid)):
-        key, verdict = status.lease.caller.id, status.verdict
+        lease_id, verdict = status.lease.id, status.verdict
         if verdict.survivor:
             left = f"{status.survivor_name} (PID {verdict.survivor.pid})"
-            screen.say(f"The job of lease {key} has ended, and left {left} running.", "yellow")
-            screen.say(f"If nothing that it left needs a GPU: gpuwrap release {key}", indent=2)
+            screen.say(f"The job of lease {lease_id} has ended, and left {left} running.", "yellow")
+            screen.say(f"If nothing that it left needs a GPU: gpuwrap release {lease_id}", indent=2)
         if verdict.state is State.UNSURE:
-            screen.say(f"Lease {key} stays held because", "yellow")
+            screen.say(f"Lease {lease_id} stays held because", "yellow")
             screen.say(f"{verdict.why}.", "yellow", indent=2)
-            screen.say(f"If its work is over: gpuwrap release {key}", indent=2)
+            screen.say(f"If its work is over: gpuwrap release {lease_id}", indent=2)
         elif status.lacks_keeper:
-            screen.say(f"Lease {key} has no keeper, so its release may be late.", "yellow")
+            screen.say(f"Lease {lease_id} has no keeper, so its release may be late.", "yellow")
     for each in now.unleased:
         on = phrases.runs(card.device.label for card in now.cards if card.device.uuid in each.cards)
         screen.say(f"The container {each.name} runs on GPU {on} without a lease.", "yellow")

@@ -40,25 +40,25 @@ def of_queue(now: NodeStatus) -> list[Reason]:
     confusable = snapshot.confusable(card for each in snapshot.queue for card in each.need.uuids)
     reasons = []
     for place, waiter in enumerate(snapshot.queue, start=1):
-        key, need = waiter.caller.id, waiter.need
-        if key in snapshot.stopped:
+        waiter_id, need = waiter.id, waiter.need
+        if waiter_id in snapshot.stopped:
             reason = Reason("stopped", "stopped, so others go first")
         elif snapshot.damage:
             reason = Reason("damage", "a lease is damaged")
-        elif key in plan.grants:
+        elif waiter_id in plan.grants:
             reason = Reason("starting", "about to start")
-        elif parked.get(key) == "quota":
+        elif parked.get(waiter_id) == "quota":
             reason = Reason("quota", f"a user may hold {gpus(need.quota or 0)}")
         elif pairs := {card: confusable[card] for card in need.uuids if card in confusable}:
             reason = Reason("ambiguous", names.explain(pairs))
         else:
             wanted = [(need.within or need.job, uuid) for uuid in need.uuids]
             reason = _blocked(now, waiter, max(wanted_by.get(each, 0) for each in wanted))
-            if key not in parked:
+            if waiter_id not in parked:
                 wanted_by |= dict.fromkeys(wanted, place)
-            if claim := plan.kept_from.get(key):
+            if claim := plan.kept_from.get(waiter_id):
                 reason = Reason("queue", outlook.kept_for(snapshot, claim, waiter))
-        start = starts.get(key)
+        start = starts.get(waiter_id)
         parts = (
             reason.text,
             outlook.confinement(snapshot, waiter, "its user's"),
@@ -97,14 +97,14 @@ def _obstacle(
     if card.state in ("failed", "drained"):
         return card.state, []
     leases = [each.lease for each in card.statuses if not need.ignores(each.lease.job)]
-    reservations = [lease for lease in leases if lease.until is not None]
+    reservations = [lease for lease in leases if lease.is_reservation]
     if others := [each for each in reservations if each.caller.uid != waiter.caller.uid]:
         return "reserved", [each.caller.uid for each in others]
 
     # The waiter's own reservation, and the leases that enclose it, are its to divide.
-    outer = [each for each in leases if each.caller.id in need.within or each in reservations]
+    outer = [each for each in leases if each.id in need.within or each in reservations]
     rivals = [lease for lease in leases if lease not in outer]
-    ids = {lease.caller.id for lease in rivals}
+    ids = {lease.id for lease in rivals}
     taken = sum(lease.cards[uuid] for lease in rivals if ids.isdisjoint(lease.within))
     capacity = min((lease.cards[uuid] for lease in outer), default=WHOLE)
     if rivals and taken + share > capacity:

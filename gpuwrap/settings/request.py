@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 from gpuwrap.console import quoted
 from gpuwrap.errors import Refusal
 from gpuwrap.settings import units
 from gpuwrap.settings.units import Version
 
-Share = int
+Share = Annotated[int, range(1, 10**15 + 1)]
 """A part of one card, as an integer: WHOLE is all of it."""
 
 # So large that rounding down the share for --memory loses less than one byte.

@@ -6,6 +6,12 @@ from typing import NamedTuple
 
 from gpuwrap.system import processes
 
+_NETWORK = (
+    r"nfs4?|cifs|smb3|afs|9p|beegfs|ceph|gpfs|lustre|panfs|wekafs|virtiofs|gfs2|ocfs2"
+    r"|fuse\.(ceph-fuse|glusterfs|rclone|s3fs|sshfs)"
+)
+_LOCAL = "ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "overlay", "tmpfs"
+
 
 class Place(NamedTuple):
     """Where a path leads in one process's view of the mounts."""
@@ -14,6 +20,15 @@ class Place(NamedTuple):
     path: str
     """From the top of its file system."""
     kind: str
+
+    @property
+    def is_on_a_network(self) -> bool:
+        return bool(re.fullmatch(_NETWORK, self.kind))
+
+    @property
+    def is_local(self) -> bool:
+        """Whether its file system is known to be one that only this machine has mounted."""
+        return self.kind in _LOCAL
 
 
 def table(entry: int | str) -> str:

@@ -4,9 +4,11 @@ import os
 import pwd
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from enum import Enum, auto
 from functools import cache
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
+from zlib import crc32
 
 from gpuwrap.errors import Refusal
 
@@ -52,7 +54,7 @@ class Stat(NamedTuple):
 class Process(NamedTuple):
     """A process's identity. The start time tells it from a later one with the same PID."""
 
-    pid: int
+    pid: Annotated[int, range(1, 2**31)]
     start: int
     view: str
 
@@ -88,6 +90,8 @@ class Boot(NamedTuple):
 
     host: str
     id: str
+    machine: str = ""
+    """A checksum of the machine id, which outlasts a change of name. Clones may share it."""
 
     @property
     def is_current(self) -> bool:
@@ -106,7 +110,16 @@ def this_boot() -> Boot:
             "cannot read /proc/sys/kernel/random/boot_id, and so cannot tell which jobs still run",
             "Make /proc/sys readable here. In a systemd unit, remove ProcSubset=pid.",
         )
-    return Boot(os.uname().nodename, boot)
+    return Boot(host=os.uname().nodename, id=boot, machine=_machine())
+
+
+def _machine() -> str:
+    for path in "/etc/machine-id", "/var/lib/dbus/machine-id":
+        with suppress(OSError), open(path, "rb") as file:
+            machine_id = file.read(64).strip()
+            if len(machine_id) == 32:  # Until the first boot is over, it is empty or a word.
+                return f"{crc32(machine_id):08x}"
+    return ""
 
 
 @cache

@@ -1,8 +1,13 @@
 """`gpuwrap cancel`."""
 
+import fcntl
+import json
 import signal
+from pathlib import Path
 
+import pytest
 from rig.driver import uuid
+from rig.machine import set_intervals
 from rig.processes import PATIENCE, eventually
 
 ME, NEIGHBOUR = 4321, 4322
@@ -114,3 +119,39 @@ def test_a_cancelled_waiter_that_is_killed_leaves_only_its_history(one_card):
     assert one_card.is_free()
     eventually(one_card.is_clean)
     assert one_card.output("history", "--csv").count('"cancelled"') == 1
+
+
+def outcomes(machine):
+    lines = (machine.state / "history.jsonl").read_text().splitlines()
+    return [(row["id"], row["outcome"]) for row in map(json.loads, filter(None, lines))]
+
+
+def test_each_waiter_of_a_cancelled_queue_has_one_line_in_the_history(one_card):
+    one_card.hold()
+    waiters = [one_card.start("exec", "true") for _ in range(24)]
+    for waiter in waiters:
+        waiter.queued()
+    queued = ids(one_card)
+    one_card.output("cancel", "--all")
+    assert all(map(never_ran, waiters))
+    assert sorted(outcomes(one_card)) == sorted((each, "cancelled") for each in queued)
+
+
+@pytest.mark.parametrize("outcome", ["cancelled", "killed"])
+def test_a_waiter_leaves_and_enters_the_history_while_the_lock_is_stuck(one_card, outcome):
+    set_intervals(one_card, RECHECK=3600)
+    one_card.hold()
+    waiter = one_card.queue()
+    (waiter_id,) = ids(one_card)
+    eventually(lambda: "poll" in Path(f"/proc/{waiter.pid}/wchan").read_text())
+    one_card.stop(waiter.pid)
+    if outcome == "cancelled":
+        one_card.output("cancel", waiter_id)
+    else:
+        waiter.send_signal(signal.SIGTERM)
+    with (one_card.state / "lock").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        waiter.send_signal(signal.SIGCONT)
+        waiter.wait(PATIENCE)
+        assert outcomes(one_card) == [(waiter_id, outcome)]
+        assert not list(one_card.state.glob(f"{waiter_id}.*"))

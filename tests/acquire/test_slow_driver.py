@@ -13,8 +13,6 @@ from rig.namespace import Namespace
 from rig.processes import PATIENCE, eventually, kill
 from rig.slurm import SLURM_GPU_JOB
 
-from gpuwrap.gpus.device import Device
-
 CUDA = "CUDA_VISIBLE_DEVICES"
 ALICE, BOB = 61001, 61002
 TIMEOUT, GPU_IS_LOST, UNKNOWN = 10, 15, 999
@@ -280,7 +278,7 @@ def test_the_files_of_ended_jobs_do_not_pile_up(machine):
 
 def _renumber(path, outside):
     saved = json.loads(path.read_text())
-    saved[2][0][0][Device._fields.index("ordinal")] = 7
+    saved[2]["devices"][0]["ordinal"] = 7
     path.write_text(json.dumps(saved))
 
 

@@ -9,6 +9,9 @@ from rig.driver import uuid
 from rig.machine import GPUWRAP, HOLD
 from rig.processes import eventually, kill, state, stop
 
+from gpuwrap.system import mounts
+from gpuwrap.system.processes import this_boot
+
 
 @pytest.fixture
 def unkept(one_card):
@@ -136,3 +139,37 @@ def test_the_folder_is_marked_in_use_while_a_lease_lives(one_card):
     with pytest.raises(BlockingIOError):
         fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
     os.close(folder)
+
+
+def rename_and_reboot(lease):
+    lease["caller"]["boot"] |= {"host": "its earlier name", "id": "an earlier boot"}
+    lease["caller"]["process"]["view"] = "an earlier boot"
+
+
+@pytest.fixture
+def machine_id(tmp_path):
+    if not this_boot().machine or not mounts.place(str(tmp_path), mounts.table("self")).is_local:
+        pytest.skip("needs a machine id and a local disk")
+
+
+def test_a_reboot_ends_the_lease_though_the_host_has_a_new_name(one_card, unkept, machine_id):
+    one_card.edit_lease(rename_and_reboot)
+    assert one_card.is_free()
+
+
+def test_another_machine_id_is_another_host(one_card, unkept):
+    one_card.edit_lease(rename_and_reboot)
+    one_card.edit_lease(lambda lease: lease["caller"]["boot"].update(machine="another"))
+    assert not one_card.is_free()
+
+
+def test_a_clone_that_may_share_the_folder_is_another_host(one_card, unshare, machine_id):
+    """No network file system can be mounted here. A ramfs is not known to be local either."""
+    holder = one_card.hold()
+    kill(one_card.keeper(), holder.pid)
+    one_card.edit_lease(rename_and_reboot)
+    (one_card.folder / "shared").mkdir()
+    script = 'mount -t ramfs none shared && cp state/*.lease shared && exec "$@"'
+    one_card.prefix = ["unshare", "--mount", "sh", "-c", script, "sh"]
+    assert not one_card.is_free(env={"GPUWRAP_STATE_DIR": one_card.folder / "shared"})
+    assert one_card.is_free()

@@ -8,6 +8,7 @@ from hashlib import sha256
 import pytest
 from rig.driver import uuid
 from rig.planting import CHANGES, LAUNCH, REPORTS, STOP, fields_of, listen
+from rig.processes import eventually
 
 from gpuwrap.ledger import records
 
@@ -219,3 +220,41 @@ def test_another_users_fifo_does_not_answer_for_my_container(untrusted_folder, u
     os.chown(fifo, 4001, 4001)
     untrusted_folder.keep_open(fifo)
     assert untrusted_folder.survives(STOP)[STOP].stdout == "docker stop job\n"
+
+
+def test_a_users_own_files_stop_no_command_and_are_kept(one_card):
+    one_card.output("exec", "true")
+    eventually(one_card.is_clean)
+    kinds = "ended", "lease", "wait", "cancel", "keeper", "bell", "job", "drain", "draft", "cards"
+    stems = "notes", "sixteen-letters!", "0123456789abcdef0"
+    strays = [one_card.state / f"{stem}.{kind}" for stem in stems for kind in kinds]
+    for path in strays:
+        path.write_text("precious")
+    (job,) = json.loads(one_card.output("history", "--json"))["leases"]
+    one_card.output("wait", job["id"])
+    for command in "wait", "release", "cancel", "history":
+        for stem in stems:
+            assert "is not the id of one" in one_card.refusal(command, stem[:16])
+    one_card.cards(2)  # The card cache is replaced.
+    assert one_card.is_free() and not one_card.status()["leases"]
+    assert all(path.read_text() == "precious" for path in strays)
+
+
+@pytest.mark.parametrize(
+    ("kind", "change"),
+    [
+        ("lease", lambda fields: fields["cards"].update({uuid(0): 0})),
+        ("lease", lambda fields: fields["cards"].update({uuid(0): 10**15 + 1})),
+        ("lease", lambda fields: fields["caller"]["process"].update(pid=0)),
+        ("lease", lambda fields: fields.pop("until")),
+        ("waiter", lambda fields: fields["need"].update(priority=3)),
+        ("waiter", lambda fields: fields["need"]["candidates"][0].update(share=0)),
+    ],
+)
+def test_a_value_outside_the_range_of_its_type_is_damage(untrusted_folder, kind, change):
+    decode = getattr(records, f"decode_{kind}")
+    fields = fields_of(getattr(untrusted_folder, kind))
+    decode(json.dumps(fields).encode(), "", 0)
+    change(fields)
+    with pytest.raises(ValueError, match="missing, out of range"):
+        decode(json.dumps(fields).encode(), "", 0)

@@ -1,0 +1,24 @@
+"""Complete the id of a job or a lease, of which people type only the start."""
+
+from collections.abc import Iterable
+
+from gpuwrap.console import quoted
+from gpuwrap.errors import Refusal
+
+SHORTEST = 4
+
+
+def prefix(text: str) -> str:
+    return text.strip().lower()
+
+
+def complete(text: str, known: Iterable[str], what: str) -> str:
+    """The one id among `known` that starts with `text`. `what` says what those are the ids of."""
+    start = prefix(text)
+    found = {each for each in known if each.startswith(start)}
+    if len(found) != 1 or len(start) < SHORTEST:
+        raise Refusal(
+            f"{quoted(text)} is not the id of one {what}",
+            f"Give at least {SHORTEST} characters of an id from `gpuwrap status` or `history`.",
+        )
+    return found.pop()
