@@ -1,7 +1,7 @@
 """Which later jobs may pass a waiter that cannot start yet.
 
-A blocked waiter may *claim* cards. A later job gets a claimed card only if its time says that it
-will end before the waiter needs the card. The waiter claims:
+A blocked waiter may *claim* cards. A later job gets a claimed card only if its stated time ends
+before the waiter's expected start. The waiter claims:
 
 - all its cards, once the leases in its way have turned over often enough;
 - before that, if the leases in its way state their times, just the cards that it expects to start
@@ -27,7 +27,9 @@ _LAST_ROUND = 2
 _SERVICE_FACTOR = 4
 _SERVICE_NANOSECONDS = 6 * 3600 * 10**9
 _Rooms = dict[str, Share]
+"""The free share of each card, by UUID."""
 _Key = Callable[[LeaseSummary, str], float]
+"""A sort key for the order in which leases are assumed to leave a card."""
 
 
 class Claim(NamedTuple):
@@ -43,6 +45,7 @@ class Backfill:
         self._usage, self._now = usage, now
         self._pending: list[tuple[WaiterSummary, dict[int, Share]]] = []
         self._rounds: list[tuple[WaiterSummary, int]] = []
+        """Each blocked waiter, with the round that is in its way."""
         self.claims: dict[tuple[str, str], Claim] = {}
         """By account and card."""
         self._priority_claims: dict[tuple[str, str, int], Claim] = {}
@@ -51,52 +54,60 @@ class Backfill:
         """By account and card. These hold only against jobs that state a time."""
 
     def add(self, blocked: WaiterSummary, rooms: dict[int, Share]) -> None:
-        """Its claim is made by `settle`, since most plans have no job that could pass it."""
+        """Note a blocked waiter. `settle` makes its claim later, since most plans never need it."""
         self._pending.append((blocked, rooms))
 
     def add_behind_reservation(self, blocked: WaiterSummary, rooms: dict[int, Share]) -> None:
-        """A reservation can last for months, so only a job known to delay it is kept back."""
-        cards = {blocked.need.candidates[at].uuid: room for at, room in rooms.items()}
+        """Claim cards for a waiter that another user's reservation blocks.
+
+        A reservation can last for months, so the claim holds only against jobs whose stated time
+        would delay the waiter.
+        """
+        cards = {blocked.need.candidates[position].uuid: room for position, room in rooms.items()}
         start, ends = self._fits_at(blocked, cards, self._end, if_free=self._now)
         for card in _needed(blocked.need, start, ends):
             key = self._usage.account(blocked.need), card
             self._timed_claims.setdefault(key, Claim(blocked, int(start)))
 
     def settle(self) -> None:
+        """Make the claims of the waiters that have been added since the last call."""
         for blocked, rooms in self._pending:
             self._claim(blocked, rooms)
         self._pending.clear()
 
-    def claim_against(self, entry: WaiterSummary, account: str, card: str) -> Claim | None:
+    def claim_against(self, waiter: WaiterSummary, account: str, card: str) -> Claim | None:
         """The claim that keeps this later job off the card, if one does."""
-        end = self._now + (entry.need.time or math.inf)
-        for claims in (self.claims, self._timed_claims) if entry.need.time else (self.claims,):
+        end = self._now + (waiter.need.time or math.inf)
+        for claims in (self.claims, self._timed_claims) if waiter.need.time else (self.claims,):
             if (claim := claims.get((account, card))) and end > (claim.until or 0):
                 return claim
-        own = self._priority_claims.get((account, card, entry.user))
-        is_outranked = own and own.waiter.need.priority > entry.need.priority
+        # A job passes its own user's waiter of a higher priority only if that delays nothing.
+        own = self._priority_claims.get((account, card, waiter.user))
+        is_outranked = own and own.waiter.need.priority > waiter.need.priority
         return own if own and is_outranked and end > (own.until or 0) else None
 
     def passed_by(self, account: str, cards: Collection[str]) -> dict[str, int]:
-        """What a lease on these cards records as `passed`."""
+        """The waiters that a new lease on these cards passes, each with the lease's round."""
         return {
-            waiter.id: min(in_the_way + 1, _LAST_ROUND)
-            for waiter, in_the_way in self._rounds
+            waiter.id: min(blocking_round + 1, _LAST_ROUND)
+            for waiter, blocking_round in self._rounds
             if self._usage.account(waiter.need) == account and waiter.need.competes_for(cards)
         }
 
     def _claim(self, waiter: WaiterSummary, rooms: dict[int, Share]) -> None:
+        """Record which cards a blocked waiter keeps from later jobs, and until when."""
         need, account = waiter.need, self._usage.account(waiter.need)
-        cards = {need.candidates[at].uuid: room for at, room in rooms.items()}
-        # It does not compete for what an earlier waiter has claimed. Its own turn will come.
+        cards = {need.candidates[position].uuid: room for position, room in rooms.items()}
+        # Cards that an earlier waiter has claimed go to that waiter first, so plan without them.
         unclaimed = {c: room for c, room in cards.items() if (account, c) not in self.claims}
         self._rounds.append((waiter, self._round(waiter, cards, lambda _: False)))
 
         start, ends = self._fits_at(waiter, unclaimed, self._end, if_free=self._now)
         claim = Claim(waiter, int(start) if start < math.inf else None)
-        # To gather at most half of the cards idles few, so such a waiter is passed only once over.
-        patience = _LAST_ROUND if 2 * need.least > len(need.candidates) else 1
-        if self._round(waiter, unclaimed, partial(self._seems_permanent, waiter)) >= patience:
+        # A request for at most half of its candidates idles few cards while it gathers them, so it
+        # starts keeping them after one round.
+        most_rounds = _LAST_ROUND if 2 * need.least > len(need.candidates) else 1
+        if self._round(waiter, unclaimed, partial(self._seems_permanent, waiter)) >= most_rounds:
             claimed = list(unclaimed)
         else:
             claimed = _needed(need, start, ends)
@@ -107,7 +118,10 @@ class Backfill:
     def _round(
         self, waiter: WaiterSummary, cards: _Rooms, stays: Callable[[LeaseSummary], bool]
     ) -> int:
-        """The earliest round that has to end before the waiter fits. A lease that `stays` is 0."""
+        """The earliest round that has to end before the waiter fits, if later rounds end first.
+
+        A lease for which `stays` is true counts as round 0.
+        """
 
         def latest_first(lease: LeaseSummary, _card: str) -> float:
             return 0 if stays(lease) else -lease.passed.get(waiter.id, 0)
@@ -116,19 +130,25 @@ class Backfill:
         return int(max(-key, 0))
 
     def _seems_permanent(self, waiter: WaiterSummary, lease: LeaseSummary) -> bool:
+        """Whether a lease has run so long that the waiter should keep no cards idle for its end."""
         limit = _SERVICE_FACTOR * (lease.since - waiter.since)
         return self._now - lease.since > max(limit, _SERVICE_NANOSECONDS)
 
     def _end(self, lease: LeaseSummary, card: str) -> float:
         """When a lease leaves the card. Infinite if it states no time, or is overdue."""
-        own = lease.due if lease.due and lease.due > self._now else math.inf
+        own_end = lease.due if lease.due and lease.due > self._now else math.inf
+        # A job that was started inside a reservation keeps its card after the reservation ends.
         outlasting = self._usage.holders[lease.id, card] if lease.reserved else []
-        return max([own, *(self._end(inner, card) for inner in outlasting)])
+        return max([own_end, *(self._end(inner, card) for inner in outlasting)])
 
     def _fits_at(
         self, waiter: WaiterSummary, cards: _Rooms, key: _Key, if_free: float
     ) -> tuple[float, dict[str, float]]:
-        """If leases end in the order of `key`: the key at which it fits, and each card's key."""
+        """Find when the waiter fits, if leases end in the order of `key`.
+
+        Returns the key at which enough cards have room, and the key at which each card has room.
+        A card that has room already gets the key `if_free`.
+        """
         found, by_card = -math.inf, dict[str, float]()
         for least, shares in waiter.need.minimums():
             lacking = {card: shares[card] - room for card, room in cards.items() if card in shares}
@@ -136,6 +156,7 @@ class Backfill:
                 card: self._last_to_end(waiter, card, lack, key) if lack > 0 else if_free
                 for card, lack in lacking.items()
             }
+            # The first minimum is that of the whole need, so its keys are the ones to return.
             found, by_card = max(found, _enough(least, keys.values())), by_card or keys
         return found, by_card
 
@@ -143,14 +164,18 @@ class Backfill:
         """The key of the last lease that has to end, for the card to have `lack` more room."""
         holders = self._usage.holders[self._usage.account(waiter.need), card]
         others = (lease for lease in holders if lease.id not in waiter.need.replaces)
-        for at, share in sorted((key(lease, card), lease.cards[card]) for lease in others):
+        for lease_key, share in sorted((key(lease, card), lease.cards[card]) for lease in others):
             if (lack := lack - share) <= 0:
-                return at
+                return lease_key
         return math.inf
 
 
 def _needed(need: Need, start: float, ends: dict[str, float]) -> list[str]:
-    """Of the cards that are free by a known start, those that the waiter takes: the last."""
+    """The cards that a waiter expects to start on. There are none if `start` is not known.
+
+    Of the cards that are free by then, these are the last to come free, which leaves the others to
+    later jobs. A need with parts takes them all, since it is not known which its parts will fit.
+    """
     in_time = sorted(
         (card for card in ends if ends[card] <= start < math.inf), key=ends.__getitem__
     )

@@ -11,7 +11,11 @@ NODE = ""
 
 
 class Usage:
-    """An *account* is what a set of leases divide: the node, a lease, or a scheduler's job."""
+    """The share of each card that is in use, in each account.
+
+    An *account* is what a set of leases divide: the node, an enclosing lease, or a scheduler's job.
+    A lease's *scope* is its enclosing lease, or else the node. A card's *room* is its free share.
+    """
 
     def __init__(
         self, leases: Iterable[LeaseSummary], loads: Mapping[str, float], drained: Collection[str]
@@ -29,6 +33,7 @@ class Usage:
             self.add(lease)
 
     def add(self, lease: LeaseSummary) -> None:
+        """Count a lease. One that borrows its enclosing lease's cards takes no room."""
         inside = self.scope(lease.within)
         if lease.borrows and lease.within[-1:] == (inside,):
             self._borrowers.update((inside, card) for card in lease.cards)
@@ -43,7 +48,10 @@ class Usage:
                     self._reserved[card] += share
 
     def lend(self, need: Need) -> list[dict[str, Share]]:
-        """For a need that borrows from a live lease: each part's cards, the least borrowed."""
+        """Choose and count the cards of each part of a need: those with the fewest borrowers.
+
+        Returns no parts unless the need borrows, and its enclosing lease still lives.
+        """
         lender = need.within[-1] if need.within else NODE
         if not (need.borrows and lender in self._live):
             return []
@@ -57,24 +65,25 @@ class Usage:
         return lent
 
     def scope(self, within: tuple[str, ...]) -> str:
-        """The innermost enclosing lease that still lives, or else the node: what is divided."""
-        for key in reversed(within):
-            if key in self._live:
-                return key
+        """The id of the innermost enclosing lease that still lives, or else NODE."""
+        for lease_id in reversed(within):
+            if lease_id in self._live:
+                return lease_id
         return NODE
 
     def account(self, need: Need) -> str:
+        """The enclosing lease, or else the scheduler's job, or else NODE."""
         return self.scope(need.within) or need.job
 
-    def rooms(self, entry: WaiterSummary) -> dict[int, Share]:
-        """The share left for the waiter on each card that it could ever be given, by position."""
-        need, inherited = entry.need, self.inherited(entry)
+    def rooms(self, waiter: WaiterSummary) -> dict[int, Share]:
+        """The waiter's room on each candidate, by position. Busy and drained cards are left out."""
+        need, inherited = waiter.need, self.inherited(waiter)
         inside, account = self.scope(need.within), self.account(need)
         return {
-            at: self.capacity(inside, card.uuid)
+            position: self.capacity(inside, card.uuid)
             - self.used[account, card.uuid]
             + inherited.get(card.uuid, 0)
-            for at, card in enumerate(need.candidates)
+            for position, card in enumerate(need.candidates)
             if not self._is_out_of_reach(need, inside, card)
         }
 
@@ -83,38 +92,47 @@ class Usage:
         return bool(is_busy or (self._drained and self.is_drained(inside, card.uuid)))
 
     def capacity(self, inside: str, card: str) -> Share:
+        """How much of a card the leases in this scope can divide."""
         return WHOLE if inside == NODE else self._live[inside].cards.get(card, 0)
 
     def is_drained(self, inside: str, card: str) -> bool:
-        """A running job keeps a drained card, for its children too."""
+        """Whether a drain keeps the card from new leases in this scope.
+
+        A running job keeps its drained card, so the calls inside that job may still use the card.
+        """
         return card in self._drained and (inside == NODE or self._live[inside].reserved)
 
-    def inherited(self, entry: WaiterSummary) -> dict[str, Share]:
-        """The shares of the leases that the waiter replaces. For all others they stay held."""
-        if not entry.need.replaces:
+    def inherited(self, waiter: WaiterSummary) -> dict[str, Share]:
+        """The shares of the leases that the waiter replaces. Other waiters see them as held."""
+        if not waiter.need.replaces:
             return {}
-        leases = filter(None, map(self._live.get, dict.fromkeys(entry.need.replaces)))
-        inside = self.scope(entry.need.within)
+        leases = filter(None, map(self._live.get, dict.fromkeys(waiter.need.replaces)))
+        inside = self.scope(waiter.need.within)
         return total(
-            e.cards for e in leases if (e.user, self.scope(e.within)) == (entry.user, inside)
+            lease.cards
+            for lease in leases
+            if (lease.user, self.scope(lease.within)) == (waiter.user, inside)
         )
 
-    def allowance(self, entry: WaiterSummary) -> int:
+    def allowance(self, waiter: WaiterSummary) -> int:
         """The most cards that the waiter may get within its user's quota."""
-        need = entry.need
+        need = waiter.need
         if need.quota is None or self.scope(need.within) != NODE:
             return need.most
-        left = need.quota * WHOLE - self._by_user[entry.user] + sum(self.inherited(entry).values())
+        left = (
+            need.quota * WHOLE - self._by_user[waiter.user] + sum(self.inherited(waiter).values())
+        )
         if need.parts:
             return need.most if left >= need.smallest else 0
         return min(need.most, left // max(card.share for card in need.candidates))
 
-    def parks(self, entry: WaiterSummary) -> str:
-        """Why no free card would help this waiter, or "" if one would.
+    def parks(self, waiter: WaiterSummary) -> str:
+        """Why no free card would help this waiter (DRAINED, RESERVED or QUOTA), or else "".
 
-        Call it in the queue's order: a user's small requests must not pass one at the quota.
+        Call this in the queue's order. Once a user's request is over the quota, that user's later
+        requests wait too, or small ones would starve the large one.
         """
-        need, inside = entry.need, self.scope(entry.need.within)
+        need, inside = waiter.need, self.scope(waiter.need.within)
         if not (self._drained or self._reserved or self._at_quota or need.quota):
             return ""
         for least, shares in need.minimums():
@@ -126,8 +144,8 @@ class Usage:
                 return RESERVED
         if inside != NODE:
             return ""
-        if self.allowance(entry) < need.least:
-            self._at_quota.add(entry.user)
-        elif self.inherited(entry):
+        if self.allowance(waiter) < need.least:
+            self._at_quota.add(waiter.user)
+        elif self.inherited(waiter):
             return ""
-        return QUOTA if entry.user in self._at_quota else ""
+        return QUOTA if waiter.user in self._at_quota else ""
