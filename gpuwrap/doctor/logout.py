@@ -1,4 +1,7 @@
-"""Whether systemd-logind kills a user's processes at logout, and with them detached jobs."""
+"""Whether systemd-logind kills a user's processes at logout, and with them detached jobs.
+
+Such a job vanishes with no message and no record, so nothing else would tell its user why.
+"""
 
 import configparser
 import os

@@ -46,7 +46,7 @@ class Box(NamedTuple):
 
 
 class Launch(ABC, Generic[Rewritten]):
-    """Nothing outside a launch changes it, except that Compose sets `only_creates` for the API."""
+    """Callers only read it. The exception is `only_creates`, which a body cannot tell."""
 
     inherits_variables = False
     """Whether the container gets its client's variables, as under Apptainer."""

@@ -279,7 +279,7 @@ def test_only_nvidias_tool_gives_apptainer_capabilities():
     for flag, expected in ("--nv", False), ("--nvccli", True):
         launch = job(f"apptainer run {flag} -- img a", NVIDIA_DRIVER_CAPABILITIES="utility")
         assert launch.spec.only_driver is expected
-    assert launch.masked()[2:] == ["--nvccli", f"--env={CUDA}=", "--", "img", "a"]
+    assert launch.masked().words[2:] == ["--nvccli", f"--env={CUDA}=", "--", "img", "a"]
 
 
 def test_an_inherited_empty_list_takes_none_either(machine, apptainer, podman):

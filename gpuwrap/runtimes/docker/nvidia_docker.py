@@ -1,7 +1,8 @@
 """`nvidia-docker`: NVIDIA's script around `docker`, or a link or script that stands in for it.
 
 NVIDIA's adds `--runtime=nvidia` to `run` and `create`, with the cards that NV_GPU names. gpuwrap
-writes both into the line, where they are read and replaced like the user's own options.
+writes both into the line, where they are read and replaced like the user's own options. Without
+this, a script that still calls `nvidia-docker` would get every card, with no lease.
 """
 
 import os

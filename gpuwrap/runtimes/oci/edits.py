@@ -1,6 +1,7 @@
 """What must change in a container's settings for it to get just the granted cards.
 
-Nothing here asks a runtime or changes anything. A line and a body each apply the same `Edits`.
+Nothing here asks a runtime or changes anything, though env files and /proc are read. A line and a
+body each apply the same `Edits`.
 """
 
 from collections.abc import Mapping, Sequence

@@ -46,7 +46,7 @@ class OciLaunch(Launch[Rewritten]):
         )
 
     def _machine(self, grant: GrantedCards, cdi: bool) -> Machine:
-        """Ask once for each grant. A trial before the wait has no lease, and so is another."""
+        """Ask once for each grant. The trial before a wait has no lease, so it is not reused."""
         if (grant, cdi) not in self._answers:
             self._answers[grant, cdi] = self.ask_machine(grant, cdi)
         return self._answers[grant, cdi]
