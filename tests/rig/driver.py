@@ -10,6 +10,7 @@ from pathlib import Path
 from rig import require
 
 LIBRARY = "libnvidia-ml.so.1"
+VERSION = "535.161.08"
 MIB, GIB = 1 << 20, 1 << 30
 
 
@@ -93,7 +94,7 @@ def install(library, folder, cards, **facts):
         shutil.copy(library, folder)
         (folder / "touched.txt").touch()
         (folder / "touched.txt").chmod(0o666)
-    whole = {"count": len(cards), "cuda": 12020, "driver": "535.161.08", **facts}
+    whole = {"count": len(cards), "cuda": 12020, "driver": VERSION, **facts}
     draft = folder / "draft"
     draft.write_text("".join(_lines("", whole | dict(enumerate(cards)))))
     draft.rename(folder / "node.txt")

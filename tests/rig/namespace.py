@@ -42,12 +42,13 @@ class Namespace:
         subprocess.run([*self.enter, "mount", *words], check=True)
 
     def own_system_folders(self, folder, files):
-        """Give the namespace a private /etc, /run and /var, with these files in them."""
-        layers = f"lowerdir=/etc,upperdir={folder}/upper,workdir={folder}/work"
+        """Give the namespace a private /etc, /usr, /run and /var, with these files in them."""
         self.mount("-t", "tmpfs", "none", folder)
-        for name in "upper", "work":
-            (self.root / folder.relative_to("/") / name).mkdir()
-        self.mount("-t", "overlay", "-o", layers, "none", "/etc")
+        for path in "etc", "usr":
+            for name in "upper", "work":
+                (self.root / folder.relative_to("/") / path / name).mkdir(parents=True)
+            layers = f"lowerdir=/{path},upperdir={folder}/{path}/upper,workdir={folder}/{path}/work"
+            self.mount("-t", "overlay", "-o", layers, "none", f"/{path}")
         for path in "/run", "/var":
             self.mount("-t", "tmpfs", "none", path)
         (self.root / "var/run").symlink_to("../run")

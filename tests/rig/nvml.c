@@ -1,4 +1,4 @@
-/* A stand-in for libnvidia-ml.so.1, for the real pynvml to load.
+/* A stand-in for libnvidia-ml.so.1, for the real pynvml and NVIDIA's real container toolkit to load.
  *
  * It answers from node.txt in its own folder, which has one "key=value" a line. A card's keys
  * start with its index ("0.uuid=GPU-..."), and a MIG slice's with its slot too ("0.slices.2.uuid").
@@ -211,6 +211,40 @@ int nvmlDeviceGetMemoryInfo_v2(card which, struct memory_v2 *out) {
     out->used = amount(which, "used");
     out->free = out->total - out->reserved - out->used;
     return status(lookup(which, "memory"));
+}
+
+/* Only the toolkit makes the calls from here on. */
+
+int nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
+int nvmlInit(void) { return nvmlInitWithFlags(0); }
+const char *nvmlErrorString(int error) { return error == NOT_FOUND ? "Not Found" : "Unknown Error"; }
+int nvmlDeviceGetCount(unsigned *out) { return nvmlDeviceGetCount_v2(out); }
+int nvmlDeviceIsMigDeviceHandle(card which, unsigned *out) { return *out = which >= SLOT, SUCCESS; }
+int nvmlDeviceGetDeviceHandleFromMigDeviceHandle(card which, card *out) { return *out = which % SLOT, SUCCESS; }
+
+int nvmlDeviceGetIndex(card which, unsigned *out) {
+    *out = (which < SLOT ? which : which / SLOT) - 1;
+    return SUCCESS;
+}
+
+int nvmlDeviceGetHandleByUUID(const char *uuid, card *out) {
+    for (card whole = 1; whole <= amount(NODE, "count"); whole++)
+        for (unsigned part = 0; part <= amount(whole, "slots"); part++) {
+            *out = whole + SLOT * part;
+            if (lookup(*out, "uuid") && !strcmp(lookup(*out, "uuid"), uuid)) return SUCCESS;
+        }
+    return NOT_FOUND;
+}
+
+/* The toolkit reads a slice's profile only to learn whether it can draw. The answers are left as
+ * the caller's zeroes, which name the smallest profile, and that one cannot. */
+int nvmlDeviceGetGpuInstanceById(card which, unsigned id, card *out) { return *out = which, SUCCESS; }
+int nvmlGpuInstanceGetComputeInstanceById(card which, unsigned id, card *out) { return *out = which, SUCCESS; }
+int nvmlGpuInstanceGetInfo(card which, void *out) { return SUCCESS; }
+int nvmlComputeInstanceGetInfo_v2(card which, void *out) { return SUCCESS; }
+int nvmlDeviceGetGpuInstanceProfileInfo(card which, unsigned profile, void *out) { return SUCCESS; }
+int nvmlGpuInstanceGetComputeInstanceProfileInfo(card which, unsigned profile, unsigned engines, void *out) {
+    return SUCCESS;
 }
 #endif
 #endif

@@ -100,11 +100,8 @@ class Docker(OciRuntime):
         self.socket = folder / "sock"
         self.environment = {"DOCKER_HOST": f"unix://{self.socket}"}
         self._folder = folder
-        # With a hook of this name the daemon accepts --gpus, and sets NVIDIA_VISIBLE_DEVICES.
-        hook = script(folder / "bin/nvidia-container-runtime-hook", "cat >/dev/null")
-        self._path = f"{hook.parent}:{path}"
-        runtimes = {"nvidia": {"path": shutil.which("runc", path=path)}}
-        settings = {"runtimes": runtimes, **self._settings(folder)}
+        self._path = f"{folder}/bin:{path}"
+        settings = {**self._add_stand_ins(folder), **self._settings(folder)}
         (folder / "daemon.json").write_text(json.dumps(settings))
         self.start()
         self._import(root, folder)
@@ -114,6 +111,15 @@ class Docker(OciRuntime):
         current = all(_major_version(name, path) >= 28 for name in ("docker", "dockerd"))
         require(current, "Docker 28 or newer is not first on PATH; see .ci/docker")
         return path
+
+    def _add_stand_ins(self, folder):
+        """Add a hook and a runtime that attach nothing, and return the daemon's settings for them.
+
+        They serve any cards that a test describes. `rig.hosts` has daemons with the real toolkit.
+        """
+        # With a hook of this name the daemon accepts --gpus, and sets NVIDIA_VISIBLE_DEVICES.
+        script(folder / "bin/nvidia-container-runtime-hook", "cat >/dev/null")
+        return {"runtimes": {"nvidia": {"path": shutil.which("runc", path=self._path)}}}
 
     def _settings(self, folder):
         _write_cdi_spec(folder)
@@ -210,7 +216,7 @@ class Podman(OciRuntime):
                 events_logger = "file"
                 lock_type = "file"
                 tmp_dir = "{folder}/tmp"
-                cdi_spec_dirs = ["{folder}/cdi"]
+                cdi_spec_dirs = {json.dumps(self._cdi_folders(folder))}
             """,
             "storage.conf": f"""
                 [storage]
@@ -223,8 +229,11 @@ class Podman(OciRuntime):
         for name, text in files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_text(text)
-        _write_cdi_spec(folder)
         self._import(root, folder)
+
+    def _cdi_folders(self, folder):
+        _write_cdi_spec(folder)
+        return [str(folder / "cdi")]
 
 
 def _write_cdi_spec(folder):

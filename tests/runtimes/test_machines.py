@@ -10,11 +10,14 @@ from rig.hosts import BY_INDEX, NODES, Host
 from rig.machine import GPUWRAP
 from rig.namespace import Namespace
 from rig.runtimes import script
+from rig.toolkit import CONFIG, HOOK, RUNTIME
 
 SHOW = ["sh", "-c", 'echo $(ls /dev/nvidia? /dev/dxg 2>/dev/null); echo "$CUDA_VISIBLE_DEVICES"']
 EVERY = " ".join(sorted(NODES))
 CDI_MODE = '[nvidia-container-runtime]\nmode = "cdi"\n'
-CONFIG = "nvidia-container-runtime/config.toml"
+CARDS = [card(index) for index in range(4)]
+CSV_FOLDER = "/etc/nvidia-container-runtime/host-files-for-container.d"
+INDICES_ONLY = "--device-name-strategy=index"
 
 
 def view(machine, *words):
@@ -37,9 +40,11 @@ def works_bare(machine, host, *options):
 class DockerHost:
     @pytest.fixture(scope="class")
     @classmethod
-    def daemon(cls, new_folder, root_folder, unshare):
-        with closing(Host(new_folder, root_folder, **cls.described)) as made:
-            cls.set_up(made)
+    def daemon(cls, new_folder, root_folder, library, unshare):
+        def set_up(host):
+            cls.set_up(host, library())
+
+        with closing(Host(new_folder, root_folder, set_up, **cls.described)) as made:
             yield made
 
     @pytest.fixture
@@ -49,7 +54,7 @@ class DockerHost:
         return daemon
 
     @staticmethod
-    def set_up(host):
+    def set_up(host, library):
         pass
 
 
@@ -59,8 +64,9 @@ class TestNixOS(DockerHost):
     described = {}  # noqa: RUF012
 
     @staticmethod
-    def set_up(host):
-        host.name_by_cdi(BY_INDEX)
+    def set_up(host, library):
+        host.toolkit.install_driver(library, CARDS)
+        host.toolkit.generate(INDICES_ONLY)
 
     @pytest.mark.parametrize("options", [[], ["--gpus=1"], ["--device=nvidia.com/gpu=3"]], ids=str)
     def test_the_card_is_attached_by_its_index(self, machine, host, options):
@@ -80,8 +86,7 @@ class TestSnap(DockerHost):
     """NVIDIA's runtime in CDI mode, with indices only and its settings in the snap's folder."""
 
     described = {  # noqa: RUF012
-        "hook": "refuses",
-        "names": BY_INDEX,
+        "programs": [HOOK, RUNTIME],
         "data": "/var/snap/docker/common/var-lib-docker",
         "files": {
             f"/var/snap/docker/current/etc/{CONFIG}": CDI_MODE
@@ -90,8 +95,13 @@ class TestSnap(DockerHost):
     }
 
     @staticmethod
-    def set_up(host):
-        toolkit.write_spec(host.namespace.root / "var/snap/docker/9/etc/cdi/nvidia.yaml", BY_INDEX)
+    def set_up(host, library):
+        host.toolkit.install_driver(library, CARDS)
+        host.toolkit.generate(INDICES_ONLY, path="/var/snap/docker/9/etc/cdi/nvidia.yaml")
+        # Only these programs are told of the folder: users cannot read the daemon's variables.
+        for name in HOOK, RUNTIME:
+            line = f'XDG_CONFIG_HOME=/var/snap/docker/current/etc exec /usr/bin/{name} "$@"'
+            script(host.folder / "bin" / name, line)
 
     @pytest.mark.parametrize(
         "options", [[], ["--gpus=1"], ["--runtime=nvidia", "--gpus=1"]], ids=str
@@ -109,9 +119,11 @@ class TestJetson(DockerHost):
     """The hook refuses, the runtime takes only `0` and `all`, and the UUID has no prefix."""
 
     described = {  # noqa: RUF012
-        "hook": "refuses",
-        "names": {"0": ["/dev/nvidia0"], "all": ["/dev/nvidia0"]},
-        "files": {"/etc/nv_tegra_release": "# R36 (release), REVISION: 4.3\n"},
+        "programs": [HOOK, RUNTIME],
+        "files": {
+            "/etc/nv_tegra_release": "# R36 (release), REVISION: 4.3\n",
+            f"{CSV_FOLDER}/devices.csv": "dev, /dev/nvidia0\n",
+        },
     }
 
     @pytest.fixture(autouse=True)
@@ -144,15 +156,15 @@ class TestJetson(DockerHost):
 
 class TestDefaultRuntimeInCdiMode(DockerHost):
     described = {  # noqa: RUF012
-        "hook": "refuses",
-        "names": BY_INDEX,
+        "programs": [HOOK, RUNTIME],
         "default-runtime": "nvidia",
         "files": {f"/etc/{CONFIG}": CDI_MODE},
     }
 
     @staticmethod
-    def set_up(host):
-        toolkit.write_spec(host.namespace.root / "run/cdi/nvidia.json", BY_INDEX)
+    def set_up(host, library):
+        host.toolkit.install_driver(library, CARDS)
+        host.toolkit.generate(INDICES_ONLY, path="/run/cdi/nvidia.json")
 
     @pytest.mark.parametrize("options", [["--gpus=2"], ["-e", "NVIDIA_VISIBLE_DEVICES=1,3"]])
     def test_a_line_that_works_bare_gets_just_its_cards(self, machine, host, options):
@@ -164,7 +176,7 @@ class TestDefaultRuntimeInCdiMode(DockerHost):
 class TestContainerOptimizedOS(DockerHost):
     """Google's has a hook that refuses and no runtime, so lines list the nodes themselves."""
 
-    described = {"hook": "refuses", "files": {f"/etc/{CONFIG}": CDI_MODE}}  # noqa: RUF012
+    described = {"programs": [HOOK], "files": {f"/etc/{CONFIG}": CDI_MODE}}  # noqa: RUF012
 
     def test_the_nodes_alone_attach_the_card(self, machine, host):
         options = "--device=/dev/nvidia0:/dev/nvidia0", "--device=/dev/nvidiactl"
@@ -178,16 +190,20 @@ class TestContainerOptimizedOS(DockerHost):
 
 
 class TestWSL(DockerHost):
-    """One node, /dev/dxg, has every card. Docker Desktop's engine runs there too."""
+    """One node, /dev/dxg, has every card. Docker Desktop's engine runs there too.
 
-    described = {"hook": "works", "names": {uuid(1): ["/dev/dxg"]}}  # noqa: RUF012
+    The toolkit would need Windows' own library, so its hook and runtime attach nothing here.
+    """
+
+    described = {"runtimes": {"nvidia": {"path": "runc"}}}  # noqa: RUF012
 
     @staticmethod
-    def set_up(host):
+    def set_up(host, library):
         for path in host.namespace.root.glob("dev/nvidia*"):
             path.unlink()
         host.namespace.add_device("/dev/dxg")
-        host.name_by_cdi({"all": ["/dev/dxg"]})
+        script(host.folder / "bin" / HOOK, "cat >/dev/null")
+        toolkit.write_spec(host.namespace.root / "etc/cdi/nvidia.yaml", {"all": ["/dev/dxg"]})
 
     @pytest.fixture(autouse=True)
     def two_cards(self, machine):
@@ -201,7 +217,7 @@ class TestWSL(DockerHost):
         assert (seen["CUDA_VISIBLE_DEVICES"], seen["CUDA_DEVICE_ORDER"]) == ("1", "PCI_BUS_ID")
 
     def test_podman_masks(self, machine, host, podman):
-        launch = "podman", f"--cdi-spec-dir={host.spec.parent}", *podman.launch("--rm")[1:]
+        launch = "podman", "--cdi-spec-dir=/etc/cdi", *podman.launch("--rm")[1:]
         assert view(machine, "--pool=1", *launch) == ("/dev/dxg", "1", "")
 
     def test_apptainer_masks_also_with_nvidias_tool(self, machine, host, apptainer):
@@ -217,7 +233,7 @@ class TestWSL(DockerHost):
 
     def test_a_specification_that_only_the_engine_can_read(self, machine, host):
         """Docker Desktop keeps it in a distribution of its own."""
-        hide = f'mount -t tmpfs none {host.spec.parent} && exec "$@"'
+        hide = 'mount -t tmpfs none /etc/cdi && exec "$@"'
         machine.prefix += ["unshare", "--mount", "sh", "-c", hide, "sh"]
         assert view(machine, "--cdi", "--pool=1", *host.launch("--rm")) == ("/dev/dxg", "1", "")
 
