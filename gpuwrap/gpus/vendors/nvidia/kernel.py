@@ -1,6 +1,8 @@
 """What the kernel shows of NVIDIA's cards. Reading it is quick, and does not call the driver."""
 
 import os
+import re
+import stat
 from collections.abc import Iterable
 from contextlib import suppress
 from glob import glob
@@ -16,6 +18,21 @@ def device_files() -> dict[str, bool]:
     """
     paths = sorted([*glob("/dev/nvidia[0-9]*"), *glob("/dev/nvidia-caps/*")])
     return {path: os.access(path, os.R_OK) for path in paths}
+
+
+def has_driver() -> bool:
+    """Whether the control node exists, and may have a driver behind it.
+
+    The node alone proves nothing: NVML makes it whenever root starts it, even with no GPU.
+    """
+    try:
+        node = os.stat("/dev/nvidiactl")
+    except OSError:
+        return False
+    majors = _majors_with_a_driver()
+    if majors and stat.S_ISCHR(node.st_mode):
+        return str(os.major(node.st_rdev)) in majors
+    return True
 
 
 def signature() -> str:
@@ -39,6 +56,13 @@ def is_jetson(cards: Iterable[Device]) -> bool:
         or (not card.model and os.path.exists("/etc/nv_tegra_release"))
         for card in cards
     )
+
+
+def _majors_with_a_driver() -> set[str]:
+    """The major numbers of the kernel's character devices. Empty where a sandbox has no list."""
+    with suppress(OSError), open("/proc/devices") as file:
+        return set(re.findall(r"(?m)^ *([0-9]+) ", file.read().partition("Block devices:")[0]))
+    return set()
 
 
 def _is_on_the_bus(address: str) -> bool:

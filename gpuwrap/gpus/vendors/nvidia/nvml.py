@@ -1,6 +1,5 @@
 """Ask NVML for the node's cards. Only the probe's child process calls this module."""
 
-import os
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import combinations
@@ -90,7 +89,7 @@ def _start() -> bool:
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError as error:
-        if error.value in _NO_DRIVER and not os.path.exists("/dev/nvidiactl"):
+        if error.value in _NO_DRIVER and not kernel.has_driver():
             return False
         raise
     return True
