@@ -5,7 +5,8 @@
  * launcher or keeper is killed, a keeper is stopped for good, a record is deleted, or the runtime
  * gives no answer.
  *
- * The steps have the names of the code's. -DNO_x takes the safeguard x out.
+ * A launcher is any way in, during its call of core.acquire. The steps have the names of the
+ * code's. -DNO_x takes the safeguard x out.
  */
 #define NOBODY 255
 #define ANY(condition) (condition(0) || condition(1) || condition(JOBS - 1))
@@ -68,7 +69,7 @@ inline end_launcher(k) {
 }
 inline end_keeper(k) { keeper[k] = false; unlock(KEEPER(k)); lease_lock[k] = false }
 
-/* Ledger.sweep. `known` says that job 0's runtime has shown its lease to have ended. */
+/* Transaction.sweep. `known` says that job 0's runtime has shown its lease to have ended. */
 inline sweep(known) {
     d_step {
         for (at : 0 .. JOBS - 1) {
@@ -81,7 +82,7 @@ inline sweep(known) {
     }
 }
 
-/* Ledger.wake, which needs no lock. */
+/* Ledger.wake_waiters, which needs no lock. */
 inline wake() {
 #ifndef NO_WAKE
     d_step { for (at : 0 .. JOBS - 1) { bell[at] = is_waiting(at) }; at = 0 }
@@ -90,7 +91,7 @@ inline wake() {
 #endif
 }
 
-/* liveness.from_runtime: `verdict` becomes true if the container's lease has ended. */
+/* ContainerRun.from_runtime: `verdict` becomes true if the container's lease has ended. */
 inline from_runtime(verdict) {
 #ifndef NO_CLIENT_FIRST
     client_ended = !launcher[0];
@@ -145,8 +146,12 @@ proctype Launcher(byte me) {
     bool client_ended, known_ended, is_free, woke_on_timer;
     {
         skip;
-try:    take_lock(me);
+try:    take_lock(me); /* Attempt.run */
         sweep(known_ended);
+        if /* Wait._update_wants: a waiter keeps its turn, or leaves if it now wants nothing. */
+        :: me == 1 && turn[me] -> turn[me] = 0; unlock(me); goto done
+        :: true
+        fi;
         is_free = !ANY(has_lease) && !ANY(is_deleted) && !ANY(is_ahead);
         if
         :: is_free -> goto grant
@@ -187,11 +192,11 @@ try:    take_lock(me);
         };
         goto try;
 
-grant:  lease_lock[me] = true; /* Ledger.add */
+grant:  lease_lock[me] = true; /* leases.write */
         lease[me] = true;
         turn[me] = 0;
         unlock(me);
-        atomic { keeper[me] = true; run Keeper(me) };
+        atomic { keeper[me] = true; run Keeper(me) }; /* core.keep */
         if /* execute */
         :: is_container(me) ->
             create_sent = true;
@@ -201,7 +206,7 @@ grant:  lease_lock[me] = true; /* Ledger.add */
             d_step { begin_work(me) };
             if :: me == 0 -> descendant = true :: skip fi
         fi;
-        d_step { end_launcher(me) }
+done:   d_step { end_launcher(me) }
     } unless { !launcher[me] }
 }
 
