@@ -104,7 +104,7 @@ class Attempt:
                 change.rewrite(waiter)
         offered = _best_offer(list(cards), blockers, view)
         if cards and not view.unchecked(offered):
-            queued = leases.from_queue(entry.waiter, plan.grants[entry.waiter.id])
+            queued = leases.from_queue(entry.waiter, plan.grants[entry.waiter.id], view.resolution)
             owned = self._grant(change, snapshot, queued)
             change.wake_only(snapshot, plan.grants)
             return owned

@@ -82,7 +82,7 @@ def preview(wants: Sequence[Want], waiting: Waiting) -> list[GrantedCards]:
     if not (planned := snapshot.plan(loads).grants.get(me.id)):
         waiting.console.note(f"this launch would wait for {view.need.describe()}")
         planned = Plan([], [me.summary], {}).grants[me.id]
-    parts = zip(view.resolution.parts, planned.parts, strict=True)
+    parts = zip(view.resolution.parts, view.resolution.split(planned), strict=True)
     return [notes.describe_grant(part, cards, waiting.console) for part, cards in parts]
 
 

@@ -32,7 +32,7 @@ def choose(
         demand.update({card: WHOLE for card, load in loads.items() if need.is_too_busy(load)})
         chosen = _least_wanted(need, demand, snapshot)
         if not (unchecked := view.unchecked(chosen.cards)):
-            parts = zip(view.resolution.parts, chosen.parts, strict=True)
+            parts = zip(view.resolution.parts, view.resolution.split(chosen), strict=True)
             return [notes.describe_grant(part, own, waiting.console) for part, own in parts]
         view.check(unchecked)
 

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
+from gpuwrap.acquire.resolution import Resolution
 from gpuwrap.acquire.want import OldLease, Want
 from gpuwrap.ledger import folder
 from gpuwrap.ledger.caller import Caller
@@ -14,9 +15,9 @@ from gpuwrap.placement.need import LeaseSummary
 from gpuwrap.settings.request import LONGEST_NAME
 
 
-def from_queue(waiter: Waiter, planned: LeaseSummary) -> Iterator[Lease]:
-    """Split what the queue has granted a waiter among the parts of its need."""
-    for cards in planned.parts:
+def from_queue(waiter: Waiter, planned: LeaseSummary, resolution: Resolution) -> Iterator[Lease]:
+    """Split what the queue has granted a waiter among its wants."""
+    for cards in resolution.split(planned):
         yield Lease(
             caller=waiter.caller,
             cards=cards,
@@ -66,6 +67,7 @@ def write(
                 passed=source.passed,
                 wanted=source.wanted,
                 keeper_records=True,
+                project=want.project,
             )
             owned.append(OwnedLease(lease, change.add(lease)))
     except OSError:

@@ -4,11 +4,12 @@ from gpuwrap.acquire.resolution import Resolution, Resolved
 from gpuwrap.console import Console
 from gpuwrap.gpus.device import labels
 from gpuwrap.gpus.grant import GrantedCards
-from gpuwrap.phrases import gpus
+from gpuwrap.phrases import few, gpus
 from gpuwrap.settings.request import Share
 
 
 def describe_pool(resolution: Resolution, console: Console) -> None:
+    _describe_sharing(resolution, console)
     for want, _, match, _ in resolution.parts:
         pool = match.pool
         for warning in pool.warnings:
@@ -23,6 +24,21 @@ def describe_pool(resolution: Resolution, console: Console) -> None:
                 " for more, use gpuwrap -n COUNT or -n all",
                 about=want.about,
             )
+
+
+def _describe_sharing(resolution: Resolution, console: Console) -> None:
+    """Say which containers share cards for want of more. Those that name one card expect to."""
+    if not (arrangement := resolution.arrangement):
+        return
+    pinned = [(resolution.parts[at].want, cards) for at, cards in arrangement.pinned.items()]
+    sharing = [want for want, cards in pinned if arrangement.overfull & cards.keys()]
+    if any(not want.request.named for want in sharing):
+        cards = tuple(d for d in resolution.pool.devices if d.uuid in arrangement.overfull)
+        names = few(want.about or want.name for want in sharing)
+        console.note_once(
+            f"the pool has too few GPUs for each of the project's containers to have its own, so"
+            f" GPU {labels(cards)} is shared ({names}); for exact parts, set GPUWRAP_GPUS: 0.5"
+        )
 
 
 def describe_grant(

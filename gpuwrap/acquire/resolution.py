@@ -14,9 +14,10 @@ from gpuwrap.gpus.device import Node
 from gpuwrap.gpus.pool import Pool
 from gpuwrap.ledger.snapshot import Snapshot
 from gpuwrap.phrases import gpus
-from gpuwrap.placement.matching import Impossible, Match, combine
+from gpuwrap.placement.matching import Impossible, Match, NeverTogether, combine
 from gpuwrap.placement.need import LeaseSummary, Need
-from gpuwrap.settings.request import WHOLE
+from gpuwrap.placement.sharing import Arrangement, arrange
+from gpuwrap.settings.request import WHOLE, Share
 from gpuwrap.settings.values import DEFAULT_TOLERANCE
 
 
@@ -36,6 +37,15 @@ class Resolution(NamedTuple):
     parts: tuple[Resolved, ...]
     need: Need
     """What the queue is asked for. It is granted whole or not at all."""
+    arrangement: Arrangement | None = None
+    """For the containers of one project, if some of their cards are settled already."""
+    project_leases: frozenset[str] = frozenset()
+    """The ids of that project's leases, as they were when this was worked out."""
+
+    def split(self, planned: LeaseSummary) -> list[dict[str, Share]]:
+        """Each want's cards, from what the queue has granted."""
+        pinned, chosen = self.arrangement.pinned if self.arrangement else {}, iter(planned.parts)
+        return [pinned.get(at) or next(chosen) for at in range(len(self.parts))]
 
     @property
     def node(self) -> Node:
@@ -49,30 +59,64 @@ class Resolution(NamedTuple):
 
 
 def resolve(wants: Sequence[Want], node: Node, snapshot: Snapshot) -> Resolution:
-    return _together([_resolve_or_shrink(want, node, snapshot) for want in wants])
+    return _together([_resolve_or_shrink(want, node, snapshot) for want in wants], snapshot)
 
 
 def resolve_again(old: Resolution, node: Node, snapshot: Snapshot) -> Resolution:
     """Work the wants out for the same cards, in the state that those now have."""
-    return _together([_resolve_again(part, node, snapshot) for part in old.parts])
+    return _together([_resolve_again(part, node, snapshot) for part in old.parts], snapshot)
 
 
-def _together(parts: list[Resolved]) -> Resolution:
-    if len(parts) == 1:
-        return Resolution(tuple(parts), parts[0].need)
-    needs = [part.need for part in parts]
+def project_leases(wants: Sequence[Want], snapshot: Snapshot) -> dict[str, dict[str, Share]]:
+    """The cards of the leases that belong to the same project as the wants, and stay, by id."""
+    project = _project_of(wants)
+    replaced = {lease_id for want in wants for lease_id in want.replaces}
+    # Another `up` that has set cards aside for one of these services is about to create it.
+    planned = {want.task for want in wants if not want.container}
+    return {
+        lease.id: lease.cards
+        for lease in snapshot.leases
+        if project
+        and (lease.project, lease.caller.uid) == (project, os.geteuid())
+        and lease.id not in replaced
+        and (lease.container or lease.caller.task not in planned)
+    }
+
+
+def _project_of(wants: Sequence[Want]) -> str:
+    """Empty unless all belong to one project. Borrowers share their job's cards anyway."""
+    projects = {"" if want.borrows else want.project for want in wants}
+    return projects.pop() if len(projects) == 1 else ""
+
+
+def _together(resolved: list[Resolved], snapshot: Snapshot) -> Resolution:
+    wants, needs = [each.want for each in resolved], [each.need for each in resolved]
+    held = project_leases(wants, snapshot)
+    alone = Resolution(tuple(resolved), needs[0], project_leases=frozenset(held))
+    if len(resolved) == 1 and not held:
+        return alone
+    match = combine([each.match for each in resolved], needs)
+    parts, arrangement = tuple(need.as_part() for need in needs), None
+    if _project_of(wants):
+        if not (arrangement := arrange(parts, held, match.capacities, snapshot.drains)):
+            raise NeverTogether(len(match.capacities))
+        parts = arrangement.parts
+    if len(resolved) == 1 and not (arrangement and arrangement.pinned):
+        return alone
     tolerances = [need.tolerance for need in needs if need.tolerance is not None]
     times = [need.time for need in needs if need.time]
-    need = combine([part.match for part in parts], needs)._replace(
+    replaced = [lease_id for need in needs for lease_id in need.replaces]
+    overlapped = arrangement.overlaps if arrangement else ()
+    need = match.of_parts(parts, may_overlap=needs[0].borrows)._replace(
         tolerance=max(tolerances) if len(tolerances) == len(needs) else None,
         time=max(times) if len(times) == len(needs) else None,
         priority=max(each.priority for each in needs),
-        replaces=tuple(dict.fromkeys(lease_id for each in needs for lease_id in each.replaces)),
+        replaces=tuple(dict.fromkeys([*replaced, *overlapped])),
         quota=needs[0].quota,
         borrows=needs[0].borrows,
     )
     _check_quota(need, "this command")
-    return Resolution(tuple(parts), need)
+    return alone._replace(need=need, arrangement=arrangement)
 
 
 def _resolve_or_shrink(want: Want, node: Node, snapshot: Snapshot) -> Resolved:

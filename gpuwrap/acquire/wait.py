@@ -25,6 +25,7 @@ from gpuwrap.acquire.attempt import Attempt, Outdated
 from gpuwrap.acquire.blockers import Blockers
 from gpuwrap.acquire.node_view import NodeView
 from gpuwrap.acquire.progress import WaitMessage
+from gpuwrap.acquire.resolution import project_leases
 from gpuwrap.acquire.waiting import Waiting
 from gpuwrap.acquire.want import Want
 from gpuwrap.errors import OutOfTime, Refusal, Unavailable, as_refusal
@@ -249,7 +250,10 @@ class Wait:
         enclosing = {want.enclosing for want in self._attempt.wants}
         is_blocked_by_it = any(each.lease.mark in enclosing for each in blockers.statuses)
         has_lost_it = blockers.me.id in blockers.snapshot.orphans
-        if is_blocked_by_it or has_lost_it or view.is_due(is_first=not blockers.ahead):
+        queueing = [part.want for part in view.resolution.parts]
+        own = project_leases(queueing, blockers.snapshot).keys()
+        has_changed = is_blocked_by_it or has_lost_it or own != view.resolution.project_leases
+        if has_changed or view.is_due(is_first=not blockers.ahead):
             view.check([])
         elif blockers.waits_for_strangers:
             unseen = [each.card for each in blockers.strangers if not each.name]

@@ -49,6 +49,8 @@ class Want(NamedTuple):
     replaces: tuple[str, ...] = ()
     """The ids of the leases whose work will end before its own starts."""
     takeover: Takeover | None = None
+    project: str = ""
+    """Its Compose project, which is one job: a project's containers may share cards."""
     is_wish: bool = False
     """Whether its size comes from a list of cards. If so, a smaller pool reduces it."""
 
@@ -75,7 +77,7 @@ class Want(NamedTuple):
     @property
     def terms(self) -> tuple[object, ...]:
         """All that bears on which cards it can get."""
-        whose = self.enclosing, self.borrows, self.reach, self.replaces
+        whose = self.enclosing, self.borrows, self.reach, self.replaces, self.project
         return self.request, self.criteria, self.settings, *whose
 
 

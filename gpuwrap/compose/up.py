@@ -99,7 +99,7 @@ def _slots(
         elif not (wanted := wants.read(waiting)):
             grants = []
         elif line.only_creates:
-            grants = earmark.choose([*wanted, *wants.kept], wants.earmarked(), waiting)
+            grants = earmark.choose(wanted, wants.earmarked(), waiting)
         else:
             grants = core.preview(wanted, waiting)
     if line.only_creates and not is_dry:

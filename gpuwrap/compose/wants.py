@@ -24,10 +24,6 @@ from gpuwrap.runtimes.docker.daemon import Daemon
 from gpuwrap.runtimes.docker.replica import Replica
 from gpuwrap.settings.request import WHOLE, Part, Share, show_share
 
-_SHARING = (
-    "Services can share a GPU. Give each its part, under `environment`: GPUWRAP_GPUS: 0.5, or\n"
-    "GPUWRAP_MEMORY: 10G. Or start fewer of them."
-)
 _STOPPED_HINT = (
     "a stopped container can only have the GPUs that it was made for; for any free ones,"
     " use `up --force-recreate`"
@@ -55,8 +51,6 @@ class ProjectWants:
         self.project = project
         self.replicas: list[Replica] = []
         """The container of each want."""
-        self.kept: list[Want] = []
-        """What the running containers have of the cards that are wanted."""
 
     def read(self, waiting: Waiting) -> list[Want]:
         """One want for each container that will need cards which it does not hold."""
@@ -70,21 +64,21 @@ class ProjectWants:
             existing = [*plan.stopped, *plan.unleased]
             wants |= {each.replica: self._existing(each, waiting) for each in existing}
         self.plan, self.replicas = plan, list(wants)
-        if not wants:
-            return []
-        self._check_they_fit(wants, waiting)
         hint = "the project's own running containers hold some" if plan.kept else ""
-        return [
-            want._replace(
-                hint=_STOPPED_HINT if plan.stopped else hint,
-                replaces=tuple(lease.id for lease in map(plan.lease_of, plan.leaving) if lease),
+        leaving = tuple(lease.id for lease in map(plan.lease_of, plan.leaving) if lease)
+        for own, want in wants.items():
+            wants[own] = want._replace(
+                replaces=leaving,
+                project=own.project_on(self._daemon.socket),
                 name="",
                 task=own.task,
-                about=own.service,
                 stop_names=tuple(self.project.stop_name(each) for each in ("", own.service)),
+                about=own.service,
+                hint=_STOPPED_HINT if plan.stopped else hint,
             )
-            for own, want in wants.items()
-        ]
+        if wants:
+            self._check_they_fit(wants, waiting)
+        return list(wants.values())
 
     def warnings(self, replica: Replica, grant: GrantedCards) -> Iterable[str]:
         service = self._services.get(_key(replica)) if replica in self.plan.new else None
@@ -140,22 +134,21 @@ class ProjectWants:
         return want
 
     def _check_they_fit(self, wants: dict[Replica, Want], waiting: Waiting) -> None:
-        """Refuse wants that can never fit beside the project's containers that stay running."""
-        parts = {own: core.estimate([want], waiting).need.as_part() for own, want in wants.items()}
-        wanted = {card for part in parts.values() for card in part.shares}
-        settings, self.kept = self._context.sources.settings(), []
-        for container in self.plan.kept:
-            if cards := {card: share for card, share in container.cards.items() if card in wanted}:
-                self.kept.append(start.want_for(container.name, cards, settings, is_running=True))
-                parts[container.replica] = Part(len(cards), len(cards), cards)
+        """Refuse shares that add up to more than the pool, with the project's running ones."""
         try:
-            core.estimate([*wants.values(), *self.kept], waiting)
+            core.estimate(list(wants.values()), waiting)
         except NeverTogether as refusal:
+            parts = {
+                own: core.estimate([want._replace(project="")], waiting).need.as_part()
+                for own, want in wants.items()
+            }
+            rows = [f"  {replica}  {_describe(part)}" for replica, part in parts.items()]
+            rows += [f"  {each.replica}  running" for each in self.plan.kept]
             raise Refusal(
                 f"the project {quoted(self.project.name)} can never fit all at once on"
                 f" {gpus(refusal.cards)}",
-                _SHARING,
-                tuple(f"  {replica}  {_describe(part)}" for replica, part in parts.items()),
+                "Lower their GPUWRAP_GPUS or GPUWRAP_MEMORY, or start fewer of them.",
+                tuple(rows),
             ) from None
 
 

@@ -14,7 +14,7 @@ from urllib.parse import parse_qs, unquote, urlsplit
 import h11
 
 from gpuwrap import console
-from gpuwrap.acquire import cancel, replaced
+from gpuwrap.acquire import cancel
 from gpuwrap.acquire.job import Job
 from gpuwrap.docker_api import http, reading, unstarted
 from gpuwrap.docker_api.http import Client, Reply, Request
@@ -200,9 +200,7 @@ class _Handler:
         with self._client.kept_waiting():
             slot = self._settings.slots.get(own) if own else None
             context = context._replace(sources=context.sources.for_services(as_defaults=False))
-            if started := start.prepare("docker", find_targets, context, slot):
-                for held in started.held:
-                    replaced.await_gone(held.lease, started.waiting)
+            start.prepare("docker", find_targets, context, slot)
         self._forward(request)
 
     def _cancel_start(self, name: str) -> None:
@@ -252,12 +250,7 @@ def _hold_until_started(
     if connection := holder.await_start(seconds, waiting.cancellation.descriptors):
         client = Client(connection)
         client.read_head()
-        try:
-            replaced.await_gone(held.lease, waiting)
-        except Refusal as refusal:
-            client.reply(http.refused(refusal))
-        else:
-            client.pass_on(daemon)
+        client.pass_on(daemon)
         return
     # If the container was started in some other way, its keeper goes on holding the cards.
     with suppress(Refusal):

@@ -14,7 +14,7 @@ from gpuwrap.launch.decide import Pass, Serve
 from gpuwrap.ledger import folder
 from gpuwrap.ledger.ledger import read_snapshot
 from gpuwrap.runtimes.container import CARDS_LABEL, LABEL, labelled_cards
-from gpuwrap.runtimes.docker import body, settings
+from gpuwrap.runtimes.docker import body, replica, settings
 from gpuwrap.runtimes.docker.api import ApiCreate
 from gpuwrap.runtimes.docker.daemon import Daemon
 from gpuwrap.runtimes.launch import Launch
@@ -34,6 +34,8 @@ def decide(launch: Launch[Any], context: Context) -> Pass | Serve:
 
 def decide_create(launch: ApiCreate, context: Context) -> Pass | Serve:
     """A Compose service gets cards only if it asks, whatever the daemon's runtime would add."""
+    if replica.is_hook(launch.labels):  # It has its service's variables, but none of its devices.
+        return core.without_cards(launch, context, "a service's hook")
     if not (own := launch.replica):
         return decide(launch, context)
     context = context._replace(task=context.task._replace(name=own.task))
@@ -41,6 +43,9 @@ def decide_create(launch: ApiCreate, context: Context) -> Pass | Serve:
     if decision is Pass.UNCHANGED and (cause := launch.unasked_cards()):
         note = f"{own.service}: it gets no GPU, though {cause}; for one, give it `gpus: all`"
         return core.without_cards(launch, context, "a service with no request", note)
+    if isinstance(decision, Serve):
+        project = own.project_on(launch.tracker().place)
+        return decision._replace(want=decision.want._replace(project=project))
     return decision
 
 

@@ -6,11 +6,9 @@ that still has a lease passes its cards to the new one, which this process holds
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple
 
 from gpuwrap.acquire import core
 from gpuwrap.acquire.cancel import Cancellation
-from gpuwrap.acquire.core import Held
 from gpuwrap.acquire.waiting import Waiting, new_caller
 from gpuwrap.acquire.want import OldLease, Takeover, Want, for_fixed_cards
 from gpuwrap.console import quoted
@@ -32,14 +30,9 @@ _HINT = (
 )
 
 
-class Started(NamedTuple):
-    held: list[Held]
-    waiting: Waiting
-
-
 def prepare(
     program: str, find_targets: Callable[[], Targets], context: Context, slot: Slot | None = None
-) -> Started | None:
+) -> None:
     """Return when this process may start the containers. A detached job returns in a child.
 
     `slot` has the cards that a Compose project has set aside, if there is just one container.
@@ -49,7 +42,7 @@ def prepare(
     if not (targets := start.targets()):
         if not settings.dry_run:
             context.job.fork_if_detached(settings.name)
-        return None
+        return
     task = context.task.name
     caller = new_caller(program, job_id=context.job.id, name=task or settings.name, task=task)
     with cancellation_for(context, targets[0].container.name) as cancellation:
@@ -57,7 +50,7 @@ def prepare(
         if settings.dry_run:
             if queueing := [want for want in start.wants(waiting) if not want.takeover]:
                 core.preview(queueing, waiting)
-            return None
+            return
         held = core.acquire(lambda: start.wants(waiting), waiting)
         for each in held[1:]:  # A `stop` now waits for the container to start, and then stops it.
             names = Cancellation(aliases=each.want.stop_names)
@@ -66,7 +59,6 @@ def prepare(
     for target in start.last_targets:
         if target.policy:
             target.tracker.set_policy(target.container.id, target.policy)
-    return Started(held, waiting)
 
 
 def want_for(name: str, cards: dict[str, Share], settings: Settings, *, is_running: bool) -> Want:
@@ -123,7 +115,9 @@ class _Start:
                 want = slots.use(self._slot, want, waiting, fits=self._slot.cards == target.cards)
             wants[target.container.id] = want
             unleased.append(target)
-        if not self._context.borrows:
+        projects = {target.project for target in unleased}
+        is_one_job = self._context.borrows or (len(projects) == 1 and all(projects))
+        if not is_one_job:
             _check_they_fit(unleased)
         return list(wants.values())
 
@@ -136,6 +130,7 @@ class _Start:
             container=container,
             tracker=target.tracker,
             name=container.name,
+            project=target.project,
             stop_names=(container.name, container.id, container.id[:12]),
             hint=_HINT,
         )

@@ -82,6 +82,7 @@ def of_lease(lease: Lease, ending: Ending | None, *, has_keeper: bool, at: int =
         "estimated": not exact,
         "waited_for": lease.wanted,
         "follows": lease.follows,
+        "project": lease.project[:_LONGEST_TEXT],
     }
     cards = {uuid: share / WHOLE for uuid, share in lease.cards.items()}
     times = lease.since, max(ended, lease.since), lease.waited

@@ -99,6 +99,8 @@ class Lease(NamedTuple):
     """Whether its caller may put its label on several containers. `container` is one of them."""
     follows: str = ""
     """The lease from which it took its container over, as in a `restart`."""
+    project: str = ""
+    """The Compose project of its container, whose leases may share a card."""
 
     @property
     def id(self) -> str:
@@ -144,6 +146,7 @@ class Lease(NamedTuple):
             since=self.since,
             due=self.until or self.due,
             passed=self.passed,
+            is_of_project=bool(self.project),
         )
 
     def with_container(self, container: Container) -> "Lease":

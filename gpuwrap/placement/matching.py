@@ -71,9 +71,9 @@ class Match(NamedTuple):
         )
         return self._in_scope(Need(least, most, candidates))
 
-    def of_parts(self, parts: tuple[Part, ...], *, may_overlap: bool) -> Need:
-        """The need for several requests at once. Every card of the pool serves one of them."""
-        devices = list(self.pool.devices)
+    def of_parts(self, parts: tuple[Part, ...], *, may_overlap: bool = False) -> Need:
+        """The need for several requests at once. Those that `may_overlap` borrow a job's cards."""
+        devices = [d for d in self.pool.devices if any(d.uuid in part.shares for part in parts)]
         candidates = tuple(
             self._candidate(device, devices)._replace(
                 share=min(part.shares.get(device.uuid, WHOLE) for part in parts)
@@ -88,6 +88,11 @@ class Match(NamedTuple):
         if not (may_overlap or pack(need, capacities, capacities)):
             raise NeverTogether(len(devices))
         return self._in_scope(need)
+
+    @property
+    def capacities(self) -> dict[str, Share]:
+        """How much of each card of the pool there is to divide."""
+        return {device.uuid: self._capacity(device) for device in self.pool.devices}
 
     def _in_scope(self, need: Need) -> Need:
         within = (*self.parent.within, self.parent.id) if self.parent else ()
@@ -233,8 +238,8 @@ class Match(NamedTuple):
         return refusal
 
 
-def combine(matches: Sequence[Match], needs: Sequence[Need]) -> Need:
-    """One need that has each of `needs` as a part. `matches` are where those came from."""
+def combine(matches: Sequence[Match], needs: Sequence[Need]) -> Match:
+    """A match whose pool has every card that could serve one of `needs`, for `of_parts`."""
     devices = {
         device: None
         for match, need in zip(matches, needs, strict=True)
@@ -242,11 +247,7 @@ def combine(matches: Sequence[Match], needs: Sequence[Need]) -> Need:
     }
     # One grant is inside one lease. So if any part is inside a reservation, all must be.
     scope = next((match for match in matches if match.parent), matches[0])
-    whole = scope._replace(pool=scope.pool._replace(devices=tuple(devices)))
-    parts = tuple(need.as_part() for need in needs)
-    return whole.of_parts(
-        parts, may_overlap=needs[0].borrows
-    )  # A job's containers share its cards.
+    return scope._replace(pool=scope.pool._replace(devices=tuple(devices)))
 
 
 def _mixture(devices: Sequence[Device]) -> str:

@@ -41,7 +41,7 @@ class Need(NamedTuple):
     quota: int | None = None
     """The most cards that its user may hold, if the administrator has set a limit."""
     replaces: tuple[str, ...] = ()
-    """The user's leases whose work ends before this starts, so that it can have their cards."""
+    """The user's leases whose cards it can have: their work ends first, or is its own project's."""
     borrows: bool = False
     """Whether this is the enclosing job's own work, which uses that job's cards with no wait."""
     job: str = ""
@@ -132,6 +132,7 @@ class LeaseSummary(NamedTuple):
     """The waiters that it went ahead of, each with the round in which it did: see `backfill`."""
     parts: tuple[dict[str, Share], ...] = ()
     """In a new grant, the cards of each part of the need."""
+    is_of_project: bool = False
 
 
 class WaiterSummary(NamedTuple):

@@ -1,24 +1,25 @@
 """Fit the parts of one request, such as a Compose project's containers, onto the free cards."""
 
 from collections.abc import Iterator
-from itertools import combinations, islice
+from itertools import combinations
 
 from gpuwrap.placement.choice import choose
 from gpuwrap.placement.need import Need
 from gpuwrap.settings.request import Share
 
-# Packing shares is a hard problem, and every caller plans for every waiter. So the search is short.
-_MOST_DEAD_ENDS = 300
+# Packing shares is a hard problem, so a search gives up after this many dead ends. Every caller
+# plans for every waiter with the short one. A project uses the long one once, to find any way.
+SHORT_SEARCH, LONG_SEARCH = 300, 50_000
 
 _Rooms = dict[int, Share]
 """The share that is left on each card, by its position among the need's candidates."""
 
 
-def pack(need: Need, rooms: _Rooms, capacities: _Rooms) -> list[dict[str, Share]]:
+def pack(
+    need: Need, rooms: _Rooms, capacities: _Rooms, dead_ends: int = SHORT_SEARCH
+) -> list[dict[str, Share]]:
     """The cards of each of `need.parts`, in order. Empty unless all of them fit."""
-    if sum(rooms.values()) < sum(min(part.shares.values()) * part.least for part in need.parts):
-        return []
-    search = _Search(need, rooms, capacities)
+    search = _Search(need, rooms, capacities, dead_ends)
     if not search.place(sorted(range(len(need.parts)), key=search.ease)):
         return []
     if need.quota is None:
@@ -27,11 +28,17 @@ def pack(need: Need, rooms: _Rooms, capacities: _Rooms) -> list[dict[str, Share]
 
 
 class _Search:
-    def __init__(self, need: Need, rooms: _Rooms, capacities: _Rooms) -> None:
+    def __init__(self, need: Need, rooms: _Rooms, capacities: _Rooms, dead_ends: int) -> None:
         self._need, self._uuids = need, need.uuids
         self._rooms, self._capacities = dict(rooms), capacities
         self._chosen: list[list[int]] = [[] for _ in need.parts]
-        self._dead_ends = 0
+        self._dead_ends_left = dead_ends
+        self._failed: set[object] = set()
+        """The states from which there was no way on."""
+        kinds: dict[object, int] = {}
+        takers = {at: tuple(p.shares.get(self._uuids[at]) for p in need.parts) for at in rooms}
+        self._kinds = {at: kinds.setdefault(takers[at], len(kinds)) for at in rooms}
+        """The same number for cards that each part could use alike."""
 
     def ease(self, index: int) -> tuple[int, Share, bool]:
         """The parts with the least choice go first, and then the largest."""
@@ -41,15 +48,19 @@ class _Search:
     def place(self, order: list[int]) -> bool:
         if not order:
             return True
+        state = len(order), *sorted((self._kinds[at], room) for at, room in self._rooms.items())
+        if state in self._failed or not self._has_room_for(order):
+            return False
         index = order[0]
-        for cards in islice(self._options(index), _MOST_DEAD_ENDS):
+        for cards in self._options(index):
             self._assign(index, cards)
             if self.place(order[1:]):
                 return True
             self._assign(index, [])
-            self._dead_ends += 1
-            if self._dead_ends > _MOST_DEAD_ENDS:
+            self._dead_ends_left -= 1
+            if self._dead_ends_left < 0:
                 break
+        self._failed.add(state)
         return False
 
     def widen_ranges(self) -> None:
@@ -62,6 +73,14 @@ class _Search:
     def cards(self, index: int) -> dict[str, Share]:
         shares = self._need.parts[index].shares
         return {self._uuids[at]: shares[self._uuids[at]] for at in self._chosen[index]}
+
+    def _has_room_for(self, order: list[int]) -> bool:
+        """A quick bound: count only the room on cards that the smallest of these parts fits."""
+        parts = [self._need.parts[index] for index in order]
+        shares = [min(part.shares.values()) for part in parts]
+        smallest = min(shares)
+        wanted = sum(share * part.least for share, part in zip(shares, parts, strict=True))
+        return wanted <= sum(room for room in self._rooms.values() if room >= smallest)
 
     def _options(self, index: int) -> Iterator[list[int]]:
         """The set that the part would get by itself, and then every other."""

@@ -39,11 +39,13 @@ class Usage:
             self._borrowers.update((inside, card) for card in lease.cards)
             return
         for card, share in lease.cards.items():
+            # A project's containers may each have all of one card, which its user holds only once.
+            unheld = max(WHOLE - self.used[inside, card], 0) if lease.is_of_project else share
             for account in (inside, lease.job) if lease.job and inside == NODE else (inside,):
                 self.used[account, card] += share
                 self.holders[account, card].append(lease)
             if inside == NODE:
-                self._by_user[lease.user] += share
+                self._by_user[lease.user] += min(share, unheld)
                 if lease.reserved:
                     self._reserved[card] += share
 
@@ -119,9 +121,8 @@ class Usage:
         need = waiter.need
         if need.quota is None or self.scope(need.within) != NODE:
             return need.most
-        left = (
-            need.quota * WHOLE - self._by_user[waiter.user] + sum(self.inherited(waiter).values())
-        )
+        inherited = sum(min(share, WHOLE) for share in self.inherited(waiter).values())
+        left = need.quota * WHOLE - self._by_user[waiter.user] + inherited
         if need.parts:
             return need.most if left >= need.smallest else 0
         return min(need.most, left // max(card.share for card in need.candidates))

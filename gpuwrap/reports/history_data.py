@@ -39,8 +39,9 @@ class PastLease:
     name: str
     ending: Ending
     waited_for: str
+    project: str
     counted: int = 0
-    """The time that it counts for: within the report's period, and outside any enclosing lease."""
+    """The time that it counts for: within the report's period, and under no other lease."""
 
     @property
     def gpu_hours(self) -> float:
@@ -116,6 +117,7 @@ def read(state: str, since: int, uid: int | None) -> History:
         for outer in lease.within:
             start = max(start, ends.get(outer, 0))
         lease.counted = lease.ended - start if lease.ended > start else 0
+    _count_shared_cards_once([each for each in finished if each.project])
 
     if uid is not None:  # Filter last, since one user's lease can enclose another user's.
         finished = [each for each in finished if each.uid == uid]
@@ -130,6 +132,17 @@ def read(state: str, since: int, uid: int | None) -> History:
         unreadable=unreadable,
         live_ids=live_ids,
     )
+
+
+def _count_shared_cards_once(leases: list[PastLease]) -> None:
+    """Where a project's services had the same whole cards, count each moment for one of them."""
+    counted_until: dict[tuple[object, ...], int] = {}
+    for lease in sorted(leases, key=lambda each: each.started):
+        if all(share == 1 for share in lease.cards.values()):
+            key = lease.uid, lease.project, *sorted(lease.cards)
+            until = counted_until.get(key, 0)
+            lease.counted = min(lease.counted, max(lease.ended - until, 0))
+            counted_until[key] = max(until, lease.ended)
 
 
 def _read_file(folder: Folder, name: str, since: int) -> list[object]:
@@ -164,7 +177,7 @@ def _checked(fields: Any) -> PastLease | None:
         )
         started, ended, waited = fields["started_ms"], fields["ended_ms"], fields["waited_ms"]
         task, folder, container = get("task", ""), get("folder", ""), get("container", "")
-        within, waited_for = get("within", []), get("waited_for", "")
+        within, waited_for, project = get("within", []), get("waited_for", ""), get("project", "")
         name, status = get("name") or task or container or program, get("exit_status")
         if not (
             fields["format"] == history.FORMAT
@@ -173,7 +186,7 @@ def _checked(fields: Any) -> PastLease | None:
             and 0 <= started <= ended < _LATEST
             and 0 <= waited < _LATEST
             and 0 <= uid < 2**32
-            and type(name) is type(container) is type(waited_for) is str
+            and type(name) is type(container) is type(waited_for) is type(project) is str
             and (status is None or (type(status) is int and 0 <= status < 2**32))
             and type(within) is list
             and (not within or all(type(outer) is str for outer in within))
@@ -204,4 +217,5 @@ def _checked(fields: Any) -> PastLease | None:
         name,
         ending,
         waited_for,
+        project,
     )

@@ -104,8 +104,9 @@ def read(state: str, settings: Settings, idle_after: float) -> NodeStatus:
             device,
             device in allowed.devices,
             next(name for name, fact in zip(STATES, facts, strict=True) if fact),
-            # Containers that outlive the job that started them may each hold its whole share.
-            min(held, WHOLE) if any(lease.borrows for lease in leases) else held,
+            # A project's services may each hold the whole card, and so may the containers that
+            # outlive the job that started them.
+            min(held, WHOLE) if any(lease.borrows or lease.project for lease in leases) else held,
             statuses,
             here,
             snapshot.drains.get(uuid),

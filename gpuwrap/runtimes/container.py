@@ -120,6 +120,8 @@ class Target(NamedTuple):
     phase: Phase
     cards: dict[str, Share]
     tracker: Tracker
+    project: str = ""
+    """See `Want.project`."""
     policy: str = ""
     """The restart policy that gpuwrap took from it, to be put back once its lease is held."""
 

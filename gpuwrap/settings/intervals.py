@@ -28,8 +28,6 @@ START_WITHIN_IF_WANTED: float = 0.25
 
 KEEP_WAITING: float = 1
 """A client of the API hears this often that its request still waits."""
-REPLACEMENT: float = 30
-"""How long a `start` waits for the release of the container whose cards it has been given."""
 RESTORE: float = 2
 """A keeper checks its lease's record this often, and restores it if it is damaged or deleted."""
 KEEPER_RETRY: float = 2

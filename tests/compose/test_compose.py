@@ -130,10 +130,10 @@ def test_the_same_up_twice_while_it_waits(one_card, project):
     assert held(one_card) == [("lab/a", uuid(0))]
 
 
-def test_a_project_that_can_never_fit_is_told_how_to_share(one_card, compose, project):
-    message = one_card.refusal(*project.write(a=ALL, b=ALL).words, "up")
+def test_shares_that_can_never_fit_are_refused(one_card, compose, project):
+    message = one_card.refusal(*project.write(a=asking(gpus=0.6), b=asking(gpus=0.5)).words, "up")
     assert "the project 'lab' can never fit all at once on 1 GPU" in message
-    assert "GPUWRAP_GPUS: 0.5" in message and not compose.containers()
+    assert "a-1  0.6 of 1 GPU" in message and not compose.containers()
     project.write(a=asking(gpus=0.5), b=asking(gpus=0.5)).up()
     assert project.cards() == {"a-1": [0], "b-1": [0]}
     assert "never fit" in one_card.refusal(*project.words, "up", "-d", "--scale", "a=2")
@@ -205,7 +205,7 @@ def test_run_is_granted_with_what_it_depends_on(machine, project):
     result = machine.run(*project.words, *run, "cat; echo $GPUWRAP_COUNT; exit 7", input="in\n")
     assert (result.returncode, result.stdout) == (7, "in\n3\n")
     assert list(project.cards()) == ["db-1"] and machine.is_free("-n3")
-    assert "never fit" in machine.refusal(*project.words, "run", "-e", "GPUWRAP_GPUS=4", "job")
+    assert "asks for 5" in machine.refusal(*project.words, "run", "-e", "GPUWRAP_GPUS=5", "job")
 
 
 def test_a_stopped_service_on_anothers_network_waits_for_its_own_card(machine, project):

@@ -15,7 +15,7 @@ from gpuwrap.settings.request import WHOLE, Criteria, Request, total
 
 def project(*needs, cards=CARDS):
     match = Match(Request("it"), Criteria(), Pool(tuple(cards), ""), NODE)
-    return combine([match] * len(needs), needs)
+    return combine([match] * len(needs), needs).of_parts(tuple(each.as_part() for each in needs))
 
 
 def can_fit(needs, taken):

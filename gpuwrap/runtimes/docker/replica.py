@@ -21,10 +21,19 @@ class Replica(NamedTuple):
     def task(self) -> str:
         return f"{self.project}/{self.service}"
 
+    def project_on(self, socket: str) -> str:
+        """What tells its project from every other on this machine."""
+        return f"{socket} {self.project}"
+
     def labels(self) -> dict[str, str]:
         own = {"container-number": str(self.number)} if self.number else {"oneoff": "True"}
         own |= {"project": self.project, "service": self.service}
         return {PREFIX + name: value for name, value in own.items()}
+
+
+def is_hook(labels: Mapping[str, object]) -> bool:
+    """Whether Compose runs this container before a service's own, with that one's variables."""
+    return f"{PREFIX}hook" in labels
 
 
 def of(labels: Mapping[str, object]) -> Replica | None:

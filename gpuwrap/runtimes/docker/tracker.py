@@ -3,8 +3,9 @@
 import re
 from types import MappingProxyType
 
-from gpuwrap.runtimes.client import Inspection
+from gpuwrap.runtimes.client import Inspection, labels
 from gpuwrap.runtimes.container import LABEL, Container, Made, Phase, label
+from gpuwrap.runtimes.docker import replica
 from gpuwrap.runtimes.docker.daemon import ANSWER_SECONDS, Daemon
 from gpuwrap.runtimes.oci import policies
 from gpuwrap.runtimes.oci.tracker import LONG_VARIABLES, OciTracker, has_retries_left, has_started
@@ -24,6 +25,10 @@ class DockerTracker(OciTracker):
 
     def check(self) -> None:
         self._daemon.check()
+
+    def project_of(self, found: Inspection) -> str:
+        own = replica.of(labels(found))
+        return own.project_on(self.place) if own else ""
 
     def remove(self, container_id: str) -> None:
         self._daemon.remove(container_id)

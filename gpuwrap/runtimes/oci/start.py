@@ -51,7 +51,12 @@ def _as_target(found: Inspection, its: Ownership, tracker: OciTracker, is_restar
     if policy or tracker.outgoing:
         container = container._replace(restarts=True)
     return Target(
-        container=container, phase=status.phase, cards=its.cards, tracker=tracker, policy=policy
+        container=container,
+        phase=status.phase,
+        cards=its.cards,
+        tracker=tracker,
+        project=tracker.project_of(found),
+        policy=policy,
     )
 
 

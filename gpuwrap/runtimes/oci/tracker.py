@@ -61,6 +61,10 @@ class OciTracker(Tracker):
         code = found["State"].get("ExitCode") if phase is Phase.OVER else None
         return ContainerStatus(seen, phase, labels(found).get(LABEL, ""), safe_policy, code)
 
+    def project_of(self, found: Inspection) -> str:
+        """The Compose project whose cards this container may share, if any."""
+        return ""
+
     def policy_to_restore(self, found: Inspection, mark: str) -> str:
         """The policy that a container was made with, if gpuwrap has since put another in its place.
 
