@@ -16,7 +16,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 from gpuwrap.acquire.waiting import new_caller
-from gpuwrap.api import agent
+from gpuwrap.api import agent, leaving
 from gpuwrap.errors import Refusal
 from gpuwrap.flags import Option
 from gpuwrap.gpus.device import NVIDIA, NVIDIA_LIST
@@ -86,6 +86,7 @@ class Grant:
         self._state = state
         self._variables = variables
         self._has_ended = False
+        self._has_containers = False
         self.id = grant.lease
         self.cards = tuple(Card(c.uuid, c.label, c.model, c.memory) for c in grant.cards)
         self.share = grant.share / WHOLE
@@ -136,6 +137,7 @@ class Grant:
             raise Refusal(f"cannot reach a Docker daemon at {socket}", "Set DOCKER_HOST.")
         if not lifecycle.attach_container(self._state, self.id, Container("docker", socket)):
             raise Refusal("the lease has ended", "Start its work inside the `with` block.")
+        self._has_containers = True
         return self.id
 
 
@@ -195,15 +197,17 @@ def lease(
         try:
             yield grant
             ending = Ending(FINISHED)
-        except SystemExit as leaving:
-            ending = Ending(FAILED if leaving.code else FINISHED)
+        except SystemExit as exiting:
+            ending = Ending(FAILED if exiting.code else FINISHED)
             raise
         finally:
             grant._has_ended = True
     finally:
         _held.discard(caller.id)
         is_parent = os.getpid() == caller.process.pid  # A forked child leaves the lease alone.
-        if is_parent and (grant or _was_granted(state, caller.id)):
+        if is_parent and grant and grant._has_containers:
+            leaving.leave(state, caller.id, ending, variables)
+        elif is_parent and (grant or _was_granted(state, caller.id)):
             lifecycle.leave(state, caller.id, ending)
 
 
