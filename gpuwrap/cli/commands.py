@@ -2,23 +2,34 @@
 
 from gpuwrap import flags
 from gpuwrap.acquire.job import Job
+from gpuwrap.cli import taken
 from gpuwrap.console import quoted
 from gpuwrap.errors import Refusal
 from gpuwrap.flags import Option
-from gpuwrap.settings.options import TABLE, Entry, OwnGrammar, is_true
+from gpuwrap.settings.options import REQUESTING, TABLE, Entry, OwnGrammar, is_true
 from gpuwrap.settings.sources import Sources
 
 
 class Subcommand:
-    """`operands` is as in a usage line: brackets mark an optional one, and dots several."""
+    """`operands` is as in a usage line: brackets mark an optional one, and dots several.
+
+    `options` are its own, and `takes` names those of gpuwrap's general options that it takes.
+    """
 
     def __init__(
-        self, name: str, operands: str, summary: str, *options: Entry, details: str = ""
+        self,
+        name: str,
+        operands: str,
+        summary: str,
+        *options: Entry,
+        takes: tuple[str, ...] = (),
+        details: str = "",
     ) -> None:
         self.name = name
         self.operands = operands
         self.summary = summary
         self.options = options
+        self.takes = takes
         self.details = details  # For the command's own --help, and for the man page.
         self.takes_command = operands in ("COMMAND...", "ENGINE...")
 
@@ -32,12 +43,14 @@ SUBCOMMANDS = {
             "exec",
             "COMMAND...",
             "run a program on the host",
+            takes=taken.LAUNCH,
             details="The other GPUs stay visible, and CUDA_VISIBLE_DEVICES masks them.",
         ),
         Subcommand(
             "pipeline",
             "ENGINE...",
             "run a workflow engine so that its GPU tasks take turns",
+            takes=taken.without([*taken.SETTINGS, *taken.DETACHING], "dry-run"),
             details="The engine is nextflow, cwltool, snakemake or any script. It finds shims for"
             " the runtimes on its PATH, and a socket for Docker's API in DOCKER_HOST. gpuwrap's"
             " options are their defaults.",
@@ -46,6 +59,7 @@ SUBCOMMANDS = {
             "shim",
             "DIR",
             "write scripts that put gpuwrap in front of the installed runtimes",
+            takes=taken.SETTINGS,
             details="With DIR first on PATH, each launch that asks for a GPU goes through gpuwrap.",
         ),
         Subcommand(
@@ -53,6 +67,7 @@ SUBCOMMANDS = {
             "[ID...]",
             "take your waiting launches out of the queue",
             Entry("all", "every one of yours"),
+            takes=("dry-run",),
             details="They exit with 143, and never run. Running work is left alone. An ID is from"
             " status, and its first four characters will do. Root may name anyone's.",
         ),
@@ -60,6 +75,7 @@ SUBCOMMANDS = {
             "wait",
             "ID...",
             "return when those jobs have ended",
+            takes=("timeout", "no-wait"),
             details="It exits with the status of the first that failed, or with 125 if one's is"
             " unknown. They may have ended already. --timeout limits the wait.",
         ),
@@ -76,6 +92,7 @@ SUBCOMMANDS = {
             Entry("user USER", "only this user's jobs"),
             _JSON,
             Entry("prometheus", "print metrics for node_exporter's textfile collector"),
+            takes=taken.FREE_CARDS,
         ),
         Subcommand(
             "history",
@@ -98,6 +115,7 @@ SUBCOMMANDS = {
             ),
             Entry("image IMAGE", "for --launch, an image with python3 (default: python:3-slim)"),
             _JSON,
+            takes=taken.without(taken.SETTINGS, "dry-run"),
             details="It lists errors first, and exits with 1 if a launch would fail. Unless a"
             " RUNTIME is named, one that works is enough. With -v it lists every setting.",
         ),
@@ -106,6 +124,7 @@ SUBCOMMANDS = {
             "",
             "keep GPUs for your later launches",
             Entry("for DURATION", "how long: 2h, 1d"),
+            takes=(*REQUESTING, *taken.FREE_CARDS, *taken.GIVING_UP, "priority", "dry-run"),
             details="Ask for them as a launch does: gpuwrap -n 2 reserve --for 2h. Call it again"
             " with only --for to change when the reservation ends.",
         ),
@@ -113,6 +132,7 @@ SUBCOMMANDS = {
             "release",
             "[LEASE]",
             "end your reservation, or a lease that is stuck",
+            takes=("dry-run",),
             details="Work that is running keeps its GPUs. The lease's owner or root may name a"
             " lease that status shows as unsure.",
         ),
@@ -121,9 +141,10 @@ SUBCOMMANDS = {
             "GPU",
             "take a GPU out of service once its jobs have ended",
             Entry("reason TEXT", "why, for status to show"),
+            takes=("dry-run",),
             details="GPU is an index or a UUID; commas separate several.",
         ),
-        Subcommand("resume", "GPU", "put a drained GPU back in service"),
+        Subcommand("resume", "GPU", "put a drained GPU back in service", takes=("dry-run",)),
         Subcommand("help", "[COMMAND]", "print the help for gpuwrap, or for one command"),
     )
 }

@@ -6,11 +6,12 @@ from importlib import import_module
 
 from gpuwrap import __version__, console, flags, runtimes
 from gpuwrap.acquire.job import Job
+from gpuwrap.cli import taken
 from gpuwrap.cli.commands import SUBCOMMANDS, Call
 from gpuwrap.errors import Refusal
 from gpuwrap.flags import Option
 from gpuwrap.launch.context import Context
-from gpuwrap.runtimes import Action, Command
+from gpuwrap.runtimes import Command
 from gpuwrap.settings import options
 from gpuwrap.settings.sources import Sources
 from gpuwrap.wrap import command as wrap
@@ -39,9 +40,8 @@ def run(arguments: list[str], environment: dict[str, str]) -> None:
 
 def _run_own_command(call: Call) -> None:
     call.check_operands()
-    name, launches = call.subcommand.name, call.subcommand.takes_command
-    takes_request = launches or name in ("doctor", "reserve", "shim")
-    _refuse_ignored(call.given, name, launches=launches, takes_request=takes_request)
+    name = call.subcommand.name
+    taken.refuse_others(call.given, call.subcommand.takes, name)
 
     def run_as(job: Job) -> None:
         call.job = job
@@ -51,10 +51,7 @@ def _run_own_command(call: Call) -> None:
 
 
 def _wrap(command: Command, given: list[Option]) -> None:
-    launches = command.action not in (Action.PASS, Action.STOP, Action.COMPOSE_STOP)
-    is_preparation = command.only_help or command.subcommand in command.runtime.preparations
-    name = command.name.strip()
-    _refuse_ignored(given, name, launches=launches, takes_request=launches or is_preparation)
+    taken.refuse_others(given, taken.by_runtime(command), command.name.strip())
     sources = Sources(command.environment, given)
 
     def run_as(job: Job) -> None:
@@ -63,20 +60,11 @@ def _wrap(command: Command, given: list[Option]) -> None:
     _run_as_job(run_as, given, sources, command.words)
 
 
-def _refuse_ignored(given: list[Option], name: str, *, launches: bool, takes_request: bool) -> None:
-    asking = [option.name for option in given if option.name in options.REQUESTING]
-    if asking and not takes_request:
-        flag = "-n" if asking[0] == "gpus" else f"--{asking[0]}"
-        raise Refusal(f"`{name}` takes no GPU, so {flag} would be ignored", "Leave it out.")
-    if flags.values(given, "log") and not _detaches(given):
-        raise Refusal("--log is for a job that has --detach", "Add that, or use the shell's >.")
-    if _detaches(given) and not launches:
-        raise Refusal(f"`{name}` starts no job, so it cannot be detached", "Leave --detach out.")
-
-
 def _run_as_job(
     run_as: Callable[[Job], None], given: list[Option], sources: Sources, words: list[str]
 ) -> None:
+    if flags.values(given, "log") and not _detaches(given):
+        raise Refusal("--log is for a job that has --detach", "Add that, or use the shell's >.")
     if not _detaches(given) or (settings := sources.settings()).dry_run:
         run_as(Job())
         return

@@ -34,7 +34,7 @@ def text(command: Subcommand | None = None) -> str:
             _fill(f"usage: {synopsis(command)}", indent=7),
             _fill(f"{command.summary[0].upper()}{command.summary[1:]}. {command.details}"),
             "\n".join(["options:", *map(_describe, command.options)]) if command.options else "",
-            "For gpuwrap's own OPTIONS, see gpuwrap --help.",
+            _fill(f"Of the OPTIONS in gpuwrap --help, it takes {_taken(command)}."),
         ]
     else:
         commands = [
@@ -58,6 +58,10 @@ def synopsis(command: Subcommand) -> str:
 
 def summary(entry: Entry) -> str:
     return f"{entry.summary} [{entry.variable}]" if entry.variable else entry.summary
+
+
+def _taken(command: Subcommand) -> str:
+    return ", ".join(f"--{name}" for name in [*command.takes, "quiet", "verbose"])
 
 
 def _describe(entry: Entry) -> str:

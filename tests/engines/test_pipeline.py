@@ -165,7 +165,7 @@ def test_a_login_node_needs_no_driver(driverless):
         ("pipeline no-such-engine run", 127, "'no-such-engine': command not found"),
         ("pipeline", 125, "needs an argument"),
         ("pipeline docker run img", 125, "Write: gpuwrap docker"),
-        ("--dry-run pipeline sh", 125, "no dry run"),
+        ("--dry-run pipeline sh", 125, "--dry-run would be ignored"),
         ("--pool=9 pipeline sh", 125, "out of range"),
         ("--timeout-status=256 pipeline sh", 125, "from 1 to 255"),
     ],
