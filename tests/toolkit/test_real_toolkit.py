@@ -33,6 +33,10 @@ ROUTES = {
     "podman-runtime": f"podman --runtime=/usr/bin/{RUNTIME} run -e NVIDIA_VISIBLE_DEVICES=all",
     "podman-cdi": "podman run --device=nvidia.com/gpu=all",
 }
+MODE = "nvidia-container-runtime.mode"
+ONLY_PRIVILEGED = "accept-nvidia-visible-devices-envvar-when-unprivileged=false"
+BY_MOUNTS = "accept-nvidia-visible-devices-as-volume-mounts=true"
+MOUNTS = "/dev/null:/var/run/nvidia-container-devices"
 every_route = pytest.mark.parametrize("route", ROUTES)
 
 
@@ -63,10 +67,14 @@ def host(machine, installed):
     installed.podman.clear()
 
 
+def remove_specification(host):
+    (host.namespace.root / SPEC.lstrip("/")).unlink()
+
+
 def launch(host, route, *options):
     """The words of a launch by one of the `ROUTES`, up to and including the image."""
     if route == "podman-runtime":  # With a specification, gpuwrap would choose that.
-        (host.namespace.root / SPEC.lstrip("/")).unlink(missing_ok=True)
+        remove_specification(host)
     return [*ROUTES[route].split(), "--network=none", "--rm", *options, host.image]
 
 
@@ -128,3 +136,74 @@ def test_a_launch_with_no_card_has_no_node(machine, host, route):
 def test_doctor_passes(machine, host, runtime):
     report = json.loads(machine.output("doctor", "--json", runtime))
     assert {each["level"] for each in report["findings"] if each["check"] == runtime} == {"ok"}
+
+
+@pytest.mark.parametrize("mode", ["legacy", "cdi", "jit-cdi"])
+def test_the_usual_line_works_in_each_mode(machine, host, mode):
+    host.toolkit.configure(f"{MODE}={mode}")
+    assert view(machine, "--pool=3", *launch(host, "docker-hook")) == (uuid(3), "0", {node(3)})
+
+
+def test_a_name_that_needs_no_specification_still_needs_none(machine, host):
+    host.toolkit.configure(f"{MODE}=cdi")
+    remove_specification(host)
+    words = launch(host, "docker-runtime", "-eNVIDIA_VISIBLE_DEVICES=runtime.nvidia.com/gpu=all")
+    assert view(machine, "--pool=3", *words) == (uuid(3), "0", {node(3)})
+
+
+def test_swarms_variable_does_not_bring_another_card(machine, host):
+    host.toolkit.configure("swarm-resource=DOCKER_RESOURCE_GPU")
+    words = launch(host, "docker-runtime", "-eDOCKER_RESOURCE_GPU=0")
+    assert bare_nodes(machine, host, *words) == {node(0)}
+    assert view(machine, "--pool=3", *words) == (uuid(3), "0", {node(3)})
+
+
+@pytest.mark.parametrize("route", ["docker-hook", "docker-runtime"])
+def test_a_toolkit_that_ignores_its_variable_is_bypassed_by_cdi_or_refused(machine, host, route):
+    """Kubernetes' nodes are often set up so."""
+    host.toolkit.configure(ONLY_PRIVILEGED)
+    words = launch(host, route)
+    assert bare_nodes(machine, host, *words) == set()
+    assert view(machine, "--pool=3", *words) == (uuid(3), "0", {node(3)})
+    remove_specification(host)
+    assert "when-unprivileged = false" in machine.refusal("-n1", *words, "true")
+    assert "when-unprivileged = false" in machine.run("doctor", "docker").stdout
+    assert machine.is_clean()
+
+
+@pytest.mark.parametrize("option", ["--cap-add=sys_admin", f"--volume={MOUNTS}/all"])
+def test_lines_that_such_a_toolkit_does_serve_need_no_specification(machine, host, option):
+    host.toolkit.configure(ONLY_PRIVILEGED, BY_MOUNTS)
+    remove_specification(host)
+    assert node(3) in view(machine, "--pool=3", *launch(host, "docker-runtime", option))[2]
+
+
+@pytest.mark.parametrize(
+    "option", [f"--volume={MOUNTS}/0", "--annotation=cdi.k8s.io/job=nvidia.com/gpu=0"]
+)
+def test_a_request_that_beats_the_variable_does_not_take_the_grants_place(machine, host, option):
+    host.toolkit.configure(BY_MOUNTS)
+    words = launch(host, "docker-runtime", option)
+    assert bare_nodes(machine, host, *words) == {node(0)}
+    _, listed, nodes = view(machine, "--pool=3", *words)
+    assert listed == uuid(3) and node(3) in nodes
+    remove_specification(host)
+    assert "it obeys" in machine.refusal("-n1", *words, "true")
+
+
+def test_a_specification_from_before_the_nodes_changed_places(machine, host, library):
+    swapped = [card(0, minor=card(3)["minor"]), *CARDS[1:3], card(3, minor=card(0)["minor"])]
+    host.toolkit.install_driver(library(), swapped)
+    host.toolkit.generate()
+    host.toolkit.install_driver(library(), CARDS)
+    for route in "docker-cdi", "podman-cdi":
+        assert view(machine, "--pool=3", *launch(host, route)) == (uuid(3), "0", {node(3)})
+
+
+@pytest.mark.parametrize("route", ["docker-runtime", "docker-cdi", "podman-cdi"])
+def test_a_container_that_is_started_later_holds_the_card_that_it_has(machine, host, route):
+    runtime, _, *options = launch(host, route, "--name=later", "-i")
+    machine.output("--pool=3", runtime, "create", *options, "sh", "-c", f"{REPORT}; read line; :")
+    job = machine.start(runtime, "start", "-ai", "later")
+    assert read(job.line()) == (uuid(3), "0", {node(3)})
+    assert not machine.is_free("--pool=3") and machine.is_free("--pool=0")

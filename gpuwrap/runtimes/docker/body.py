@@ -16,7 +16,9 @@ from gpuwrap.runtimes.oci.edits import REPLACED_VARIABLES, Edits
 Json = dict[str, Any]
 
 _ATTACHING = "DeviceRequests Devices Runtime"
-_HOST = f"{_ATTACHING} Annotations Binds DeviceCgroupRules GroupAdd Mounts Privileged RestartPolicy"
+_HOST = f"""{_ATTACHING}
+    Annotations Binds CapAdd DeviceCgroupRules GroupAdd Mounts Privileged RestartPolicy
+"""
 _REQUEST = "Capabilities Count DeviceIDs Driver Options"
 
 
@@ -77,6 +79,7 @@ class CreateBody(_Body):
             is_privileged=bool(host.get("Privileged")),
             openings=tuple(self._openings()),
             groups=tuple(_listed(host, "GroupAdd", str)),
+            added_capabilities=tuple(_listed(host, "CapAdd", str)),
             restart=policies.from_json(named(host.get("RestartPolicy"), "Name MaximumRetryCount")),
         )
 

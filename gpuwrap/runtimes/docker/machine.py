@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from gpuwrap.errors import Refusal
 from gpuwrap.gpus import vendors
 from gpuwrap.gpus.device import NVIDIA, Device
 from gpuwrap.gpus.grant import GrantedCards
@@ -40,8 +41,10 @@ def route(daemon: Daemon, config: Config, cards: Sequence[Device], cdi: bool) ->
     if way is Way.CDI:
         return _by_cdi(daemon, config, cards)
     setup = toolkit.read(daemon, cards)
+    if cause := setup.why_variable_is_ignored(config):
+        return _only_by_cdi(daemon, config, cards, cause)
     if way is Way.VARIABLE:
-        return setup.by_variable(cards)
+        return setup.by_variable(config, cards)
     if not setup.mode and toolkit.hook(daemon):
         return by_uuid(Way.GPUS, cards)
     return _without_hook(daemon, config, cards, setup)
@@ -71,14 +74,26 @@ def _without_hook(
     listed = info["Runtimes"].items()
     runtimes = [name for name, each in listed if settings.is_vendors_runtime(NVIDIA, name, each)]
     if (config.runtime or info.get("DefaultRuntime")) in runtimes:
-        return setup.by_variable(cards)
+        return setup.by_variable(config, cards)
     if setup.mode and runtimes and not config.runtime:
-        return setup.by_variable(cards)._replace(runtime=min(runtimes))
+        return setup.by_variable(config, cards)._replace(runtime=min(runtimes))
     by_cdi = _by_cdi(daemon, config, cards)
     if by_cdi.is_known:
         return by_cdi
     by_hand = config.lists_nodes and not config.uses_gpus_option
     return by_uuid(Way.NODES if by_hand else Way.GPUS, cards, is_known=False)
+
+
+def _only_by_cdi(daemon: Daemon, config: Config, cards: Sequence[Device], cause: str) -> Route:
+    """Any other route would start the container without its cards, and report no error."""
+    by_cdi = _by_cdi(daemon, config, cards)
+    if not by_cdi.is_known:
+        raise Refusal(
+            f"NVIDIA's toolkit would not attach the granted GPUs, since {cause}",
+            "Change that, or give Docker 28.2 or newer a CDI specification. As root:"
+            " nvidia-ctk cdi generate --output=/var/run/cdi/nvidia.yaml",
+        )
+    return by_cdi
 
 
 def _by_cdi(daemon: Daemon, config: Config, cards: Sequence[Device]) -> Route:

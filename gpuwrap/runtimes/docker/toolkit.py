@@ -6,53 +6,91 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from gpuwrap.gpus.device import CDI_KIND, Device
+from gpuwrap.console import quoted
+from gpuwrap.gpus.device import CDI_KIND, NVIDIA_LIST, Device
 from gpuwrap.gpus.vendors.nvidia.kernel import is_jetson
 from gpuwrap.runtimes.docker.daemon import Daemon
 from gpuwrap.runtimes.errors import Unreachable
 from gpuwrap.runtimes.oci import cdi, route
+from gpuwrap.runtimes.oci.config import Config
 from gpuwrap.runtimes.oci.route import Route, Way
 from gpuwrap.system.programs import SYSTEM_PATH, locate
 
 HOOK = "nvidia-container-runtime-hook"
 _CONFIG = "nvidia-container-runtime/config.toml"
 _SNAP = "/var/snap/docker"
+_MODES_WITHOUT_HOOK = "cdi", "csv", "jit-cdi"
+_WHEN_UNPRIVILEGED = "accept-nvidia-visible-devices-envvar-when-unprivileged"
+_UNUSUAL_SETTING = r"""mode\s*=\s*["'](cdi|csv|jit-cdi)|(?m:^\s*accept-nvidia-visible-devices)"""
+# In any mode, NVIDIA's runtime attaches a name of this kind without a specification.
+_GENERATED_KIND = f"runtime.{CDI_KIND}"
 
 
 class Toolkit(NamedTuple):
     mode: str = ""
-    """`cdi` or `csv`, the modes in which the hook refuses to serve --gpus. Otherwise empty."""
+    """One of the modes in which the hook refuses to serve --gpus. Otherwise empty."""
     folders: Sequence[str] = cdi.FOLDERS
     kind: str = CDI_KIND
+    reads_mounts: bool = False
+    needs_privilege: bool = False
+    """Whether it reads NVIDIA_VISIBLE_DEVICES only in a privileged container."""
 
-    def by_variable(self, cards: Sequence[Device]) -> Route:
+    def by_variable(self, config: Config, cards: Sequence[Device]) -> Route:
         """The route through NVIDIA's runtime, which reads NVIDIA_VISIBLE_DEVICES."""
-        if self.mode == "cdi":
-            return route.by_cdi_name(Way.VARIABLE, cards, self.folders, self.kind)
         if self.mode == "csv":  # It takes no UUID.
             return Route(Way.VARIABLE, [cdi.ALL], adds_others=True)
+        if f"{_GENERATED_KIND}=" in config.variables.get(NVIDIA_LIST, ""):
+            return Route(Way.VARIABLE, [f"{_GENERATED_KIND}={card.uuid}" for card in cards])
+        if self.mode == "cdi":
+            return route.by_cdi_name(Way.VARIABLE, cards, self.folders, self.kind)
         return route.by_uuid(Way.VARIABLE, cards)
+
+    def why_variable_is_ignored(self, config: Config) -> str:
+        """Why it would not attach the cards in NVIDIA_VISIBLE_DEVICES, which --gpus sets too.
+
+        Empty if it would, or if it would attach every card.
+        """
+        stronger = config.toolkit_annotations or (
+            config.toolkit_mounts if self.reads_mounts else []
+        )
+        if any(re.search(rf"[/=]{cdi.ALL}\b", each) for each in stronger):
+            return ""
+        if stronger:
+            return f"it obeys {quoted(stronger[0])} instead"
+        if self.needs_privilege and not (config.is_privileged or config.is_administrator):
+            return f"its config file has {_WHEN_UNPRIVILEGED} = false"
+        return ""
 
 
 def read(daemon: Daemon, cards: Sequence[Device]) -> Toolkit:
+    found = Toolkit()
     with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
         with open(_config_file(daemon), encoding="utf-8") as file:
             text = file.read()
-        if re.search(r"""mode\s*=\s*["'](cdi|csv)""", text):  # The parser is slow to load.
-            import tomllib
-
-            runtime = tomllib.loads(text)["nvidia-container-runtime"]
-            settings = runtime.get("modes", {}).get("cdi", {})
-            if runtime["mode"] in ("cdi", "csv"):
-                folders = list(map(str, settings.get("spec-dirs", cdi.FOLDERS)))
-                return Toolkit(runtime["mode"], folders, settings.get("default-kind", CDI_KIND))
-    return Toolkit("csv" if is_jetson(cards) else "")
+        if re.search(_UNUSUAL_SETTING, text):  # The parser is slow to load.
+            found = _parse(text)
+    return found._replace(mode="csv") if not found.mode and is_jetson(cards) else found
 
 
 def hook(daemon: Daemon) -> str | None:
     """Find NVIDIA's hook on the daemon's PATH, if that can be read, or else on the usual one."""
     own = daemon.environment().get("PATH")
     return locate(HOOK, {"PATH": f"{own}:{SYSTEM_PATH}" if own else SYSTEM_PATH})
+
+
+def _parse(text: str) -> Toolkit:
+    import tomllib
+
+    settings = tomllib.loads(text)
+    runtime = settings.get("nvidia-container-runtime", {})
+    for_cdi = runtime.get("modes", {}).get("cdi", {})
+    return Toolkit(
+        mode=runtime["mode"] if runtime.get("mode") in _MODES_WITHOUT_HOOK else "",
+        folders=list(map(str, for_cdi.get("spec-dirs", cdi.FOLDERS))),
+        kind=for_cdi.get("default-kind", CDI_KIND),
+        reads_mounts=settings.get("accept-nvidia-visible-devices-as-volume-mounts") is True,
+        needs_privilege=settings.get(_WHEN_UNPRIVILEGED) is False,
+    )
 
 
 def _config_file(daemon: Daemon) -> str:

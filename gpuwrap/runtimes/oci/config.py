@@ -45,6 +45,8 @@ class Config(NamedTuple):
     openings: tuple[tuple[str, str], ...] = ()
     """Each of its `OPENINGS`, with the value."""
     groups: tuple[str, ...] = ()
+    added_capabilities: tuple[str, ...] = ()
+    """The values of --cap-add."""
     restart: str = ""
     """Its restart policy, as in on-failure:3."""
 
@@ -72,6 +74,23 @@ class Config(NamedTuple):
     @property
     def mounts(self) -> list[str]:
         return [value for kind, value in self.openings if kind in ("mount", "volume")]
+
+    @property
+    def toolkit_mounts(self) -> list[str]:
+        """The mounts that name cards to NVIDIA's toolkit. Those under imex/ name something else."""
+        return [each for each in self.mounts if re.search(f"{_TOOLKIT_MOUNTS}/+(?!/|imex/)", each)]
+
+    @property
+    def toolkit_annotations(self) -> list[str]:
+        """The annotations that name cards to NVIDIA's runtime."""
+        annotations = [value for kind, value in self.openings if kind == "annotation"]
+        return [each for each in annotations if f"{CDI_KIND}=" in each]
+
+    @property
+    def is_administrator(self) -> bool:
+        """Whether it adds CAP_SYS_ADMIN, which NVIDIA's toolkit counts as being privileged."""
+        names = {each.upper().removeprefix("CAP_") for each in self.added_capabilities}
+        return bool(names & {"ALL", "SYS_ADMIN"})
 
     def exposure(self, vendor: str) -> str:
         """The first option that may expose this vendor's other cards, quoted for a message."""

@@ -4,6 +4,7 @@ Nothing here asks a runtime or changes anything, though env files and /proc are 
 body each apply the same `Edits`.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -21,6 +22,8 @@ from gpuwrap.runtimes.spec import CAPABILITIES
 
 REPLACED_VARIABLES = {*pass_env.OURS, *TOOLKIT_LISTS}
 """Every rewritten container loses its own values of these, and its own GPU flags."""
+# Where NVIDIA's toolkit is set up for Swarm, it obeys such a variable in place of its own list.
+_SWARM_LIST = re.compile("DOCKER_RESOURCE_.*GPU.*")
 
 
 class Machine(NamedTuple):
@@ -92,7 +95,7 @@ def edits(
         # People also list NVIDIA's nodes, so that a reload of systemd cannot take them away.
         nodes=grant.nodes if by_nodes or (route and config.lists_nodes) else (),
         groups=[group for group in machine.groups if group not in config.groups],
-        unset=grant.conflicting(selection),
+        unset=[*grant.conflicting(selection), *filter(_SWARM_LIST.fullmatch, config.variables)],
         passed=pass_env.passed(environment, patterns, own, config.env_files),
         variables=variables,
         labels=labels_for(grant) | policies.label_for(config.restart, grant.lease),

@@ -86,6 +86,7 @@ def read_config(options: list[Option], environment: dict[str, str], *, is_podman
         is_privileged=flags.switched_on(options, "privileged") if sets_privileged else None,
         openings=tuple((each.name, each.value) for each in options if each.name in OPENINGS),
         groups=tuple(flags.values(options, "group-add")),
+        added_capabilities=tuple(flags.values(options, "cap-add")),
         restart=flags.last(options, "restart"),
     )
 
