@@ -263,6 +263,7 @@ def test_the_subcommand_is_found_by_grammar(line, action):
 
 WORDS = st.text(max_size=8) | st.sampled_from(["--", "-", "--gpus", "-e", "run", "--rm", "-it"])
 SENSITIVE = {"annotation", "device", "device-cgroup-rule", "env", "gpus", "help", "privileged"}
+SENSITIVE.add("restart")  # It brings a label.
 
 
 @st.composite
