@@ -24,7 +24,7 @@ _shtab_gpuwrap_docker_option_strings=()
 _shtab_gpuwrap_podman_option_strings=()
 _shtab_gpuwrap_apptainer_option_strings=()
 _shtab_gpuwrap_singularity_option_strings=()
-_shtab_gpuwrap_option_strings=(-n --gpus --memory --model --compute-capability --cuda-version --optional --pool --busy-above --timeout --no-wait --timeout-status --time --priority --name --detach --log --ignore-type --cdi --pass-env --dry-run -q --quiet -v --verbose --version -h --help)
+_shtab_gpuwrap_option_strings=(-n --gpus --memory --model --compute-capability --cuda-version --optional --pool --busy-above --timeout --no-wait --timeout-status --time --priority --name --detach --log --ignore-type --cdi --mask --pass-env --dry-run -q --quiet -v --verbose --version -h --help)
 
 _shtab_gpuwrap_shim_pos_0_COMPGEN=_shtab_compgen_dirs
 
@@ -47,6 +47,7 @@ _shtab_gpuwrap___no_wait_nargs=0
 _shtab_gpuwrap___detach_nargs=0
 _shtab_gpuwrap___ignore_type_nargs=0
 _shtab_gpuwrap___cdi_nargs=0
+_shtab_gpuwrap___mask_nargs=0
 _shtab_gpuwrap___dry_run_nargs=0
 _shtab_gpuwrap__q_nargs=0
 _shtab_gpuwrap___quiet_nargs=0

@@ -74,6 +74,7 @@ complete -c gpuwrap -n _shtab_gpuwrap_using -l detach -d 'join the queue, print 
 complete -c gpuwrap -n _shtab_gpuwrap_using -l log -x -d 'with --detach, add the job'"'"'s output to this file (default: gpuwrap-ID.out)'
 complete -c gpuwrap -n _shtab_gpuwrap_using -l ignore-type -d 'ignore the GPU type that a pipeline'"'"'s task names'
 complete -c gpuwrap -n _shtab_gpuwrap_using -l cdi -d 'have Docker attach GPUs by their CDI names'
+complete -c gpuwrap -n _shtab_gpuwrap_using -l mask -d 'leave NVIDIA'"'"'s other GPUs in the container, masked only by a variable, as video encoding may need'
 complete -c gpuwrap -n _shtab_gpuwrap_using -l pass-env -x -d 'also pass matching variables to the container; repeatable'
 complete -c gpuwrap -n _shtab_gpuwrap_using -l dry-run -d 'print the command; take no GPU and do not wait'
 complete -c gpuwrap -n _shtab_gpuwrap_using -s q -l quiet -d 'write only errors'

@@ -64,10 +64,9 @@ def describe_grant(
     grant = GrantedCards(
         cards=cards,
         share=min(shares.values()),
-        vendors=match.node.vendors,
         lease=lease_id,
         shares=tuple(shares.values()),
-    )
+    ).on(match.node)
     if lease_id:
         console.detail(f"lease {lease_id} holds GPU {labels(cards)} ({grant.uuids})")
     return grant

@@ -36,7 +36,7 @@ def run(call: Call) -> None:
     if chosen:
         defaults = _defaults(chosen)
         effective = [(key, text or defaults.get(key, ""), at) for key, text, at in effective]
-        checks.run(chosen, runtime)
+        checks.run(chosen, runtime, may_launch=bool(launches))
         if launches:
             checks.launch(chosen, image)
 

@@ -35,7 +35,9 @@ def by_runtime(command: Command) -> tuple[str, ...]:
         return _START
     if command.subcommand == "create":  # It is `start` that queues.
         return without(LAUNCH, *_ABOUT_THE_JOB)
-    if command.action is Action.ENTER or command.runtime.name == "apptainer":
+    if command.action is Action.ENTER:
+        return without(LAUNCH, "cdi", "mask")
+    if command.runtime.name == "apptainer":
         return without(LAUNCH, "cdi")
     return LAUNCH
 

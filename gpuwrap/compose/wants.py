@@ -13,7 +13,7 @@ from gpuwrap.console import quoted
 from gpuwrap.docker_api import reading
 from gpuwrap.errors import Refusal
 from gpuwrap.gpus.grant import GrantedCards
-from gpuwrap.launch import start
+from gpuwrap.launch import masking, start
 from gpuwrap.launch.context import Context
 from gpuwrap.launch.decide import Serve
 from gpuwrap.ledger.ledger import read_snapshot
@@ -82,7 +82,7 @@ class ProjectWants:
 
     def warnings(self, replica: Replica, grant: GrantedCards) -> Iterable[str]:
         service = self._services.get(_key(replica)) if replica in self.plan.new else None
-        return service.launch.warnings(grant, service.want.settings.cdi) if service else ()
+        return masking.settle(service.launch, grant, service.want.settings)[1] if service else ()
 
     def earmarked(self) -> list[dict[str, Share]]:
         return next(filter(None, self._services.values())).launch.earmarked()

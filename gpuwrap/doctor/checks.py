@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from gpuwrap import runtimes
-from gpuwrap.doctor import cards, launches, logout, state
+from gpuwrap.doctor import cards, hiding, launches, logout, state
 from gpuwrap.errors import Refusal
 from gpuwrap.finding import Finding, Level, error, ok, refused, warning
 from gpuwrap.gpus import pool, probe, vendors
-from gpuwrap.gpus.device import Device
-from gpuwrap.gpus.grant import cannot_hide
+from gpuwrap.gpus.device import NVIDIA, Device
+from gpuwrap.gpus.grant import GrantedCards, cannot_hide
 from gpuwrap.ledger import folder
 from gpuwrap.ledger.ledger import read_snapshot
 from gpuwrap.ledger.snapshot import Snapshot
@@ -45,10 +45,10 @@ class Checks:
         except Exception as failure:  # Doctor is run where things are odd, and must reach its end.
             found.append(error(f"this check could not be made: {failure!r}", remedy))
 
-    def run(self, settings: Settings, runtime: str) -> None:
+    def run(self, settings: Settings, runtime: str, *, may_launch: bool) -> None:
         """If a `runtime` is named, check only that one, and require that it works."""
         environment = settings.environment
-        snapshot, node = Snapshot.blank(), None
+        snapshot, node, grant = Snapshot.blank(), None, None
         with self.step("driver", "Check that `nvidia-smi` works here.") as found:
             node = probe.discover()
             found.extend(cards.driver(node))
@@ -68,11 +68,16 @@ class Checks:
                 found.extend(cards.pool(allowed, snapshot, settings))
                 if self._usable and not self.failed("state"):
                     found.extend(cards.request(settings))
+            if nvidias := [card for card in self._usable if card.vendor == NVIDIA]:
+                grant = GrantedCards(cards=(nvidias[0],)).on(node)
+                self.findings["driver"].extend(hiding.video(grant, settings))
 
         installed = [name for name in runtimes.main_names() if programs.locate(name, environment)]
         for name in [runtime] if runtime else installed:
             with self.step(name, f"Install or repair {name}.") as found:
                 found.extend(_check_runtime(name, self._usable, settings))
+                if grant and not (settings.mask or self.failed(name) or self.failed("state")):
+                    found.extend(hiding.trial(name, grant, settings, again=may_launch))
         if not runtime:
             self._weigh(installed)
 

@@ -149,6 +149,7 @@ class Launches:
         options = ["--no-wait", f"--timeout-status={OutOfTime.status}", "--name=gpuwrap doctor"]
         options += ["--optional=false", "--dry-run=false"]
         options += ["--cdi"] if self._settings.cdi and self._runtime == "docker" else []
+        options += ["--mask"] if self._settings.mask and self._runtime != HOST else []
         options += [f"--pool={','.join(card.uuid for card in cards)}"] if cards else []
         # Like this process, it imports nothing from the working folder unless that was asked for.
         start = ["-m", "gpuwrap"] if sys.argv[0].endswith("__main__.py") else [sys.argv[0]]

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from gpuwrap.gpus import vendors
-from gpuwrap.gpus.device import NVIDIA, Device
+from gpuwrap.gpus.device import NVIDIA, Device, Node
 from gpuwrap.gpus.vendor import GrantView, View
 from gpuwrap.settings.request import WHOLE, Share, show_share
 
@@ -19,6 +19,12 @@ class GrantedCards(NamedTuple):
     """Empty where nothing is held: in a dry run, or with no cards."""
     shares: tuple[Share, ...] = ()
     """The part of each card, where those may differ."""
+    others: tuple[Device, ...] = ()
+    """The vendor's other working cards that the caller can see, in its pool or not."""
+    driver: str = ""
+    """The version of the driver."""
+    is_masked: bool = False
+    """Whether a container gets the `others` too, with only a variable to mask them."""
 
     @property
     def vendor(self) -> str:
@@ -42,6 +48,17 @@ class GrantedCards(NamedTuple):
         if self.lease:
             told["GPUWRAP_LEASE"] = self.lease
         return told
+
+    def on(self, node: Node) -> "GrantedCards":
+        """The same grant, with what a launch must know about the rest of its node."""
+        own = {card.uuid for card in self.cards}
+        working = (card for card in node.of(self.vendor).devices if not card.fault)
+        others = tuple(card for card in working if card.uuid not in own)
+        return self._replace(vendors=node.vendors, others=others, driver=node.driver)
+
+    def reachable(self) -> "GrantedCards":
+        """The cards to attach to a container: the granted ones, and any that are only masked."""
+        return self._replace(cards=self.cards + self.others, others=()) if self.is_masked else self
 
     def renumbered(self) -> "GrantedCards":
         """The same cards, numbered from 0, for a job that can see no others."""

@@ -8,7 +8,6 @@ the node, and reads nobody else's.
 import fcntl
 import json
 import os
-import stat
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -20,7 +19,7 @@ from gpuwrap.gpus import probe, schedulers, vendors
 from gpuwrap.gpus.device import Device, Node, Use
 from gpuwrap.gpus.vendor import Progress
 from gpuwrap.ledger import codec, files
-from gpuwrap.ledger.folder import LARGEST_RECORD, Folder
+from gpuwrap.ledger.folder import LARGEST_RECORD, Folder, is_private
 
 _MOST_FILES = 64
 _LOCK_PAUSE = 0.05
@@ -112,11 +111,11 @@ class CardCache:
         """The descriptor of our own file. It is -1 if there can be no cache."""
         file = -1
         with suppress(OSError, Refusal), Folder(self._state, create=create) as folder:
-            if create and (found := folder.status(self._name)) and not _is_ours(found):
+            if create and (found := folder.status(self._name)) and not is_private(found):
                 folder.remove(self._name)
             file = folder.open(self._name, os.O_RDWR | (os.O_CREAT if create else 0))
         try:
-            yield file if file >= 0 and _is_ours(os.fstat(file)) else -1
+            yield file if file >= 0 and is_private(os.fstat(file)) else -1
         finally:
             if file >= 0:
                 os.close(file)
@@ -163,9 +162,3 @@ def _await_lock(file: int, report: Progress) -> None:
             touched, since = modified, time.monotonic()
         time.sleep(_LOCK_PAUSE)
     report()
-
-
-def _is_ours(found: os.stat_result) -> bool:
-    """With a second link or a wider mode, it could be another file of ours, linked here."""
-    is_private = stat.S_ISREG(found.st_mode) and not found.st_mode & 0o077
-    return is_private and found.st_uid == os.geteuid() and found.st_nlink == 1

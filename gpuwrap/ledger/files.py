@@ -93,6 +93,10 @@ def card_caches(names: list[str]) -> list[str]:
     return list(filter(_CARD_CACHE.fullmatch, names))
 
 
+def trial(checksum: int) -> str:
+    return f"{checksum:08x}.trial"
+
+
 def long_lived(names: list[str]) -> list[str]:
     """The files that may go unchanged for weeks, and must not be cleaned away."""
     fixed = [each for each in names if each in (LOCK, HISTORY) or _OLD_HISTORY.fullmatch(each)]

@@ -276,3 +276,9 @@ def _create(path: str) -> None:
         os.rmdir(draft)
         if not os.path.isdir(path):
             raise
+
+
+def is_private(found: os.stat_result) -> bool:
+    """Whether a file is ours alone. With a second link or a wider mode, it could be any of ours."""
+    is_closed = stat.S_ISREG(found.st_mode) and not found.st_mode & 0o077
+    return is_closed and found.st_uid == os.geteuid() and found.st_nlink == 1

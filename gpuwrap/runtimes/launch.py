@@ -5,7 +5,7 @@ Docker's API, and is then rewritten to the bytes of another.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType
 from typing import Generic, NamedTuple, TypeVar
 
@@ -43,6 +43,15 @@ class Box(NamedTuple):
     """Whether it may see others too, so that only a UUID is certain to mean one of them."""
     mark: str = ""
     """Its GPUWRAP_LEASE, if gpuwrap made it."""
+
+
+class HidingTrial(NamedTuple):
+    """A check that the driver copes with the way in which a runtime would hide cards."""
+
+    program: str
+    """The runtime's path. The result holds for all its launches, until the driver changes."""
+    run: Callable[[], str]
+    """Returns what went wrong, which is empty if nothing did."""
 
 
 class Launch(ABC, Generic[Rewritten]):
@@ -105,6 +114,14 @@ class Launch(ABC, Generic[Rewritten]):
     def warnings(self, grant: GrantedCards, cdi: bool = False) -> Iterable[str]:
         """A line for each way in which the job will differ from what its user may expect."""
         return ()
+
+    def capabilities(self) -> str:
+        """The capabilities of NVIDIA's driver that the launch names, such as `compute,video`."""
+        return ""
+
+    def hiding_trial(self, grant: GrantedCards) -> HidingTrial | None:
+        """The check that must pass before this launch hides other cards, if it needs one."""
+        return None
 
     # Checking.
 

@@ -79,6 +79,12 @@ TABLE = (
     Entry("ignore-type", "ignore the GPU type that a pipeline's task names", "ignore_type"),
     Entry("cdi", "have Docker attach GPUs by their CDI names", "cdi"),
     Entry(
+        "mask",
+        "leave NVIDIA's other GPUs in the container, masked only by a variable, as video encoding"
+        " may need",
+        "mask",
+    ),
+    Entry(
         "pass-env PATTERN", "also pass matching variables to the container; repeatable", "patterns"
     ),
     Entry("dry-run", "print the command; take no GPU and do not wait", "dry_run"),

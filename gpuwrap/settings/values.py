@@ -47,6 +47,7 @@ class Settings(NamedTuple):
     name: str = ""
     ignore_type: bool = False
     cdi: bool = False
+    mask: bool = False
     patterns: tuple[str, ...] = ()
     dry_run: bool = False
     verbosity: int = NORMAL

@@ -30,6 +30,7 @@ def shim_for(settings: Settings) -> Shim:
     """A shim with those of the job's options that say how a container is started."""
     options = {
         "GPUWRAP_CDI": "1" if settings.cdi else "",
+        "GPUWRAP_MASK": "1" if settings.mask else "",
         "GPUWRAP_PASS_ENV": ",".join(settings.patterns),
         "GPUWRAP_QUIET": "1" if settings.verbosity < NORMAL else "",
     }

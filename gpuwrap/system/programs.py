@@ -61,10 +61,10 @@ def own_python(module: str) -> list[str]:
         "import sys; sys.path[:] = sys.argv.pop(1).split(':');"
         f" from {module} import main; sys.exit(main())"
     )
-    return [sys.executable, "-I", "-S", "-c", code, ":".join(_import_path())]
+    return [sys.executable, "-I", "-S", "-c", code, ":".join(import_path())]
 
 
-def _import_path() -> list[str]:
+def import_path() -> list[str]:
     """The standard library, then gpuwrap's own folder, then the folders of installed packages.
 
     Any other folder is a project's, whose docker/ or json.py must not pass for the real one.

@@ -34,7 +34,7 @@ TAKES = {
     "docker run image": all_but("ignore-type"),
     "podman run image": all_but("ignore-type"),
     "docker create image": all_but("ignore-type time priority name"),
-    "docker exec box true": all_but("ignore-type cdi"),
+    "docker exec box true": all_but("ignore-type cdi mask"),
     "apptainer exec image true": all_but("ignore-type cdi"),
     "apptainer instance start image box": all_but("ignore-type cdi"),
     "apptainer pull image": all_but("ignore-type detach log"),

@@ -25,9 +25,8 @@ SHOW = ["sh", "-c", 'echo "$GPUWRAP_GRANTED"']
 def job_files(state_folder):
     """The names in a state folder, apart from the files that outlast every job."""
     names = os.listdir(state_folder) if state_folder.exists() else []
-    return [
-        name for name in names if not re.fullmatch(r"lock|history.*|ties\.json|.*\.cards", name)
-    ]
+    lasting = r"lock|history.*|ties\.json|.*\.cards|.*\.trial"
+    return [name for name in names if not re.fullmatch(lasting, name)]
 
 
 def set_constants(machine, module, **values):

@@ -7,6 +7,8 @@
  * "stuck_while" names a file whose existence holds up the initialisation.
  * "cost" is the microseconds that it takes to wake a card, which each session does on its first
  * handle for that card. One caller is served at a time, and each adds the index to touched.txt.
+ * "closed" is what becomes of a card whose node cannot be opened: with "skipped" it is not counted,
+ * and with "fails" it is counted but has no handle. Without that key, nodes are not looked at.
  * With -DOLD_DRIVER the optional calls are left out altogether, and with -DDRIVER_470 the newer ones.
  */
 #define _GNU_SOURCE
@@ -21,7 +23,7 @@
 #include <sys/file.h>
 #include <unistd.h>
 
-enum { SUCCESS = 0, NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7 };
+enum { SUCCESS = 0, NOT_SUPPORTED = 3, NO_PERMISSION = 4, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7 };
 enum { NODE = 0, SLOT = 1 << 16 };
 typedef uintptr_t card; /* its index plus one, and for a slice SLOT times its slot plus one */
 typedef unsigned long long bytes;
@@ -86,7 +88,20 @@ int nvmlInitWithFlags(unsigned flags) {
 }
 
 int nvmlShutdown(void) { return SUCCESS; }
-int nvmlDeviceGetCount_v2(unsigned *out) { return number(NODE, "count", out); }
+
+static int is_closed(card which, const char *outcome) {
+    char node[32];
+    if (!lookup(NODE, "closed") || strcmp(lookup(NODE, "closed"), outcome)) return 0;
+    snprintf(node, sizeof node, "/dev/nvidia%llu", amount(which, "minor"));
+    int opened = open(node, O_RDWR);
+    return opened < 0 || close(opened);
+}
+
+int nvmlDeviceGetCount_v2(unsigned *out) {
+    int result = number(NODE, "count", out);
+    for (card which = *out; which > 0; which--) *out -= is_closed(which, "skipped");
+    return result;
+}
 
 static void wake(unsigned index) {
     if (!lookup(NODE, "cost") || awake[index]) return;
@@ -99,9 +114,11 @@ static void wake(unsigned index) {
 }
 
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, card *out) {
+    for (card which = 1; which <= index + 1 && which <= amount(NODE, "count"); which++)
+        index += is_closed(which, "skipped");
     wake(index);
     *out = index + 1;
-    return amount(*out, "error");
+    return is_closed(*out, "fails") ? NO_PERMISSION : amount(*out, "error");
 }
 
 int nvmlDeviceGetUUID(card which, char *out, unsigned size) {

@@ -1,5 +1,6 @@
 """Apptainer and Singularity give a container all of /dev, and gpuwrap closes the other cards."""
 
+import json
 import os
 import re
 import shutil
@@ -18,6 +19,7 @@ EVERY = sorted(map(node, range(CARDS)))
 @pytest.fixture(autouse=True)
 def inside(machine, with_nodes):
     with_nodes.admit(machine)
+    machine.cards(CARDS, closed="skipped")
 
 
 def view(machine, *words, **options):
@@ -104,9 +106,9 @@ def test_a_card_whose_node_is_yet_to_be_made_keeps_the_list_to_uuids(machine, ap
 
 @pytest.mark.parametrize("options", [[], ["--contain"]], ids=" ".join)
 def test_only_a_lone_slice_is_0(machine, apptainer, toolkit, options):
-    machine.cards([sliced(2, {4: "3g.20gb"})])
+    machine.cards([sliced(2, {4: "3g.20gb"})], closed="skipped")
     assert view(machine, *apptainer.launch(*options)) == ([node(2)], "0")
-    machine.cards([sliced(2, {1: "1g.5gb", 4: "3g.20gb"})])
+    machine.cards([sliced(2, {1: "1g.5gb", 4: "3g.20gb"})], closed="skipped")
     assert view(machine, "--model=3g.20gb", *apptainer.launch(*options))[1] == slice_uuid(2, 4)
 
 
@@ -145,6 +147,7 @@ def test_no_node_is_hidden_from_a_card_that_does_not_tell_its_own(machine, appta
 
 
 def test_nodes_that_the_caller_cannot_open_change_nothing(machine, with_nodes, apptainer, user):
+    machine.cards(CARDS)
     closed = [with_nodes.root / node(index).lstrip("/") for index in range(3)]
     try:
         for path in closed:
@@ -171,3 +174,98 @@ def test_what_enters_an_instance_can_open_its_card(machine, apptainer, count, se
 
 def test_behind_exec_the_cards_are_only_masked_by_index(machine, apptainer):
     assert view(machine, "--pool=3", "exec", *apptainer.launch("--nv")) == (EVERY, "3")
+
+
+def count_containers(machine):
+    """Returns a function that tells how many containers have been asked for since its last call."""
+    log = machine.folder / "containers"
+    wrap(machine, "apptainer", f'case "$*" in *exec\\ --userns*) echo >>{log};; esac')
+
+    def count():
+        lines = log.read_text().count("\n")
+        log.write_text("")
+        return lines
+
+    return count
+
+
+def said_by_doctor(machine, *words):
+    report = json.loads(machine.run("doctor", "--json", "apptainer", *words).stdout)
+    (found,) = (each for each in report["findings"] if each["text"].startswith("hiding GPUs"))
+    return f"{found['level']}: {found['text']}"
+
+
+@pytest.mark.parametrize(
+    ("driver", "cause"),
+    [({"closed": "fails"}, "NVML then fails"), ({}, "NVML then lists 4 GPUs")],
+    ids=["fails", "lists"],
+)
+def test_a_driver_that_counts_covered_cards_gets_a_mask(machine, hpc_runtime, driver, cause):
+    machine.cards(CARDS, **driver)
+    for _ in "tried", "remembered":
+        result = machine.run("--pool=3", *hpc_runtime.launch("--nv"), *VIEW)
+        assert result.stdout.split() == [*EVERY, "3"]
+        assert f"hiding GPUs has not worked here: {cause}" in result.stderr
+
+
+def test_where_no_trial_can_be_made_the_cards_are_masked(machine, apptainer):
+    wrap(machine, "apptainer", 'case "$*" in *gpuwrap-trial*) echo no folders >&2; exit 1;; esac')
+    result = machine.run("--pool=3", *apptainer.launch(), *VIEW)
+    assert result.stdout.split() == [*EVERY, "3"]
+    assert "no folders" in result.stderr and "only a variable masks" in result.stderr
+
+
+def test_the_trial_is_made_once_for_each_driver_and_doctor_shows_it(machine, apptainer):
+    containers = count_containers(machine)
+    launch = "--pool=3", *apptainer.launch()
+    assert said_by_doctor(machine).startswith("ok: hiding GPUs is yet to be tried")
+    assert view(machine, *launch) == ([node(3)], "0")
+    containers()
+    assert (view(machine, *launch), containers()) == (([node(3)], "0"), 1)
+    assert said_by_doctor(machine).startswith("ok: hiding GPUs works")
+
+    machine.cards(CARDS, closed="fails", driver="550.54.14")
+    assert view(machine, *launch) == (EVERY, "3")
+    containers()
+    assert (view(machine, *launch), containers()) == ((EVERY, "3"), 1)
+    assert said_by_doctor(machine).startswith("warning: hiding GPUs has not worked on driver 550")
+
+
+@pytest.mark.parametrize("cause", ["doctor", "age"])
+def test_a_failed_trial_is_made_again(machine, apptainer, cause):
+    machine.cards(CARDS, closed="fails")
+    assert view(machine, "--pool=3", *apptainer.launch()) == (EVERY, "3")
+    machine.cards(CARDS, closed="skipped")
+    (record,) = machine.state.glob("*.trial")
+    if cause == "doctor":
+        assert "works" in said_by_doctor(machine, "--launch", "--image", apptainer.image)
+    else:
+        os.utime(record, (0, 0))
+    assert view(machine, "--pool=3", *apptainer.launch()) == ([node(3)], "0")
+
+
+def test_a_result_that_another_user_could_have_written_is_not_believed(machine, apptainer):
+    assert view(machine, "--pool=3", *apptainer.launch()) == ([node(3)], "0")
+    machine.cards(CARDS, closed="fails")
+    (record,) = machine.state.glob("*.trial")
+    os.chown(record, 4321, 4321)
+    assert view(machine, "--pool=3", *apptainer.launch()) == (EVERY, "3")
+
+
+@pytest.mark.parametrize("options", [[], ["--contain"]], ids=" ".join)
+def test_mask_covers_nothing_and_tries_nothing(machine, hpc_runtime, options):
+    result = machine.run("--mask", "--pool=3", *hpc_runtime.launch(*options), *VIEW)
+    assert (result.stdout.split(), result.stderr) == ([*EVERY, "3"], "")
+    assert not list(machine.state.glob("*.trial"))
+
+
+def test_mask_has_nvidias_tool_attach_every_card(machine, apptainer, toolkit):
+    seen = machine.variables("--mask", "--pool=3", *apptainer.launch("--contain", "--nvccli"))
+    assert set(seen["NVIDIA_VISIBLE_DEVICES"].split(",")) == set(map(uuid, range(CARDS)))
+    assert seen["CUDA_VISIBLE_DEVICES"] == uuid(3)
+
+
+def test_the_video_capability_masks_on_a_new_driver(machine, apptainer):
+    machine.cards(CARDS, closed="skipped", driver="570.86.10")
+    launch = apptainer.launch("--env", "NVIDIA_DRIVER_CAPABILITIES=compute,video")
+    assert view(machine, "--pool=3", *launch) == (EVERY, "3")

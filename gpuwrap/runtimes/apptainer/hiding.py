@@ -29,6 +29,11 @@ def other_nodes(grant: GrantedCards) -> list[str]:
     return sorted(node for node in _nodes_in("/dev") - ours if os.access(node, os.R_OK | os.W_OK))
 
 
+def covers(nodes: list[str]) -> list[str]:
+    """The options that keep a container from opening these nodes."""
+    return [word for node in nodes for word in ("--bind", f"{COVER}:{node}:ro")]
+
+
 def _nodes_in(folder: str) -> set[str]:
     return {f"/dev/{name}" for name in os.listdir(folder) if re.fullmatch("nvidia[0-9]+", name)}
 

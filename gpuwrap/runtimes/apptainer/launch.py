@@ -4,14 +4,14 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 
 from gpuwrap import flags
 from gpuwrap.console import quoted
 from gpuwrap.errors import Refusal
 from gpuwrap.flags import Option
 from gpuwrap.gpus import mps, vendors
-from gpuwrap.gpus.device import NVIDIA
+from gpuwrap.gpus.device import NVIDIA, NVIDIA_LIST
 from gpuwrap.gpus.grant import GrantedCards, cannot_hide
 from gpuwrap.gpus.vendor import Vendor
 from gpuwrap.runtimes import env_files, gpu_flags, limits, pass_env
@@ -21,11 +21,12 @@ from gpuwrap.runtimes.apptainer.settings import PRODUCTS
 from gpuwrap.runtimes.apptainer.tracker import Instances, expected
 from gpuwrap.runtimes.container import Container
 from gpuwrap.runtimes.errors import Unreachable
-from gpuwrap.runtimes.launch import Implicit, Invocation
+from gpuwrap.runtimes.launch import HidingTrial, Implicit, Invocation
 from gpuwrap.runtimes.line import LineLaunch
 from gpuwrap.runtimes.menu import misplaced
 from gpuwrap.runtimes.pass_env import OURS
 from gpuwrap.runtimes.runtime import Command
+from gpuwrap.runtimes.spec import CAPABILITIES
 from gpuwrap.system.programs import locate
 
 _INSTANCE_URI = "instance://"
@@ -84,8 +85,16 @@ class ApptainerLaunch(LineLaunch):
         return Implicit(cause=f"its runtime has `always use {used[0]} = yes`", spec=self.spec)
 
     def warnings(self, grant: GrantedCards, cdi: bool = False) -> Iterator[str]:
-        if self._to_hide(grant) and (obstacle := self._obstacle()):
+        if not grant.is_masked and self._to_hide(grant) and (obstacle := self._obstacle()):
             yield f"{obstacle}, so only a variable masks the other GPUs"
+
+    def capabilities(self) -> str:
+        return self._given().get(CAPABILITIES, "")
+
+    def hiding_trial(self, grant: GrantedCards) -> HidingTrial | None:
+        if not self._covers(grant):
+            return None
+        return HidingTrial(self.command.path, partial(_try_hiding, self.command, grant))
 
     def rewrite(
         self, grant: GrantedCards, patterns: tuple[str, ...] = (), cdi: bool = False
@@ -102,8 +111,11 @@ class ApptainerLaunch(LineLaunch):
             added.append("--rocm")
         elif grant.cards and grant.vendor not in SWITCHES.values() and self._may_lack_nodes():
             added += [f"--bind={node}" for node in grant.nodes]
-        if (nodes := self._to_hide(grant)) and not self._obstacle():
-            added += [word for node in nodes for word in ("--bind", f"{hiding.COVER}:{node}:ro")]
+        if self._turns_nv_off(grant):
+            added.append("--no-nv")
+        added += self._covers(grant)
+        if grant.is_masked and self._uses_tool(grant):
+            ours[NVIDIA_LIST] = grant.reachable().uuids
 
         if files or self.variables:
             # Those beat prefixed variables, so use --env too. Quotes keep Singularity before
@@ -154,7 +166,7 @@ class ApptainerLaunch(LineLaunch):
         if mps.may_reach({*self._given(), *env_files.set_by_any(files, [mps.PIPES])}, mounts, {}):
             return grant.masking(same_view=False)
         if self._to_hide(grant) and self._site is not None:
-            if self._obstacle():
+            if grant.is_masked or self._obstacle():
                 return grant.masking(same_view=True)
             if hiding.renumbers(grant, binds) and not self._is_oci():
                 return grant.renumbered().masking(same_view=True)
@@ -200,12 +212,27 @@ class ApptainerLaunch(LineLaunch):
         by_site = (self._site or {}).get("oci mode") == "yes" and not self._line.is_on("no-oci")
         return self._line.is_on("oci") or by_site
 
+    def _covers(self, grant: GrantedCards) -> list[str]:
+        nodes = [] if grant.is_masked else self._to_hide(grant)
+        return hiding.covers(nodes) if nodes and not self._obstacle() else []
+
+    def _turns_nv_off(self, grant: GrantedCards) -> bool:
+        """A job without NVIDIA's cards gets no NVML, which no trial has seen with all covered."""
+        if grant.vendor == NVIDIA or self._keeps_its_dev(grant) or not hiding.other_nodes(grant):
+            return False
+        return (self._site or {}).get("always use nv") == "yes"
+
+    def _keeps_its_dev(self, grant: GrantedCards) -> bool:
+        """An instance keeps its /dev for life. If it has no card, a later command may bring one."""
+        return bool(self.joins or (self._instance and not grant.cards))
+
+    def _uses_tool(self, grant: GrantedCards) -> bool:
+        by_site = (self._site or {}).get("use nvidia-container-cli") == "yes"
+        return grant.vendor == NVIDIA and (by_site or self._line.is_on("nvccli"))
+
     def _to_hide(self, grant: GrantedCards) -> list[str]:
         """Other cards' nodes that the container would have. A bind over any other is fatal."""
-        # An instance keeps its /dev for life. If it has no card, a later command may bring one.
-        if self.joins or (self._instance and not grant.cards):
-            return []
-        if not (nodes := hiding.other_nodes(grant)):
+        if self._keeps_its_dev(grant) or not (nodes := hiding.other_nodes(grant)):
             return []
         site = self._site or {}
         unmounted = self._line.values("no-mount")
@@ -214,11 +241,7 @@ class ApptainerLaunch(LineLaunch):
         if site.get("mount dev") != "minimal" and not self._is_contained:
             return nodes
         # A /dev of its own gets every card's node from --nv, but only ours from NVIDIA's tool.
-        by_site = site.get("always use nv") == "yes" and not self._line.is_on("no-nv")
-        by_tool = site.get("use nvidia-container-cli") == "yes" or (
-            grant.vendor == NVIDIA and self._line.is_on("nvccli")
-        )
-        return nodes if (grant.vendor == NVIDIA or by_site) and not by_tool else []
+        return nodes if grant.vendor == NVIDIA and not self._uses_tool(grant) else []
 
     def _obstacle(self) -> str:
         """Why nodes cannot be hidden, if they cannot."""
@@ -240,3 +263,9 @@ class ApptainerLaunch(LineLaunch):
         if oci or self._line.is_on("no-eval", "compat"):
             return value
         return value.translate(_ESCAPES)
+
+
+def _try_hiding(command: Command, grant: GrantedCards) -> str:
+    from gpuwrap.runtimes.apptainer import trial  # Few launches need it.
+
+    return trial.run(command, grant)

@@ -93,7 +93,7 @@ def edits(
         gpu_settings=config.gpu_settings,
         cdi_devices=[f"{config.cdi_kind}={name}" for name in names] if way is Way.CDI else (),
         # People also list NVIDIA's nodes, so that a reload of systemd cannot take them away.
-        nodes=grant.nodes if by_nodes or (route and config.lists_nodes) else (),
+        nodes=grant.reachable().nodes if by_nodes or (route and config.lists_nodes) else (),
         groups=[group for group in machine.groups if group not in config.groups],
         unset=[*grant.conflicting(selection), *filter(_SWARM_LIST.fullmatch, config.variables)],
         passed=pass_env.passed(environment, patterns, own, config.env_files),
@@ -111,7 +111,8 @@ def warnings(config: Config, grant: GrantedCards, machine: Machine) -> list[str]
             " so that a reboot cannot start it on GPUs that it no longer holds;"
             " a start through gpuwrap puts it back"
         )
-    if cause := _exposure(_with_defaults(config, machine), grant, machine):
+    cause = _exposure(_with_defaults(config, machine), grant, machine)
+    if cause and not grant.is_masked:
         lines.append(f"{cause} can expose every GPU; only a variable masks the others")
     return lines
 
@@ -162,7 +163,7 @@ def _selection(
         fixed |= vendor.preferred_lists(config.variables)
         return grant.masking(same_view=same_view, unremovable=fixed)
 
-    sees_others = bool(exposure)
+    sees_others = bool(exposure) or grant.is_masked
     if route:
         # A card's device node gives access to all its MIG slices.
         sees_others |= route.way is Way.NODES and any(card.parent for card in grant.cards)

@@ -12,6 +12,7 @@ from gpuwrap.runtimes.oci import edits, policies
 from gpuwrap.runtimes.oci.config import Config
 from gpuwrap.runtimes.oci.edits import Edits, Machine
 from gpuwrap.runtimes.oci.tracker import OciTracker
+from gpuwrap.runtimes.spec import CAPABILITIES
 
 
 class OciLaunch(Launch[Rewritten]):
@@ -37,6 +38,11 @@ class OciLaunch(Launch[Rewritten]):
     def warnings(self, grant: GrantedCards, cdi: bool = False) -> list[str]:
         return edits.warnings(self.config, grant, self._machine(grant, cdi))
 
+    def capabilities(self) -> str:
+        variables = {**self.config.indirect, **self.config.variables}
+        by_flag = self.config.gpu_settings.get("capabilities", "")
+        return f"{by_flag},{variables.get(CAPABILITIES, '')}"
+
     def container(self) -> Container:
         return Container(
             runtime=self.runtime,
@@ -48,7 +54,7 @@ class OciLaunch(Launch[Rewritten]):
     def _machine(self, grant: GrantedCards, cdi: bool) -> Machine:
         """Ask once for each grant. The trial before a wait has no lease, so it is not reused."""
         if (grant, cdi) not in self._answers:
-            self._answers[grant, cdi] = self.ask_machine(grant, cdi)
+            self._answers[grant, cdi] = self.ask_machine(grant.reachable(), cdi)
         return self._answers[grant, cdi]
 
     @cached_property
