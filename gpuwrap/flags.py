@@ -95,6 +95,7 @@ class Grammar:
         if word.startswith("--"):
             name, equals, value = word[2:].partition("=")
             if name not in self.takes_value:
+                _refuse_joined(f"--{name}", command)
                 self.unknown(f"--{name}", command, has_value=bool(equals))
             if equals:
                 return [(name, value)]
@@ -104,6 +105,8 @@ class Grammar:
         for at, letter in enumerate(word[1:], start=2):
             has_value = word[at : at + 1] == "=" and len(word) > at + 1
             if letter not in self.short:
+                if letter.isspace():
+                    _refuse_joined(word.partition("=")[0], command)
                 self.unknown(f"-{letter}", command, has_value=has_value)
             name = self.short.get(letter, letter)
             if has_value:
@@ -112,6 +115,15 @@ class Grammar:
                 return [*found, (name, word[at:] or None)]
             found.append((name, self.implied.get(name, "true")))
         return found
+
+
+def _refuse_joined(start: str, command: str) -> None:
+    """Refuse a word such as '--gpus all'. `start` is without any `=value`, which may be secret."""
+    if len(start.split()) > 1:
+        raise Refusal(
+            f"{quoted(start)} has reached `{command}` as one word",
+            "Split it at each space. The usual cause is quotes around a variable of options.",
+        )
 
 
 def values(options: list[Option], *names: str) -> list[str]:

@@ -26,17 +26,18 @@ REQUEST_VARIABLES = (
 )
 
 
-def run_if_plain(words: list[str], environment: dict[str, str], *, in_job: bool = False) -> None:
+def run_if_plain(words: list[str], environment: dict[str, str], *, serves_exec: bool) -> None:
     """Become the runtime if its line cannot concern a GPU. Otherwise return.
 
-    `in_job` is for the shims of `gpuwrap exec`, where `docker exec` gets the job's cards.
+    `serves_exec` says that a `docker exec` with no request may get cards all the same, as it does
+    with the prefix, and behind the shims of `gpuwrap exec`.
     """
     program = os.path.basename(words[0]) if words else ""
     if program not in PROGRAMS or environment.get("GPUWRAP_DRY_RUN"):
         return
     is_docker_exec = words[1:2] == ["exec"] and program not in ("apptainer", "singularity")
     if is_docker_exec:
-        is_plain = not (in_job or _may_have_request(words, environment))
+        is_plain = not (serves_exec or _may_have_request(words, environment))
     else:
         is_plain = words[2:3] == ["--help"] or SERVED.isdisjoint(_possible_subcommands(words))
     if is_plain and programs.locate(words[0], environment):
@@ -53,4 +54,5 @@ def _possible_subcommands(words: list[str]) -> list[str]:
 
 
 def _may_have_request(words: list[str], environment: dict[str, str]) -> bool:
-    return any("GPUWRAP_" in word for word in words) or any(map(environment.get, REQUEST_VARIABLES))
+    is_on_line = any("GPUWRAP_" in word or word.startswith("--env-file") for word in words)
+    return is_on_line or any(map(environment.get, REQUEST_VARIABLES))

@@ -131,6 +131,7 @@ class Blockers:
             self.confusable and names.explain(self.confusable),
             unleased and f"used without a lease by {few(unleased)}",
             queue and (ahead := self.ahead) and f"{len(ahead)} ahead in the queue",
+            queue and _own_containers(self.me, [each.lease for each in outermost]),
         ]
         return (
             "; ".join(part for part in parts if part and isinstance(part, str))
@@ -147,6 +148,24 @@ def _holder(status: LeaseStatus) -> str:
     doubt = ", perhaps ended" if is_doubtful else ""
     late = ", overdue" if status.lease.overdue_by(time.time_ns()) else ""
     return f"{user_name(caller.uid)} ({job}, PID {status.process.pid}{doubt}{late})"
+
+
+def _own_containers(me: Waiter, holders: list[Lease]) -> str:
+    """Name the holders that the waiter's own run has left running, and may never end by itself."""
+    own = [
+        lease.name
+        for lease in holders
+        if me.caller.pipeline
+        and (lease.caller.pipeline, lease.caller.uid) == (me.caller.pipeline, me.caller.uid)
+        and lease.container
+        and not lease.container.is_attached
+    ]
+    if not own:
+        return ""
+    return (
+        f"this run itself has started {few(own)}; to have its containers share a GPU, use"
+        " gpuwrap -n 0.5 pipeline or, if they state a count, give each GPUWRAP_GPUS=0.5"
+    )
 
 
 def _reserver(lease: Lease) -> str:

@@ -2,9 +2,11 @@
 
 try          -> done          it is our turn, and the driver has confirmed the cards
              -> try           a lease that we were to take over has ended
+             -> judge_better  this is the first try, and it matters which cards we get
              -> confirm       it is our turn, but the driver has yet to confirm the cards
              -> judge_leases  something is in the way
              -> last_check    something is in the way, and the deadline has passed
+judge_better -> try
 confirm      -> try
 judge_leases -> try if a doubtful lease proves to have ended, else ask_driver
 ask_driver   -> try if there was reason to ask, else sleep
@@ -60,7 +62,7 @@ class Wait:
         self._woke_on_timer = False
         self._fault_pause = _FIRST_FAULT_PAUSE
         self._leftovers_since = self._giving_up_since = 0.0
-        self._has_asked_runtimes = False
+        self._has_asked_runtimes = self._has_judged_better = False
 
     def run(self) -> list[OwnedLease]:
         """Return a lease for each want, or raise if there are none by the deadline."""
@@ -90,6 +92,8 @@ class Wait:
         no_answer = self._update_wants()
         if not self._attempt.wants and self._fifo is None:
             return []
+        if self._attempt.view and self._view.need.better_cards and not self._has_judged_better:
+            return self._judge_better
         if not no_answer and time.monotonic() > self._wants_fresh_until:
             return self._try  # The driver was slow to answer about them.
         in_time = time.monotonic() < self._deadline
@@ -112,6 +116,15 @@ class Wait:
         if self._attempt.offered:
             return self._confirm
         return self._judge_leases if in_time else self._last_check
+
+    def _judge_better(self) -> Step:
+        """Judge the leases on the cards that we would rather have: a keeper may be late."""
+        self._has_judged_better = True
+        better = self._view.need.better_cards
+        statuses = self._ledger.read(queue=False).statuses
+        in_the_way = [each for each in statuses if better & each.lease.cards.keys()]
+        recovery.settle(self._ledger, in_the_way, self._environment)
+        return self._try
 
     def _confirm(self) -> Step:
         self._view.check(self._view.unchecked(self._attempt.offered))

@@ -52,6 +52,7 @@ def new_caller(
     task: str = "",
     work_folder: str = "",
     by_variable: bool = False,
+    pipeline: str = "",
 ) -> Caller:
     """This process, as the ledger records it."""
     return Caller(
@@ -64,4 +65,5 @@ def new_caller(
         folder=work_folder,
         by_variable=by_variable or not descendants.can_tag(),
         name=name[:LONGEST_NAME],
+        pipeline=pipeline,
     )

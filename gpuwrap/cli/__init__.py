@@ -11,7 +11,7 @@ def main() -> int:
     try:
         programs.prepare()
         arguments, environment = sys.argv[1:], programs.original_environment()
-        passthrough.run_if_plain(arguments, environment)
+        passthrough.run_if_plain(arguments, environment, serves_exec=True)
         programs.collect_less_often()
         from gpuwrap.cli import dispatch
 

@@ -18,7 +18,7 @@ def main() -> int:
     if "lent=1" in values:  # The shim has set LD_LIBRARY_PATH only for this Python.
         del environment["LD_LIBRARY_PATH"]
     try:
-        passthrough.run_if_plain(words, environment, in_job="borrows=1" in values)
+        passthrough.run_if_plain(words, environment, serves_exec="borrows=1" in values)
         programs.collect_less_often()
         from gpuwrap.shims import stored
         from gpuwrap.wrap import shimmed

@@ -43,6 +43,7 @@ def run(command: Command, context: Context) -> NoReturn:
         job=context.job,
         borrows=context.borrows,
         pool_copies=context.pool_copies,
+        pipeline=context.pipeline,
     )
     is_dry = settings.dry_run or line.is_on("dry-run")
     socket = Socket(daemon.socket, for_services, is_compose=True, only_creates=line.only_creates)

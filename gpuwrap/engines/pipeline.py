@@ -17,6 +17,7 @@ from gpuwrap.engines import ENGINES, NEXTFLOW_BY_PATH
 from gpuwrap.errors import Refusal
 from gpuwrap.gpus import schedulers, vendors
 from gpuwrap.gpus.pool import Pool
+from gpuwrap.settings.sources import PIPELINE_LIST
 from gpuwrap.shims import run_folder, script
 from gpuwrap.shims.stored import Shim
 from gpuwrap.system import children, programs, signals
@@ -89,6 +90,7 @@ class Pipeline:
                 environment.pop(name, None)
             own = (card for card in self.cards if card.vendor == vendor.name)
             environment[vendor.mask] = ",".join(card.selector or card.uuid for card in own)
+            environment[PIPELINE_LIST] = environment[vendor.mask]
 
     def _write_fallback_shims(self, names: list[str], *, for_script: bool) -> str:
         """Write shims for tasks that start after the run's folder is deleted. Return their folder.

@@ -21,6 +21,8 @@ class Context(NamedTuple):
     """Whether the call comes from a job under `gpuwrap exec`, whose cards it uses."""
     pool_copies: tuple[str, ...] = ()
     """Lists of cards that only repeat a shim's pool, and so are no wish for all of them."""
+    pipeline: str = ""
+    """See `Caller.pipeline`."""
     loses_tag: bool = False
     """Whether the work starts a new session, as `su` does, and must be found by its variables."""
     hang_up: int | None = None

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from gpuwrap.acquire.want import Want, from_settings
 from gpuwrap.errors import Cancelled
+from gpuwrap.gpus import vendors
 from gpuwrap.launch.context import Context
 from gpuwrap.launch.task import Task
 from gpuwrap.runtimes import wishes
@@ -13,7 +14,7 @@ from gpuwrap.runtimes.launch import Launch
 from gpuwrap.runtimes.spec import GpuSpec
 from gpuwrap.settings import sources
 from gpuwrap.settings.request import DEFAULT, Request
-from gpuwrap.settings.sources import TASK_VARIABLE
+from gpuwrap.settings.sources import PIPELINE_LIST, TASK_VARIABLE
 from gpuwrap.settings.values import Settings
 
 _MODEL = "GPUWRAP_MODEL"
@@ -81,18 +82,18 @@ def _decide_by_flags(launch: Launch[Any], context: Context, task: Task) -> Pass 
 def _decide_exec(
     launch: Launch[Any], context: Context, task: Task, own: Mapping[str, str]
 ) -> Pass | Serve:
-    """Decide for `docker exec`. Most such commands are only a look into a container."""
+    """Decide for `docker exec`. With no request, it may be only a look into a container."""
     caller_asks = context.sources.has_request and not context.borrows
     is_typed = context.wants_cards or (context.is_prefix and caller_asks)
     if is_typed or sources.has_request(own) or sources.has_request(task.options):
         return _serve(launch, launch.spec, context, task, own)
-    if not (caller_asks or context.borrows):
+    if not (caller_asks or context.borrows or context.is_prefix):
         return Pass.UNCHANGED
     from gpuwrap.launch import enter  # It loads the ledger.
 
     # As for `run` behind a shim, what the caller has inherited applies only where there is a GPU.
     entered = enter.find_if_any(launch, context.sources.environment)
-    if not entered or (context.borrows and entered.grant.lease):
+    if not entered or (entered.grant.lease and not caller_asks):
         return Pass.UNCHANGED
     # The container may have none of a job's cards. Then the command runs without any.
     return _serve(launch, launch.spec, context, task._replace(can_use_cpu=context.borrows), own)
@@ -160,4 +161,13 @@ def _as_meant(spec: GpuSpec, context: Context, task: Task) -> GpuSpec:
     named = spec.request.named if spec.request else ()
     if task.counts_by_naming and named and named == tuple(map(str, range(len(named)))):
         return spec._replace(lists=lists, request=Request("the step's CUDARequirement", len(named)))
+    if spec.request and _is_pipelines_list(named, context.sources.environment):
+        return spec._replace(lists=lists, request=None, for_all="a flag that names the whole pool")
     return spec._replace(lists=lists)
+
+
+def _is_pipelines_list(named: tuple[str, ...], environment: Mapping[str, str]) -> bool:
+    """Whether a line repeats the list that `pipeline` set, as "${CUDA_VISIBLE_DEVICES:-all}"."""
+    listed = ",".join(name.rpartition("=")[2] for name in named)  # Without any CDI kind.
+    is_still_set = any(environment.get(vendor.mask) == listed for vendor in vendors.every())
+    return is_still_set and environment.get(PIPELINE_LIST) == listed

@@ -57,7 +57,11 @@ def find_if_any(launch: Launch[Any], environment: dict[str, str]) -> Entered | N
         raise
     except Refusal:  # The runtime will say so itself.
         return None
-    return Entered(box.name, _of_box(box, environment)) if box and box.cards != () else None
+    if not box or box.cards == ():
+        return None
+    if box.cards is None and not _all_cards(_read_node(environment), environment):
+        return None  # A privileged container, on a machine with no GPU.
+    return Entered(box.name, _of_box(box, environment))
 
 
 def shares_all(entered: Entered, launch: Launch[Any], want: Want, console: Console) -> bool:
@@ -76,10 +80,19 @@ def shares_all(entered: Entered, launch: Launch[Any], want: Want, console: Conso
     )
 
 
+def _read_node(environment: dict[str, str]) -> Node:
+    return CardCache(folder.locate(environment), environment).load() or probe.discover()
+
+
+def _all_cards(node: Node, environment: dict[str, str]) -> tuple[Device, ...]:
+    """The node's cards or, with no driver, the stand-ins that the caller's variables name."""
+    return node.devices or pool.resolve(node, environment, None).devices
+
+
 def _of_box(box: Box, environment: dict[str, str]) -> GrantedCards:
-    node = CardCache(folder.locate(environment), environment).load() or probe.discover()
+    node = _read_node(environment)
     if box.cards is None:
-        cards, cut = node.devices or pool.resolve(node, environment, None).devices, ""
+        cards, cut = _all_cards(node, environment), ""
     else:
         cards, cut = visibility.select(list(box.cards), node)
     if cut or not cards:
@@ -91,13 +104,18 @@ def _of_box(box: Box, environment: dict[str, str]) -> GrantedCards:
         raise Refusal(
             f"{quoted(box.name)} numbers its GPUs as the node does, and this job does not"
         )
+    has_our_view = (
+        box.sees_all
+        and not is_confined
+        and all(vendors.get(card.vendor).sees_every_card() and not card.parent for card in cards)
+    )
     if (
-        box.is_exposed
+        (box.is_exposed and not has_our_view)
         or (is_confined and box.cards is None)
         or any(c.ordinal is None for c in cards)
     ):
         cards = tuple(card._replace(ordinal=None) for card in cards)
-    elif not cannot_hide(cards):
+    elif not (box.is_exposed or cannot_hide(cards)):
         in_order = sorted(cards, key=lambda card: card.ordinal or 0)
         cards = tuple(card._replace(ordinal=at) for at, card in enumerate(in_order))
     leases = read_snapshot(folder.locate(environment), queue=False).leases

@@ -127,6 +127,7 @@ class _Run:
             task=task.name,
             work_folder=task.folder,
             by_variable=context.loses_tag,
+            pipeline=context.pipeline,
         )
         return Waiting(caller, self._settings, self.console, cancellation, context.job)
 

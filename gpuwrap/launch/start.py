@@ -44,7 +44,10 @@ def prepare(
             context.job.fork_if_detached(settings.name)
         return
     task = context.task.name
-    caller = new_caller(program, job_id=context.job.id, name=task or settings.name, task=task)
+    name = task or settings.name
+    caller = new_caller(
+        program, job_id=context.job.id, name=name, task=task, pipeline=context.pipeline
+    )
     with cancellation_for(context, targets[0].container.name) as cancellation:
         waiting = Waiting(caller, settings, start.console, cancellation, context.job)
         if settings.dry_run:

@@ -25,6 +25,8 @@ class Caller(NamedTuple):
     """What tells the job from others: its --name, its task, its container or its script."""
     has_left: bool = False
     """Whether the program has left its `with gpuwrap.lease()` block, and so counts as ended."""
+    pipeline: str = ""
+    """What tells the run of `gpuwrap pipeline` that made the call from all others, if one did."""
 
     def title(self, container: str = "") -> str:
         return self.name or self.task or container or self.program

@@ -11,9 +11,11 @@ from gpuwrap.ledger.files import Kind
 from gpuwrap.ledger.ledger import Ledger
 from gpuwrap.ledger.liveness import State
 from gpuwrap.ledger.snapshot import LeaseStatus
+from gpuwrap.system.processes import Life
 from gpuwrap.system.watch import wait_for_events
 
 _GRACE_SECONDS = 5.0
+_KEEPER_SECONDS = 1.0
 _PAUSE = 0.01
 
 
@@ -63,6 +65,19 @@ def last_look(ledger: Ledger, statuses: list[LeaseStatus], env: dict[str, str]) 
     doubts = [each.lease.id for each in remaining if each.verdict.state is State.UNSURE]
     await_keepers(ledger, doubts, deadline)
     return bool(doubts)
+
+
+def settle(ledger: Ledger, statuses: list[LeaseStatus], env: dict[str, str]) -> None:
+    """Have those of the leases whose work has just ended count as ended now.
+
+    Only its keeper can tell that of a container in another user's store, so it gets a moment.
+    """
+    doubts = [
+        each.lease.id
+        for each in investigate(ledger, statuses, env)
+        if each.verdict.state is State.UNSURE and each.lease.caller.life() is Life.DEAD
+    ]
+    await_keepers(ledger, doubts, time.monotonic() + _KEEPER_SECONDS)
 
 
 def await_keepers(ledger: Ledger, lease_ids: list[str], deadline: float) -> None:

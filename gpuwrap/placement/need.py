@@ -90,6 +90,14 @@ class Need(NamedTuple):
         major = sum(not card.is_minor for card in chosen)
         return sum(card.preferred for card in chosen), major, len(chosen)
 
+    @property
+    def better_cards(self) -> set[str]:
+        """The cards whose being free would raise the `merit` of a grant. Usually there are none."""
+        if self.most > self.least:
+            return set(self.uuids)
+        has_minor = any(card.is_minor for card in self.candidates)
+        return {c.uuid for c in self.candidates if c.preferred or (has_minor and not c.is_minor)}
+
     def ignores(self, job: str) -> bool:
         """Whether a lease of this scheduler job (or, if empty, of none) is no obstacle."""
         return bool(self.job) and not self.within and job != self.job

@@ -4,6 +4,8 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
+from gpuwrap.settings.sources import OTHER_VARIABLES
+
 _LARGEST = 16 << 20
 
 
@@ -12,6 +14,29 @@ def read(path: str, names: Iterable[str]) -> list[tuple[str, str | None]] | None
 
     None if the file cannot be read, is too large, or is a pipe, which can be read only once.
     """
+    return _matching(path, "|".join(map(re.escape, names)))
+
+
+def options(paths: Sequence[str], environment: Mapping[str, str]) -> dict[str, str]:
+    """The files' GPUWRAP_* variables, which count as they would after --env.
+
+    Those that gpuwrap sets itself are left out. A file has them if `env` has written it.
+    """
+    found = {}
+    for path in reversed(dict.fromkeys(reversed(paths))):
+        for name, value in _matching(path, r"GPUWRAP_\w+") or ():
+            if name not in OTHER_VARIABLES and (value is not None or name in environment):
+                found[name] = environment[name] if value is None else bare(value)
+    return found
+
+
+def bare(text: str) -> str:
+    """A value without the quotes and the comment that people write in an env file."""
+    return text.partition(" #")[0].strip().strip("\"'")
+
+
+def _matching(path: str, wanted: str) -> list[tuple[str, str | None]] | None:
+    """Like `read`, for the names that match a regular expression."""
     try:
         if not os.path.isfile(path) or os.path.getsize(path) > _LARGEST:
             return None
@@ -19,7 +44,6 @@ def read(path: str, names: Iterable[str]) -> list[tuple[str, str | None]] | None
             text = file.read()
     except (OSError, ValueError):
         return None
-    wanted = "|".join(map(re.escape, names))
     lines = re.finditer(rf"(?m)^[ \t]*(?:export +)?({wanted})[ \t]*(?:=(.*))?$", text)
     return [(line[1], line[2]) for line in lines]
 

@@ -43,6 +43,8 @@ class Box(NamedTuple):
     """Whether it may see others too, so that only a UUID is certain to mean one of them."""
     mark: str = ""
     """Its GPUWRAP_LEASE, if gpuwrap made it."""
+    sees_all: bool = False
+    """Whether it is certain to see every card of the node, and so to number them as that does."""
 
 
 class HidingTrial(NamedTuple):
@@ -69,7 +71,7 @@ class Launch(ABC, Generic[Rewritten]):
         """The client's variables."""
         self.spec = GpuSpec()
         self.variables: dict[str, str] = {}
-        """The variables that the launch itself sets in the container."""
+        """The variables that the launch sets in the container, with its env files' GPUWRAP_*."""
         self.name = ""
         """The container's name, if the launch gives it one."""
         self.cidfile = ""

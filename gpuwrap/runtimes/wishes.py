@@ -13,7 +13,7 @@ from gpuwrap.console import quoted
 from gpuwrap.errors import Refusal
 from gpuwrap.gpus import vendors, visibility
 from gpuwrap.gpus.device import CUDA_LIST, label_prefix
-from gpuwrap.runtimes import gpu_flags
+from gpuwrap.runtimes import env_files, gpu_flags
 from gpuwrap.runtimes.gpu_flags import GpuFlag
 from gpuwrap.runtimes.spec import LISTS, GpuSpec
 from gpuwrap.settings.request import DEFAULT, Request
@@ -114,7 +114,7 @@ def _wish(spec: GpuSpec, selecting: list[_List], pools: set[tuple[str, ...]]) ->
 def _attached(spec: GpuSpec, pools: set[tuple[str, ...]], *, is_selected: bool) -> _List | None:
     """The cards that a toolkit's list or device nodes would put in the container."""
     name = vendors.get(spec.vendor).toolkit_list
-    text = _bare(spec.lists.get(name, ""))
+    text = env_files.bare(spec.lists.get(name, ""))
     if (listed := gpu_flags.from_variable(name, text)) and listed.names:
         names = (each for entry in listed.names for each in gpu_flags.spelled_out(entry))
         return _List(listed.words, tuple(dict.fromkeys(names)), _entries(text) not in pools)
@@ -150,16 +150,11 @@ def _vendor_of(lists: dict[str, tuple[str, ...]]) -> str:
 
 def _entries(text: str) -> tuple[str, ...]:
     """A list's cards, once each. As in CUDA, it ends at an entry such as -1."""
-    entries = visibility.entries(_bare(text))
+    entries = visibility.entries(env_files.bare(text))
     if [each.lower() for each in entries] == ["all"]:
         return ("all",)
     names = takewhile(lambda each: not re.fullmatch("(?i)|-[0-9]+|none|void", each), entries)
     return tuple(dict.fromkeys(str(int(n)) if visibility.INDEX.fullmatch(n) else n for n in names))
-
-
-def _bare(text: str) -> str:
-    """Without the quotes and the comment that people write in an env file."""
-    return text.partition(" #")[0].strip().strip("\"'")
 
 
 def _are_positions(names: tuple[str, ...], count: int) -> bool:

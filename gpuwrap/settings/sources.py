@@ -16,12 +16,14 @@ from gpuwrap.settings.options import OFF, REQUESTING, TABLE, Entry, is_true
 from gpuwrap.settings.values import PoolChoice, Settings
 
 TASK_VARIABLE = "GPUWRAP_TASK"
+PIPELINE_LIST = "GPUWRAP_PIPELINE_LIST"
+"""A copy of the list of cards that `pipeline` has put in CUDA_VISIBLE_DEVICES or its like."""
 
 _ENTRIES = {entry.name: entry for entry in TABLE if entry.variable}
 # A container may be given these, though they set no option: a gpuwrap inside it reads them.
-_OTHER_VARIABLES = (
+OTHER_VARIABLES = (
     *("GPUWRAP_COUNT", "GPUWRAP_GRANTED", "GPUWRAP_LEASE", "GPUWRAP_LIMITS", "GPUWRAP_SHARE"),
-    *("GPUWRAP_STATE_DIR", TASK_VARIABLE),
+    *("GPUWRAP_STATE_DIR", "GPUWRAP_WAITS", PIPELINE_LIST, TASK_VARIABLE),
 )
 
 
@@ -142,7 +144,7 @@ def from_container(variables: Mapping[str, str]) -> list[Choice]:
     """Read a container's own variables. A typo such as `-e GPUWRAP_GPU=2` is refused."""
     known = [entry.variable for entry in _ENTRIES.values()]
     for name in variables:
-        if name.startswith("GPUWRAP_") and name not in (*known, *_OTHER_VARIABLES):
+        if name.startswith("GPUWRAP_") and name not in (*known, *OTHER_VARIABLES):
             raise Refusal(f"unknown setting -e {quoted(name)}", f"There are {', '.join(known)}.")
     return from_variables(variables, "-e ")
 

@@ -386,3 +386,27 @@ def test_nvidias_display_card_does_not_come_before_amds_real_ones(machine):
     machine.cards([driver.card(0, name="NVIDIA T400", memory=2 * GIB)])
     assert granted(machine) == [uuid(0)]
     assert granted(machine, "--model=t400") == [driver.uuid(0)]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--gpus=all --device=/dev/dri",
+        f"--gpus=all --device={render_node(0)}",
+        "--gpus=device=0 --device=/dev/dri",
+        "--runtime=nvidia --device=/dev/dri",
+        "-eNVIDIA_VISIBLE_DEVICES=all --device=/dev/dri",
+        f"--device={driver.node(0)} --device=/dev/dri",
+    ],
+)
+def test_a_line_for_both_vendors_does_not_get_a_processors_own_gpu(
+    machine, namespace, docker, flags
+):
+    def given(*flags):
+        line = machine.output("--dry-run", *docker.launch("--device=/dev/kfd", *flags))
+        return line.partition("GPUWRAP_GRANTED=")[2].split()[0]
+
+    machine.cards(1)
+    namespace.cards([card(0, gfx=100306)])
+    assert given(*flags.split()) == driver.uuid(0)
+    assert given("--device=/dev/dri") == uuid(0)

@@ -164,11 +164,13 @@ def test_the_nvidia_runtime_gets_the_variable_alone(leaky, docker):
     assert (host["Runtime"], host["DeviceRequests"]) == ("nvidia", None)
 
 
-def test_a_privileged_container_is_masked_by_uuid_with_a_warning(leaky, oci_runtime):
+def test_a_privileged_container_is_masked_with_a_warning(leaky, oci_runtime):
     result = leaky.run(*oci_runtime.launch("--name=job", "--privileged"), "true")
     assert "--privileged can expose every GPU" in result.stderr
     # Read from its settings, since not every machine lets such a container start.
-    assert f"CUDA_VISIBLE_DEVICES={uuid(3)}" in oci_runtime.inspect("job")["Config"]["Env"]
+    assert {"CUDA_VISIBLE_DEVICES=3", "CUDA_DEVICE_ORDER=PCI_BUS_ID"} <= set(
+        oci_runtime.inspect("job")["Config"]["Env"]
+    )
 
 
 def test_no_gpu_means_none_and_no_wait(leaky, runtime):

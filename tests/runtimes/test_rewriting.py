@@ -159,10 +159,11 @@ def test_exec_corrects_a_prefixed_variable_that_it_inherits():
         ("--annotation cdi.k8s.io/x=nvidia.com/gpu=all", True),
     ],
 )
-def test_where_hiding_is_defeated_uuids_mask(option, exposes):
+def test_where_hiding_is_defeated_a_variable_masks(option, exposes):
     line = f"docker run {option} img"
     assert any(job(line).warnings(GrantedCards(()))) == exposes
-    assert f"CUDA_VISIBLE_DEVICES={'GPU-b,GPU-d' if exposes else '0,1'}" in rewritten(line).words
+    mask = "1,3" if option == "--privileged" else "GPU-b,GPU-d"
+    assert f"CUDA_VISIBLE_DEVICES={mask if exposes else '0,1'}" in rewritten(line).words
 
 
 @pytest.mark.parametrize(

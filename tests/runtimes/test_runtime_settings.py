@@ -46,12 +46,14 @@ def test_other_devices_there_are_no_obstacle(machine, podman):
     assert machine.output(*launch) == behind_a_shim(machine, launch).stdout.strip() == "/dev/other"
 
 
-@pytest.mark.parametrize("text", ["privileged = true", 'volumes = ["/dev:/dev"]'])
-def test_where_that_file_defeats_hiding_uuids_mask(machine, podman, text):
+@pytest.mark.parametrize(
+    ("text", "mask"), [("privileged = true", "2"), ('volumes = ["/dev:/dev"]', uuid(2))]
+)
+def test_where_that_file_defeats_hiding_a_variable_masks(machine, podman, text, mask):
     configure(machine, f"[containers]\n{text}")
     result = machine.run("--pool=2", "podman", "create", "--name=job", podman.image, "true")
     assert "can expose every GPU" in result.stderr
-    assert f"CUDA_VISIBLE_DEVICES={uuid(2)}" in podman.inspect("job")["Config"]["Env"]
+    assert f"CUDA_VISIBLE_DEVICES={mask}" in podman.inspect("job")["Config"]["Env"]
 
 
 @pytest.mark.parametrize("setting", ["runtime", "hook"])

@@ -2,7 +2,7 @@
 
 import pytest
 from rig.driver import uuid
-from rig.machine import SHOW
+from rig.machine import HOLD, SHOW
 from rig.ways_in import behind_shims, in_script
 
 ENTER = ["docker", "exec", "box", *SHOW]
@@ -61,10 +61,37 @@ def test_the_options_that_a_shim_has_stored_do_not(machine):
     assert machine.output("pipeline", *in_script(*ENTER), env=variables) == ""
 
 
-def test_a_config_file_does_not(machine):
+def test_a_config_file_does_not_behind_a_shim(machine):
     config = machine.folder / ".config/gpuwrap/config.toml"
     config.parent.mkdir(parents=True)
     lines = [f'{option.replace("-", "_")} = "{value}"\n' for option, value in REQUESTS.items()]
     config.write_text("".join(lines))
-    assert machine.output(*ENTER) == ""
+    assert machine.output(*ENTER) == uuid(0)
     assert printed(machine.command(ENTER, env=behind_shims(machine))) == ""
+
+
+def test_the_prefix_alone_asks_for_a_card_as_it_does_for_run(machine):
+    commands = [machine.start("docker", "exec", "-i", "box", *HOLD) for _ in range(2)]
+    assert {each.line() for each in commands} == {uuid(0), uuid(1)}
+    machine.refusal("--no-wait", "--pool=0,1", *ENTER, status=75)
+    assert machine.output("--no-wait", "--pool=0,1", "-n0", *ENTER) == ""
+    assert printed(machine.command(ENTER, env=behind_shims(machine))) == ""
+
+
+def test_the_prefix_alone_takes_nothing_more_of_a_container_with_a_lease(one_card, docker):
+    one_card.output(*docker.launch("-d", "--name=own"), "sleep", "600")
+    commands = [one_card.start("docker", "exec", "-i", "own", *HOLD) for _ in range(2)]
+    assert [each.line() for each in commands] == [uuid(0)] * 2
+    assert len(one_card.leases()) == 1
+
+
+def test_the_prefix_alone_leaves_the_runtime_its_own_answers(machine):
+    assert "Usage" in machine.output("docker", "exec", "-i", "--help")
+    absent = machine.run("docker", "exec", "absent", "true")
+    assert absent.returncode == 1 and "gpuwrap" not in absent.stderr
+
+
+def test_a_request_in_an_env_file_makes_it_a_launch(machine):
+    (machine.folder / "job.env").write_text("GPUWRAP_GPUS=2\n")
+    line = ["docker", "exec", "--env-file", "job.env", "box", *SHOW]
+    assert printed(machine.command(line, env=behind_shims(machine))) == f"{uuid(0)},{uuid(1)}"

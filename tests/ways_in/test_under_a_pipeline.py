@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import signal
 import socket
 import sys
@@ -10,7 +11,7 @@ from http.client import HTTPConnection
 
 import pytest
 from rig.driver import uuid
-from rig.machine import SHOW, set_intervals
+from rig.machine import GPUWRAP, SHOW, set_intervals
 from rig.processes import PATIENCE, eventually
 from rig.runtimes import IMAGE, script
 from rig.ways_in import in_script
@@ -58,6 +59,65 @@ def test_a_long_list_of_uuids_is_a_wish_unless_it_is_the_whole_pool(
     wish = "--env=CUDA_VISIBLE_DEVICES=" + ",".join(map(uuid, listed))
     seen = machine.output("pipeline", *in_script(*docker.launch("--rm", "--gpus=all", wish), *SHOW))
     assert seen.split(",") == list(map(uuid, granted))
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        """docker run --gpus "\\"device=${CUDA_VISIBLE_DEVICES:-all}\\"" """,
+        'docker run --gpus "device=${CUDA_VISIBLE_DEVICES:-all}"',
+        "docker run --runtime=nvidia -e NVIDIA_VISIBLE_DEVICES=$CUDA_VISIBLE_DEVICES",
+        f'{GPUWRAP} docker run --gpus "device=$CUDA_VISIBLE_DEVICES"',
+    ],
+)
+def test_a_flag_that_repeats_the_pipelines_list_gets_the_default_request(machine, docker, start):
+    line = f"{start} --rm --network=none {IMAGE} {shlex.join(SHOW)}; true"
+    result = machine.run("--pool=1,2,3", "pipeline", "sh", "-c", line)
+    assert result.stdout == f"{uuid(1)}\n", result.stderr
+    assert "gets 1 of the pool's 3 GPUs" in result.stderr
+
+
+def test_cards_that_a_script_names_itself_are_still_a_demand(machine, docker):
+    rest = f"--rm --network=none {IMAGE} sh -c 'echo $GPUWRAP_COUNT'"
+    repeating = f"docker run --gpus device=$CUDA_VISIBLE_DEVICES {rest}"
+    lines = [
+        f"docker run --gpus device=1,2,3 {rest}",
+        "CUDA_VISIBLE_DEVICES=${CUDA_VISIBLE_DEVICES#*,}",
+        repeating,
+    ]
+    pool = {"CUDA_VISIBLE_DEVICES": "1,2,3"}
+    assert machine.output("pipeline", "sh", "-c", "; ".join(lines), env=pool) == "3\n2"
+    pool = {"CUDA_VISIBLE_DEVICES": f"{uuid(1)},{uuid(2)}"}
+    assert machine.command(["sh", "-c", f"{GPUWRAP} {repeating}"], env=pool).stdout == "2\n"
+
+
+SERVER_THEN_CLIENT = f"""
+import docker
+
+for name in "server", "client":
+    docker.from_env().containers.run(
+        "{IMAGE}", "sleep 600", name=name, detach=True, network_mode="none",
+        device_requests=[docker.types.DeviceRequest(count=-1, capabilities=[["gpu"]])],
+    )
+"""
+
+
+def test_a_client_that_waits_for_its_own_container_is_told_how_to_share(one_card, docker):
+    client = sys.executable, "-c", SERVER_THEN_CLIENT
+    first = one_card.start("pipeline", *client)
+    first.says("waiting for")
+    assert "itself has started server; to have its containers share" in (line := first.says("\n"))
+    assert "gpuwrap -n 0.5 pipeline" in line
+    first.end()
+
+    other = one_card.start("pipeline", *in_script(*docker.launch("--gpus=all"), "true"))
+    other.says("waiting for")
+    assert "itself" not in other.says("\n")
+    other.end()
+
+    docker.clear()
+    one_card.output("-n", "0.5", "pipeline", *client)
+    assert docker.is_running("server") and docker.is_running("client")
 
 
 def post(address, target):

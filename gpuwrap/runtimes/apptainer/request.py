@@ -14,6 +14,7 @@ from gpuwrap.runtimes.gpu_flags import GpuFlag
 from gpuwrap.runtimes.runtime import Command
 from gpuwrap.runtimes.spec import CAPABILITIES, LISTS, GpuSpec, combine, is_only_utility
 from gpuwrap.runtimes.table import ENV_PREFIXES
+from gpuwrap.settings.options import TABLE
 
 SWITCHES = {"nv": NVIDIA, "nvccli": NVIDIA, "rocm": "AMD"}
 """The flags that turn a vendor's cards on."""
@@ -26,7 +27,8 @@ class Options:
         self._command, self._options = command, options
         self.files = flags.values(options, "env-file") or self.from_environment("env-file")[:1]
         given = map(pairs, flags.values(options, "env"))
-        self.variables = {name: text for each in given for name, text in each.items()}
+        self.variables = self._indirect_options()
+        self.variables |= {name: text for each in given for name, text in each.items()}
 
     def is_on(self, *switches: str) -> bool:
         """Whether any of these is on."""
@@ -56,6 +58,17 @@ class Options:
         return found._replace(
             lists=self._lists(), only_driver=is_monitor and found.vendor == NVIDIA
         )
+
+    def _indirect_options(self) -> dict[str, str]:
+        """gpuwrap's options that reach the container by a prefixed variable or an env file."""
+        environment = self._command.environment
+        prefixed = {
+            entry.variable: environment[prefix + entry.variable]
+            for prefix in reversed(ENV_PREFIXES)
+            for entry in TABLE
+            if entry.variable and prefix + entry.variable in environment
+        }
+        return prefixed | env_files.options(self.files, {})
 
     def _spelling(self, switch: str) -> str:
         """The option or the variable that has turned a switch on."""

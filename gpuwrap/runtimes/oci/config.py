@@ -131,12 +131,15 @@ def read_spec(config: Config) -> GpuSpec:
     if by_node and not by_node.names:
         switches.append(by_node)
     spec = combine(list(config.gpu_flags), demands, switches)
+    if by_node:
+        flags = [*config.gpu_flags, *filter(None, demands), *switches]
+        spec = spec._replace(vendor=_only_vendor(config, by_node, flags))
 
     variables = {**config.indirect, **config.variables}
-    named_vendors = {spec.vendor, *(each.vendor for each in (*switches, by_node) if each)}
+    named_vendors = {each.vendor for each in (*config.gpu_flags, *switches, by_node) if each}
+    named_vendors.add(spec.vendor)
     return spec._replace(
         has_gpu_flag=spec.has_gpu_flag or any(lists.values()) or bool(by_node),
-        vendor=spec.vendor or (by_node.vendor if by_node else ""),
         nodes=by_node if by_node and by_node.names else None,
         lists={name: text for name, text in variables.items() if name in LISTS},
         only_driver=named_vendors <= {"", NVIDIA}
@@ -152,6 +155,17 @@ def _cards_by_node(paths: list[str]) -> GpuFlag | None:
             is_all = names == [vendor.node_folder]
             return GpuFlag(words, names=() if is_all else tuple(names), vendor=vendor.name)
     return None
+
+
+def _only_vendor(config: Config, by_node: GpuFlag, flags: list[GpuFlag]) -> str:
+    """The vendor of a line that lists device nodes. Empty if the line is written for several.
+
+    A script for any machine has a plain --gpus for NVIDIA's cards, and /dev/kfd for AMD's.
+    """
+    named = {by_node.vendor, *(flag.vendor or NVIDIA for flag in flags)}
+    if config.lists_nodes:
+        named.add(NVIDIA)
+    return named.pop() if len(named) == 1 else ""
 
 
 def _wants_only_driver(

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from gpuwrap.console import quoted
-from gpuwrap.gpus import mps, vendors
+from gpuwrap.gpus import mps, schedulers, vendors
 from gpuwrap.gpus.device import NVIDIA_LIST
 from gpuwrap.gpus.grant import GrantedCards, cannot_hide
 from gpuwrap.runtimes import env_files, limits, pass_env
@@ -163,15 +163,27 @@ def _selection(
         fixed |= vendor.preferred_lists(config.variables)
         return grant.masking(same_view=same_view, unremovable=fixed)
 
-    sees_others = bool(exposure) or grant.is_masked
+    needs_uuids = grant.is_masked
     if route:
         # A card's device node gives access to all its MIG slices.
-        sees_others |= route.way is Way.NODES and any(card.parent for card in grant.cards)
+        needs_uuids |= route.way is Way.NODES and any(card.parent for card in grant.cards)
         names = {*config.variables, *env_files.set_by_any(config.env_files, [mps.PIPES])}
-        sees_others |= mps.may_reach(names, config.mounts, environment)
-    if sees_others and not cannot_hide(grant.cards):
-        return grant.masking(same_view=False)
+        needs_uuids |= mps.may_reach(names, config.mounts, environment)
+    if (exposure or needs_uuids) and not cannot_hide(grant.cards):
+        same_view = not needs_uuids and _keeps_indices(config, grant, environment)
+        return grant.masking(same_view=same_view)
     return grant.attached()
+
+
+def _keeps_indices(config: Config, grant: GrantedCards, environment: dict[str, str]) -> bool:
+    """Whether a container that may see further cards is certain to number its own as we do."""
+    if schedulers.job(environment) or not vendors.get(grant.vendor).sees_every_card():
+        return False
+    if any(card.parent for card in grant.cards):  # The container may see other slices than we do.
+        return False
+    # The node's first cards keep their indices, whichever others are beside them.
+    are_first = {card.ordinal for card in grant.cards} == set(range(len(grant.cards)))
+    return bool(config.is_privileged) or are_first
 
 
 def _dropped_nodes(config: Config, grant: GrantedCards) -> frozenset[str]:

@@ -10,7 +10,7 @@ from gpuwrap.console import quoted
 from gpuwrap.errors import Refusal
 from gpuwrap.gpus import vendors
 from gpuwrap.gpus.grant import GrantedCards
-from gpuwrap.runtimes import limits, pass_env
+from gpuwrap.runtimes import env_files, limits, pass_env
 from gpuwrap.runtimes.client import Inspection
 from gpuwrap.runtimes.container import Container
 from gpuwrap.runtimes.launch import Box, Invocation, Launch, Rewritten
@@ -58,13 +58,19 @@ class ExecLaunch(Launch[Rewritten]):
         found = self.entered
         name, config = name_of(found), self.config_of(found)
         is_exposed = any(map(config.exposure, vendors.possible()))
+        sees_all = bool(config.is_privileged)
         if owned := ownership(found, self.tracker()):
             cards = tuple(owned.cards)
             # If gpuwrap could not hide the other cards from it, its mask has its own by UUID.
             masks = [text for key, text in variables_of(found).items() if key in _MASKS]
-            is_exposed |= any(text.split(",")[0] in cards for text in masks)
-            return Box(name=name, cards=cards, is_exposed=is_exposed, mark=owned.mark)
-        return Box(name=name, cards=_attached_cards(config, is_exposed), is_exposed=is_exposed)
+            if any(text.split(",")[0] in cards for text in masks):
+                is_exposed, sees_all = True, False
+            return Box(
+                name=name, cards=cards, is_exposed=is_exposed, mark=owned.mark, sees_all=sees_all
+            )
+        attached = _attached_cards(config, is_exposed)
+        sees_all |= attached is None and read_spec(config).has_gpu_flag
+        return Box(name=name, cards=attached, is_exposed=is_exposed, sees_all=sees_all)
 
     def check(self) -> None:
         self.tracker().check()
@@ -109,13 +115,16 @@ class ExecLine(LineLaunch, ExecLaunch[Invocation]):
         self.options, self.tail = command.scan(grammars.EXEC, command.rest)
         self.payload = flags.operands(self.tail)
         self.only_help = flags.switched_on(self.options, "help")
+        if self.only_help:
+            return
         if not self.payload[1:] or flags.values(self.options, "latest", "cidfile"):
             raise Refusal(f"`{command.name}` needs a container's name, and then a command")
         self.joins, *self.words = self.payload
         self.is_attached = not flags.switched_on(self.options, "detach")
         self.needs_terminal = run_line.needs_terminal(self.options)
-        self.variables = run_line.read_variables(self.options, self.environment)
         self.env_files = flags.values(self.options, "env-file")
+        self.variables = env_files.options(self.env_files, self.environment)
+        self.variables |= run_line.read_variables(self.options, self.environment)
 
     def apply(self, passed: list[str], variables: dict[str, str]) -> Invocation:
         added = run_line.repeated("-e", [*passed, *run_line.pairs(variables)])

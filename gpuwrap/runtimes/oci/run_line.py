@@ -26,7 +26,8 @@ class RunLine(LineLaunch, OciLaunch[Invocation]):
         self.options = options = self.scan(self.grammar)
         self.config = read_config(options, self.environment, is_podman=self.runtime == "podman")
         self.spec = read_spec(self.config)
-        self.variables = dict(self.config.variables)
+        from_files = env_files.options(self.config.env_files, self.environment)
+        self.variables = {**from_files, **self.config.variables}
         self.name = flags.last(options, "name")
         self.cidfile = flags.last(options, "cidfile")
         self.only_creates = command.subcommand == "create"

@@ -20,6 +20,7 @@ class Nvidia(Vendor):
     uuid_pattern = "(GPU|MIG)-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
     allowed = staticmethod(lists.allowed)
     device_files = staticmethod(kernel.device_files)
+    sees_every_card = staticmethod(kernel.sees_every_card)
 
     def may_be_present(self) -> bool:
         return True  # The driver makes its device nodes only when it is first used.

@@ -20,6 +20,16 @@ def device_files() -> dict[str, bool]:
     return {path: os.access(path, os.R_OK) for path in paths}
 
 
+def sees_every_card() -> bool:
+    """Whether nothing keeps a card from this process, as a device cgroup or a container would."""
+    files = device_files()
+    nodes = [path for path in files if re.fullmatch("/dev/nvidia[0-9]+", path)]
+    # In a container, /dev and /proc show only its own cards. Sysfs lists them all.
+    on_bus = glob("/sys/bus/pci/drivers/nvidia/*:*")
+    are_open = all(files[path] and not os.path.isfile(path) for path in nodes)  # Or else covered.
+    return are_open and len(nodes) >= len(on_bus)
+
+
 def has_driver() -> bool:
     """Whether the control node exists, and may have a driver behind it.
 
