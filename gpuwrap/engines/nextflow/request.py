@@ -1,30 +1,13 @@
 """What a task asks for, given its `info`: the lines that GpuwrapTasks.groovy writes for it."""
 
-import re
-
-from gpuwrap.gpus import vendors
+from gpuwrap.console import quoted
+from gpuwrap.engines import cluster_options
+from gpuwrap.engines.gpu_options import GPU_OPTION
+from gpuwrap.errors import Refusal
 
 NO_CARD = {"GPUWRAP_GPUS": "0"}
 DEFAULT = {"GPUWRAP_GPUS": ""}
 """Cards are wanted. The command's flags and gpuwrap's options say how many: by default, one."""
-
-_VENDORS = vendors.every()
-_RUNTIMES = "|".join(vendor.name.lower() for vendor in _VENDORS)
-_CARDS = [f"/dev/{v.node_pattern}" for v in _VENDORS if v.may_be_present() and not v.control_nodes]
-_NODES = "|".join([*_CARDS, *(node for v in _VENDORS for node in v.control_nodes)])
-_TOOLKIT_LISTS = "|".join(vendor.toolkit_list for vendor in _VENDORS if vendor.toolkit_list)
-GPU_FLAG = re.compile(
-    rf"--(gpus|nv|nvccli|rocm)\b|\.com/gpu=|--runtime[= ]+\W?({_RUNTIMES})|{_NODES}"
-    rf"|({_TOOLKIT_LISTS})(?!=\W?(void|none))"
-)
-GPU_OPTION = re.compile(
-    GPU_FLAG.pattern
-    + r"|GPUWRAP_(GPUS(?!=0(?![.\d]))|MEMORY|MODEL|COMPUTE_CAPABILITY|CUDA_VERSION)"
-)
-"""Finds a request among a container's options. The hook uses it too, so Java must accept it."""
-# Words that clouds and Kubernetes put in an accelerator's type, but the driver's name for the card
-# lacks. Google's nvidia-tesla-a100 is an "NVIDIA A100", and nvidia-h200-141gb an "NVIDIA H200".
-_NOT_IN_NAMES = {"com", "gpu", "gpu.shared", "mig", "tesla", "vws", "mega", "141gb"}
 
 
 def read_info(folder: str) -> dict[str, str]:
@@ -40,8 +23,9 @@ def read_info(folder: str) -> dict[str, str]:
 def settings(info: dict[str, str], *, on_host: bool) -> dict[str, str]:
     """The task's request as GPUWRAP_* variables. Empty if its command's own flags decide."""
     if count := info.get("accelerator"):
-        model = model_of(info.get("type", ""))
-        return {"GPUWRAP_GPUS": count} | ({"GPUWRAP_MODEL": model} if model else {})
+        return _variables(count, cluster_options.model_of(info.get("type", "")))
+    if of_cluster := _from_cluster_options(info):
+        return of_cluster
     # Unlike runOptions, which a profile puts on every task, these were chosen for the process.
     if GPU_OPTION.search(info.get("container_options", "")):
         return DEFAULT if on_host else {}
@@ -62,10 +46,41 @@ def settings(info: dict[str, str], *, on_host: bool) -> dict[str, str]:
 def needs_gpu(info: dict[str, str], *, on_host: bool) -> bool:
     """Whether the task must not run without a card. A label says only that it can use one."""
     options = "" if on_host and not info.get("runtime") else info.get("container_options", "")
-    return bool(info.get("accelerator") or info.get("use_gpu") or GPU_OPTION.search(options))
+    if info.get("accelerator") or info.get("use_gpu") or GPU_OPTION.search(options):
+        return True
+    return bool(_from_cluster_options(info))
 
 
-def model_of(kind: str) -> str:
-    """The words of a card's name in `nvidia-tesla-v100`, `nvidia.com/mig-1g.5gb` and the like."""
-    words = re.split(r"[-_/\s]+|\.(?=com/)", kind.lower())
-    return " ".join(word for word in words if word and word not in _NOT_IN_NAMES)
+def refusal(info: dict[str, str]) -> Refusal | None:
+    """Why the task cannot run, if no one can tell how many GPUs it asks for."""
+    if info.get("accelerator") or info.get("on_grid") == "true":
+        return None
+    try:
+        cluster_options.from_options(info.get("cluster_options", ""))
+    except cluster_options.Unreadable as error:
+        return Refusal(
+            f"cannot tell how many GPUs {quoted(str(error))} in clusterOptions asks for",
+            "Give the count in a config, or 0 for none:"
+            f" process {{ withName: '{info['process']}' {{ accelerator = 1 }} }}",
+        )
+    return None
+
+
+def _from_cluster_options(info: dict[str, str]) -> dict[str, str]:
+    """Empty if the task's clusterOptions ask for no GPU."""
+    on_grid = info.get("on_grid") == "true"
+    try:
+        asked = cluster_options.from_options(info.get("cluster_options", ""))
+    except cluster_options.Unreadable:
+        # A scheduler has understood them. Without one, `refusal` stops the task.
+        return {} if on_grid else DEFAULT
+    if not asked.wants_gpu:
+        return {}
+    if not on_grid:
+        return _variables(asked.amount, asked.model)
+    # The scheduler has matched the model, by the site's own names. Its count may span nodes.
+    return _variables(f"1-{asked.amount}" if asked.amount.isdigit() else asked.amount, "")
+
+
+def _variables(count: str, model: str) -> dict[str, str]:
+    return {"GPUWRAP_GPUS": count} | ({"GPUWRAP_MODEL": model} if model else {})

@@ -5,7 +5,7 @@ import shutil
 import signal
 from pathlib import Path
 
-from gpuwrap.engines.nextflow import request
+from gpuwrap.engines.gpu_options import GPU_OPTION
 from gpuwrap.engines.pipeline import Pipeline
 from gpuwrap.errors import Refusal
 from gpuwrap.runtimes import OTHER_NAMES, RUNTIMES
@@ -39,7 +39,7 @@ def write_config(folder: str, shim: Shim, environment: dict[str, str]) -> Path:
     script.save(str(hook), script.texts([*names, script.HOST_SHIM], shim, environment))
     for file in Path(__file__).with_name("hook").iterdir():
         shutil.copyfile(file, hook / file.name)
-    (hook / "gpu-option.regex").write_text(request.GPU_OPTION.pattern)
+    (hook / "gpu-option.regex").write_text(GPU_OPTION.pattern)
     config = Path(folder, "gpuwrap.config")
     config.write_text(_CONFIG.format(uri=(hook / "install.groovy").as_uri()))
     return config

@@ -4,6 +4,7 @@ import os
 import re
 
 from gpuwrap import console
+from gpuwrap.engines.gpu_options import GPU_FLAG, GPU_OPTION
 from gpuwrap.engines.nextflow import request
 from gpuwrap.errors import Cancelled, Refusal
 from gpuwrap.gpus import vendors
@@ -39,10 +40,11 @@ def recognise(command: Command) -> Task | None:
         options=settings,
         time=info.get("time", ""),
         can_use_cpu=not request.needs_gpu(info, on_host=on_host),
+        refusal=request.refusal(info),
         waits_folder=os.path.join(folder, ".command.gpuwrap.waits"),
         parents=(_shell(),),
     )
-    if "marked" not in info and not settings and request.GPU_FLAG.search(" ".join(command.words)):
+    if "marked" not in info and not settings and GPU_FLAG.search(" ".join(command.words)):
         task = task._replace(warning=_NO_HOOK)
     if not on_host:
         _drop_env_scope_cards(command)
@@ -67,7 +69,7 @@ def _without_shim(task: Task, runtime: str, info: dict[str, str]) -> Task:
             "with docker.sudo this task would use a GPU without a lease",
             "Set docker.sudo = false and join the docker group, or use Podman or Apptainer.",
         )
-        if task.can_use_cpu and not request.GPU_OPTION.search(info["run_options"]):
+        if task.can_use_cpu and not GPU_OPTION.search(info["run_options"]):
             options = request.NO_CARD
     else:
         refusal = Refusal(

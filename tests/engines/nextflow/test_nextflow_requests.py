@@ -2,7 +2,9 @@
 
 import pytest
 from rig import nextflow
+from rig.driver import uuid
 
+from gpuwrap.engines.cluster_options import model_of
 from gpuwrap.engines.nextflow import request, start
 from gpuwrap.gpus.device import Device
 from gpuwrap.gpus.vendors.amd.kfd import AMD
@@ -15,10 +17,12 @@ NAME = 'it\'s "$HOME" é'
 
 CASES = {
     "PLAIN": ([], NONE),
-    "COUNT": (["accelerator 2"], {"GPUWRAP_GPUS": "2"}),
+    "COUNT": (["accelerator 2", "clusterOptions '-pe gpu 1'"], {"GPUWRAP_GPUS": "2"}),
     "ZERO": (["accelerator 0", LABEL], NONE),
     "TYPED": (["accelerator 1, type: 'nvidia-tesla-v100'"], ONE | {"GPUWRAP_MODEL": "nvidia v100"}),
     "RANGE": (["accelerator request: 2, limit: 4"], {"GPUWRAP_GPUS": "2"}),
+    "ONLY_LIMIT": (["accelerator request: 0, limit: 1"], ONE),
+    "CLUSTER": ([LABEL, "containerOptions '--gpus all'", "clusterOptions '-gpu num=1'"], ONE),
     "DYNAMIC": (["accelerator = { task.process.size() - 4 }"], {"GPUWRAP_GPUS": "3"}),
     "LABEL": (["label 'process_high'", LABEL], DEFAULT),
     "OTHER_LABEL": (["label 'GPU_large'"], DEFAULT),
@@ -65,6 +69,39 @@ def test_one_marked_process_leaves_the_others_without_a_card(pipeline, mark):
     assert pipeline.counts() == {"MARKED": int("null" not in mark), "CPU": 0}
 
 
+@pytest.mark.parametrize("version", [nextflow.OLDEST, nextflow.NEWEST])
+def test_a_clusters_options_are_a_request_and_a_mark(machine, version):
+    pipeline = nextflow.Pipeline(machine, version)
+    pipeline.config = "process.errorStrategy = 'ignore'"
+    pipeline.process("GRES", "clusterOptions '-p gpu --gres=gpu:a100:2'")
+    pipeline.process("LISTED", "clusterOptions = ['--time=5', '-G', '2']")
+    pipeline.process("CLOSURE", 'clusterOptions = { "-l select=1:ngpus=${task.attempt + 2}" }')
+    pipeline.process("FAILING", 'clusterOptions = { "-l gpu=1,mem=${task.memory.toGiga()}" }')
+    pipeline.process("QUEUE", "clusterOptions '--partition=gpu --gres=gpu:0'")
+    pipeline.process("MODEL", "clusterOptions '--gpus=k80:1'")
+    pipeline.process("ODD", "clusterOptions '-pe gpu-a100 2'")
+    said = pipeline.run()
+    counts = {name: len(pipeline.cards(name)) for name in pipeline.names[:-2]}
+    assert counts == {"GRES": 2, "LISTED": 2, "CLOSURE": 3, "FAILING": 1, "QUEUE": 0}
+    assert said.count("the clusterOptions of FAILING fail here") == 1
+    assert "MODEL (1): no GPU in the pool can ever meet" in said and "--ignore-type" in said
+    assert "ODD (1): cannot tell how many GPUs" in said and "withName: 'ODD'" in said
+    assert not pipeline.has_run("MODEL") and not pipeline.has_run("ODD")
+
+
+def test_tasks_with_a_fraction_of_an_accelerator_share_a_card(pipeline):
+    pipeline.process("QUARTER", "accelerator 0.25", script=nextflow.HOLD)
+    pipeline.process("HALF", "accelerator = { [request: 1 / 2, limit: 1] }", script=nextflow.HOLD)
+    pipeline.process("CPU", "accelerator 0.0")
+    run = pipeline.start("--pool=1")
+    for name, share in ("QUARTER", "0.25"), ("HALF", "0.5"):
+        assert (pipeline.cards(name), pipeline.seen(name)["GPUWRAP_SHARE"]) == ({uuid(1)}, share)
+    assert pipeline.cards("CPU") == set()
+    pipeline.release("QUARTER")
+    pipeline.release("HALF")
+    assert run.finish() == 0
+
+
 def test_a_script_keeps_its_resource_labels_and_its_request(machine, pipeline):
     pipeline.process("TRAIN", "accelerator 2", "resourceLabels team: 'a'", script="SCRIPT")
     words, main = pipeline.write(), machine.folder / "main.nf"
@@ -109,7 +146,7 @@ NVIDIAS = " ".join(list(CARDS)[:-1])
     ],
 )
 def test_types_as_pipelines_write_them(kind, cards):
-    model = request.model_of(kind)
+    model = model_of(kind)
     assert [name for name, card in CARDS.items() if is_model(card, model)] == cards.split()
 
 

@@ -9,7 +9,7 @@ import nextflow.processor.TaskRun
 
 /**
  * A local task. While it waits for a GPU its `time` does not run, and it lends its CPUs, memory and
- * slot to other tasks. The shim reports the wait through files, which gpuwrap/task.py describes.
+ * slot to other tasks. The shim reports the wait through files, which launch/lending.py describes.
  */
 class GpuwrapTaskHandler extends LocalTaskHandler {
     // A launch that finds a free card waits for less than this, and so lends nothing.

@@ -4,6 +4,7 @@ import java.nio.file.FileSystems
 import java.util.regex.Pattern
 import nextflow.Session
 import nextflow.executor.AbstractGridExecutor
+import nextflow.processor.TaskConfig
 import nextflow.processor.TaskContext
 import nextflow.processor.TaskProcessor
 import nextflow.processor.TaskRun
@@ -14,7 +15,11 @@ import nextflow.script.ScriptType
 class GpuwrapTasks {
     static final SERVED = ['apptainer', 'docker', 'podman', 'singularity']
     static final GPU_LABEL = ~/(?i)^(?!.*(?<![a-z])(no|non|not|without)[_-]?gpu).*gpu/
-    static final ASKS_SCHEDULER = ~/(?i)gpus?\b|(^|\s)-G/
+    // In clusterOptions: any mention of a GPU, a request for certain, and a request for none.
+    // cluster_options.py reads the request itself.
+    static final NAMES_GPU = ~/(?i)gpus?\b|(^|\s)-G/
+    static final ASKS_FOR_GPU = ~/--gres[= ]\S*\bgpu\b|--gpus\b|(^|\s)-(G ?\d|gpu\b)|(?i)(?<!per-)gpus?(_card|_physical|_excl_p)? ?= ?\d/
+    static final ASKS_FOR_NONE = ~/(?i)(gpu[\w:-]*|-G|num)[=: ]+0(?![.\d])|-G0/
     // What precedes a program's name in a script: anywhere outside comments, or as a command.
     static final ANYWHERE = /(?m)^[^#\n]*(?<![\w.-])/
     static final COMMAND = /(?m)(^|[;&|(]|\b(do|exec|then) )[ \t"']*(\w+=\S* +)*(\S*\/)?/
@@ -61,7 +66,8 @@ class GpuwrapTasks {
         def line = 'source ' + words.collect { "'" + it.replace("'", "'\\''") + "'" }.join(' ')
         config.put('beforeScript', line + '\n' + (config.get('ownBeforeScript') ?: ''))
 
-        if (info.accelerator == null && info.use_gpu == null && !info.gpu_label) {
+        def asks = info.accelerator != null || asksForGpu(info.cluster_options)
+        if (!asks && info.use_gpu == null && !info.gpu_label) {
             explain(info, gpuProcesses(task.processor.session))
         }
         return info
@@ -72,22 +78,65 @@ class GpuwrapTasks {
         def container = task.isContainerEnabled() ? task.containerConfig : null
         def sudo = container?.engine == 'docker' && container.sudo?.toString() == 'true'
         def onGrid = task.processor.executor instanceof AbstractGridExecutor
-        def asksScheduler = onGrid && config.get('clusterOptions').toString() =~ ASKS_SCHEDULER
+        def clusterOptions = clusterOptionsOf(config)
+        if (clusterOptions == null && config.accelerator == null) {
+            warnOfClusterOptions(task.processor.name)
+        }
+        // A scheduler may give cards for options that are no request to gpuwrap, such as a queue.
+        boolean mayAsk = clusterOptions == null || (onGrid && clusterOptions =~ NAMES_GPU)
         return [
             name: task.name,
             process: task.processor.name,
-            accelerator: config.accelerator?.request,
+            accelerator: countOf(config.get('accelerator')),
             type: config.accelerator?.type,
             time: config.getTime()?.with { it.toMillis() <= YEAR_MILLIS ? "${it.toMillis() / 1000}" : null },
             has_directive: config.containsKey('accelerator'),
             gpu_label: hasGpuLabel(task.processor),
             use_gpu: config.ext?.use_gpu,
             container_options: config.containerOptions,
+            cluster_options: clusterOptions,
+            on_grid: onGrid,
             run_options: container?.engine in SERVED ? container.runOptions : null,
             runtime: sudo ? 'sudo' : container?.engine,
             script_starts: starts(task.script.toString(), ANYWHERE),
-            marked: gpuProcesses(task.processor.session) && !asksScheduler,
+            marked: gpuProcesses(task.processor.session) && !mayAsk,
         ]
+    }
+
+    /** The count in an `accelerator` directive. Nextflow's own reading turns 0.25 into 0. */
+    static countOf(accelerator) {
+        if (!(accelerator instanceof Map)) {
+            return accelerator
+        }
+        def given = [accelerator.request, accelerator.limit].findAll { it != null }
+        given ? given.find { !isZero(it) } ?: 0 : 1
+    }
+
+    static boolean isZero(count) {
+        count.toString() ==~ /0+(\.0*)?/
+    }
+
+    /** Null if they fail. The local executor never evaluates them, so they may not work there. */
+    static String clusterOptionsOf(TaskConfig config) {
+        try {
+            def options = config.get('clusterOptions') ?: ''
+            return options instanceof Collection ? options.join(' ') : options.toString()
+        } catch (Exception | AssertionError ignored) {
+            return null
+        }
+    }
+
+    static boolean asksForGpu(String clusterOptions) {
+        clusterOptions && clusterOptions =~ ASKS_FOR_GPU && !(clusterOptions =~ ASKS_FOR_NONE)
+    }
+
+    @Memoized
+    static boolean warnOfClusterOptions(String process) {
+        log.warn(
+            "gpuwrap: the clusterOptions of $process fail here, so it may take a GPU that it does not need. " +
+                'To say what it needs, set accelerator for it: 0 for no GPU.'
+        )
+        return true
     }
 
     /** The processes that are marked as using a GPU. If there are any, the others get none. */
@@ -98,10 +147,9 @@ class GpuwrapTasks {
 
     static boolean isMarked(TaskProcessor process) {
         def config = process.config.createTaskConfig()
-        def accelerator = config.getRawValue('accelerator')
-        def count = accelerator instanceof Map ? accelerator.request ?: accelerator.limit : accelerator
+        def count = countOf(config.getRawValue('accelerator'))
         if (
-            !(count?.toString() in [null, '0']) ||
+            (count != null && !isZero(count)) ||
             !(config.ext.getTarget().use_gpu?.toString() in [null, 'false']) ||
             hasGpuLabel(process) ||
             starts(process.taskBody.source ?: '', COMMAND)
@@ -110,7 +158,7 @@ class GpuwrapTasks {
         }
         try {
             config.setContext(new TaskContext(process))
-            return (config.getContainerOptions() ?: '') =~ gpuOption
+            return asksForGpu(clusterOptionsOf(config)) || (config.getContainerOptions() ?: '') =~ gpuOption
         } catch (Exception ignored) {  // The options depend on a task's inputs.
             return false
         }
