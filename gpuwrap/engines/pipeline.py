@@ -122,7 +122,7 @@ class Pipeline:
         except Refusal:  # A service's user may have no home.
             return script.save(tempfile.mkdtemp(prefix="gpuwrap-shims-"), files)
 
-    def copy_hook(self, source: Path, name: str, **settings: int) -> Path:
+    def copy_hook(self, source: Path, name: str, **settings: int | str) -> Path:
         """Copy code for the engine's own Python into the run's folder, with settings beside it."""
         (copy := Path(self.folder, name)).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source, copy)

@@ -144,7 +144,8 @@ def _task_and_options(launch: Launch[Any], task: Task) -> tuple[Task, dict[str, 
     options = dict(task.options)
     if _MODEL in own:  # An engine has put its request there, which --ignore-type can overrule.
         options[_MODEL] = own.pop(_MODEL)
-    return task._replace(name=own.pop(TASK_VARIABLE), options=options), own
+    name, can_use_cpu = own.pop(TASK_VARIABLE), not sources.has_request(own | options)
+    return task._replace(name=name, options=options, can_use_cpu=can_use_cpu), own
 
 
 def _settings(context: Context, task: Task, own: Mapping[str, str]) -> Settings:

@@ -11,7 +11,7 @@ from gpuwrap.gpus import vendors
 from gpuwrap.launch.task import NO_TASK, Task
 from gpuwrap.runtimes import Action, Command
 from gpuwrap.settings.options import TABLE
-from gpuwrap.settings.sources import TASK_VARIABLE
+from gpuwrap.settings.sources import TASK_VARIABLE, has_request
 from gpuwrap.shims import context as shim_context
 from gpuwrap.shims.stored import JOB_SOCKET, Shim
 from gpuwrap.system import programs
@@ -108,7 +108,8 @@ def _task(command: Command) -> Task:
     environment = command.environment
     if name := environment.pop(TASK_VARIABLE, ""):
         variables = [entry.variable for entry in TABLE if entry.variable in environment]
-        task = Task(name=name, options={each: environment.pop(each) for each in variables})
+        options = {each: environment.pop(each) for each in variables}
+        task = Task(name=name, options=options, can_use_cpu=not has_request(options))
     else:
         task = nextflow.task(command) or NO_TASK
     if any(re.fullmatch(_CWLTOOL_CIDFILE, word) for word in command.words):

@@ -46,6 +46,18 @@ def test_snakemake(machine, image, age):
     check_example(machine.output("--pool=1,3", "pipeline", *words))
 
 
+def test_the_oldest_snakemake_knows_a_rule_that_gres_marks(machine):
+    (machine.folder / "Snakefile").write_text(
+        "rule cpu:\n"
+        "    resources: runtime='1h', mem='1G'\n"
+        "    shell: 'echo [$CUDA_VISIBLE_DEVICES]'\n"
+        "rule train:\n"
+        "    resources: gres=lambda wildcards: 'gpu:1', runtime='1h', mem='1G'\n"
+        "    shell: 'true'\n"
+    )
+    assert machine.output("pipeline", release("snakemake", "oldest"), *SNAKEMAKE[1:]) == "[]"
+
+
 @supported
 def test_miniwdl(machine, new_folder, image, age):
     cache = new_folder()

@@ -15,6 +15,7 @@ from rig.runtimes import script
 SNAKEMAKE = ["pipeline", "snakemake", "--cores=8", "--scheduler=greedy"]
 CONTAINED = ["--sdm=apptainer", "--apptainer-args=--userns --nv"]
 EXAMPLE = f"--snakefile={EXAMPLES}/snakemake/Snakefile"
+EVERY_JOB = "so every job that would see one takes one"
 
 REPORT = 'echo "${{GPUWRAP_GRANTED:-}}/$CUDA_VISIBLE_DEVICES" > {rule}; mv {rule} {rule}.seen'
 HOLD = f"{REPORT}; until [ -e release ]; do sleep 0.1; done"
@@ -90,6 +91,79 @@ def test_rules_get_their_own_cards_at_once_and_others_none(machine, image):
     assert tasks == {"pair", "on_host", "python"}
     (machine.folder / "release").touch()
     assert run.finish() == 0 and machine.is_free("-n", "all")
+
+
+def test_other_spellings_of_a_request(machine, image):
+    profile = machine.folder / "profile"
+    profile.mkdir()
+    (profile / "config.yaml").write_text(
+        """
+        default-resources: {gpu: 0, slurm_partition: gpu}
+        set-resources: {from_profile: {slurm_extra: "'--gpus-per-node=3'"}}
+        """
+    )
+    described = {
+        "plural": "gpus=1",
+        "gres": "gres='gpu:a100:2'",
+        "extra": "slurm_extra=lambda wildcards: '--qos=long -G 2'",
+        "from_profile": "mem_mb=1",
+        "share": "gpu=0.25",
+        "scratch": "gres='lscratch:50'",
+        "odd": "gres='gpu:many'",
+    }
+    command = "echo ${{GPUWRAP_SHARE:-}} > {rule}.share; " + REPORT
+    contained, report = f"container: '{image}'", f"shell: {command!r}"
+    rules(machine, **{n: [f"resources: {x}", contained, report] for n, x in described.items()})
+    options = "--profile=profile", "--keep-going", "--resources=gpu=4"
+    result = machine.run(*SNAKEMAKE, *CONTAINED, *options)
+    counts = {path.stem: path.read_text().count("GPU-") for path in machine.folder.glob("*.seen")}
+    expected = {"plural": 1, "gres": 2, "extra": 2, "from_profile": 3, "share": 1, "scratch": 0}
+    assert counts == expected, result.stderr
+    assert (machine.folder / "share.share").read_text() == "0.25\n"
+    assert "how many GPUs 'gpu:many' in rule odd asks for" in result.stderr
+    assert result.returncode == 1 and 'File "' not in result.stderr
+
+
+def test_where_no_rule_is_marked_a_job_that_would_see_a_gpu_takes_one(machine, image):
+    contained, report = f"container: '{image}'", f"shell: {REPORT!r}"
+    rules(
+        machine,
+        contained=["resources: runtime=5", contained, report],
+        on_host=[report],
+        zero=["resources: gpu=0", contained, report],
+    )
+    result = machine.run("--pool=2", *SNAKEMAKE, *CONTAINED)
+    assert result.returncode == 0 and result.stderr.count(EVERY_JOB) == 1, result.stderr
+    assert seen(machine, "contained") == seen(machine, "on_host") == (uuid(2), "2")
+    assert seen(machine, "zero") == ("", "")
+
+
+def test_a_command_that_starts_apptainer_with_a_gpu_flag_marks_its_rule(machine, image):
+    own = f"apptainer exec --userns --nv {image} sh -c '{REPORT}'"
+    rules(machine, own=[f"shell: {own!r}"], cpu=[f"container: '{image}'", f"shell: {REPORT!r}"])
+    result = machine.run("--pool=2", *SNAKEMAKE, *CONTAINED)
+    assert result.returncode == 0 and "To give one to cpu too" in result.stderr, result.stderr
+    assert (seen(machine, "own"), seen(machine, "cpu")) == ((uuid(2), "2"), ("", ""))
+
+
+@pytest.mark.parametrize(
+    ("options", "other", "variables"),
+    [
+        (["--apptainer-args=--userns"], "shell: 'true'", {}),
+        (["--set-resources", "other:gres='gpu:1'"], "shell: 'true'", {}),
+        ([], "shell: 'cd .; gpuwrap-exec train'", {}),
+        ([], "shell: 'true'", {"CUDA_VISIBLE_DEVICES": ""}),
+    ],
+    ids=["no flag", "marked by an option", "marked by its command", "empty pool"],
+)
+def test_when_an_unmarked_job_takes_no_card(one_card, image, options, other, variables):
+    one_card.hold()
+    plain = ["resources: runtime=5", f"container: '{image}'", f"shell: {REPORT!r}"]
+    rules(one_card, plain=plain, other=[other])
+    words = ["--no-wait", *SNAKEMAKE, "plain.done", *CONTAINED, *options]
+    result = one_card.run(*words, env=variables)
+    assert result.returncode == 0 and EVERY_JOB not in result.stderr, result.stderr
+    assert seen(one_card, "plain") == ("", "")
 
 
 def test_a_model_that_the_pool_lacks_is_refused_unless_ignored(machine, image):
@@ -173,6 +247,13 @@ def test_joined_rules_take_their_cards_together(machine, image):
     holder.finish()
     assert run.wait(PATIENCE) == 0
     assert {seen(machine, "writer")[0], seen(machine, "reader")[0]} == {uuid(0), uuid(2)}
+
+
+def test_joined_rules_that_are_not_marked_use_the_same_card(machine, image):
+    lines = [f"container: '{image}'"]
+    joined(machine, "pipe", lines, lines)
+    machine.output("--pool=2", *SNAKEMAKE, *CONTAINED)
+    assert seen(machine, "writer") == seen(machine, "reader") == (uuid(2), "2")
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Snakemake's local executor, with each job's `gpu` resource handed to gpuwrap's shims.
+"""Snakemake's local executor, with each job's request for GPUs handed to gpuwrap's shims.
 
 A copy of this file runs as an executor plugin in Snakemake's Python, which has no gpuwrap.
 It subclasses Snakemake's internals, which are no public API. List each one it uses in `_missing`.
@@ -22,6 +22,8 @@ import threading
 from pathlib import Path
 from typing import Any
 
+import gpuwrap_cluster_options as cluster
+import snakemake.resources
 from snakemake.exceptions import SpawnedJobError
 from snakemake.executors import local
 from snakemake_interface_executor_plugins.registry import ExecutorPluginRegistry
@@ -33,11 +35,20 @@ FAULTS = Path(__file__).with_name("faults")
 # True in a Snakemake with software deployment plugins, where one of those starts a job's container.
 HAS_RUN_ARGS = hasattr(local, "RunArgs")
 
+GPU_OPTION = re.compile(SETTINGS["gpu_option"])
+# The resources that are evaluated before any job, to see whether their rule is marked.
+MAY_ASK = re.compile(r"(?i)gpu|gres|vram|extra|option|^slurm$")
+AS_COMMAND = r"(?m)(^|[;&|(]|\b(do|exec|srun|then|time) )[ \t]*(\w+=\S* +)*(\S*/)?"
+CALLS_GPUWRAP = re.compile(AS_COMMAND + r"gpuwrap(-exec)?\s")
+STARTS_CONTAINER = re.compile(
+    AS_COMMAND + r"(?P<runtime>apptainer|singularity|docker|podman)( +-\S+)* +(run|exec)\b"
+)
+
 common_settings = local.common_settings
 
 
 class Executor(local.Executor):
-    _has_started = False
+    _has_started = _has_explained = False
 
     def run_job(self, job: Any) -> None:
         # Not in __init__: Snakemake sets its own signal handler after it has made its executors.
@@ -48,23 +59,47 @@ class Executor(local.Executor):
                 if is_main_thread and callable(handler := signal.getsignal(number)):
                     signal.signal(number, functools.partial(_cancel, handler))
         # A wrapper script or the Snakefile may have put the real runtimes before the shims.
-        if (folders := os.get_exec_path())[0] != SHIMS:
+        folders = os.get_exec_path()
+        if folders[0] != SHIMS and not (self._is_spawned() and self._shares_one_grant(job)):
             os.environ["PATH"] = os.pathsep.join([SHIMS, *folders])
+        if SETTINGS["explains"] and self.workflow.is_main_process and not self._has_explained:
+            self._explain(job)
         super().run_job(job)
 
+    def _explain(self, job: Any) -> None:
+        """Say once in a run whether jobs that ask for nothing get a GPU."""
+        if job.is_group() or job.is_norun or _asked(job).amount or _starts(job.rule):
+            return
+        if self._count(job) == "":
+            self._has_explained = True
+            _say(
+                "no rule says that it needs a GPU, so every job that would see one takes one."
+                " To avoid that, mark the GPU rules: --set-resources RULE:gpu=1"
+            )
+        elif self._runs_in_container(job) and self._would_see_gpus(job):
+            self._has_explained = True
+            _say(
+                "GPUs go only to rules that ask for one."
+                f" To give one to {job.name} too: --set-resources {job.name}:gpu=1"
+            )
+
     def run_single_job(self, job: Any) -> Any:
+        if fault := self._resources_fault(job):
+            return self.pool.submit(_refuse, fault)
         if self._needs_host_shim(job):
             return self.pool.submit(self.cached_or_run, job, self.spawn_job, job)
-        if _count(job) != "0" and (fault := self._container_fault(job)):
+        if self._gpu_members(job) and (fault := self._container_fault(job)):
             return self.pool.submit(_refuse, f"rule {job.name} cannot get a GPU: {fault}")
         return super().run_single_job(job)
 
     def run_group_job(self, job: Any) -> None:
         """Jobs that a pipe or a service joins run at once, so they take their cards at once."""
+        for fault in filter(None, map(self._resources_fault, job)):
+            _refuse(fault)
         if not self._needs_host_shim(job):
             super().run_group_job(job)
             return
-        members = _gpu_members(job)
+        members = [] if self._shares_one_grant(job) else self._gpu_members(job)
         names = " and ".join(sorted({each.name for each in members}))
         joined = f"a pipe or a service joins GPU jobs of {names}"
         if len(members) > 1 and not all(map(self._runs_in_container, members)):
@@ -72,6 +107,9 @@ class Executor(local.Executor):
                 f"{joined}, which only containers can keep to GPUs of their own."
                 " Give each a container, or use a file between them."
             )
+        counts = [self._count(each) for each in members]
+        if len(members) > 1 and not all(re.fullmatch(r"[0-9]*|0?\.[0-9]+", n) for n in counts):
+            _refuse(f"{joined}, which get their GPUs together. Give each a fixed number of GPUs.")
         if len(set(map(_model, members))) > 1:
             _refuse(
                 f"{joined}, which get their GPUs together but ask for different models."
@@ -83,7 +121,13 @@ class Executor(local.Executor):
         command: str = super().format_job_exec(job)
         if not self._needs_host_shim(job):
             return command
-        return shlex.join(["env", *self._request(job), HOST_SHIM, "sh", "-c", command])
+        variables = self._request(job)
+        if self._shares_one_grant(job):
+            # The pipeline's shims would divide the cards. With those last on PATH, `gpuwrap-exec`
+            # adds its own, which give each container all of them.
+            folders = sorted(os.get_exec_path(), key=lambda f: os.path.exists(f"{f}/gpuwrap-exec"))
+            variables.append(f"PATH={os.pathsep.join(folders)}")
+        return shlex.join(["env", *variables, HOST_SHIM, "sh", "-c", command])
 
     def job_args_and_prepare(self, job: Any) -> Any:
         """Jobs are threads that share one environment, so each request goes on a command line."""
@@ -104,11 +148,13 @@ class Executor(local.Executor):
 
     def _needs_host_shim(self, job: Any) -> bool:
         """Whether the whole job runs under `gpuwrap-exec`, and not just one container."""
-        is_spawned = not (self.workflow.is_main_process or self.workflow.remote_exec)
-        if is_spawned or self._has_schedulers_cards():
+        if self._is_spawned() or self._has_schedulers_cards():
             return False  # This process has the cards already.
-        members = _gpu_members(job)
+        members = self._gpu_members(job)
         return len(members) > 1 or not all(map(self._runs_in_container, members))
+
+    def _is_spawned(self) -> bool:
+        return not (self.workflow.is_main_process or self.workflow.remote_exec)
 
     def _has_schedulers_cards(self) -> bool:
         """`start.prepare` empties these variables. A scheduler that grants cards replaces one."""
@@ -123,6 +169,17 @@ class Executor(local.Executor):
             return any(layer.spec.kind == "container" for layer in _layers(job))
         methods = {method.name for method in self.workflow.deployment_settings.deployment_method}
         return "APPTAINER" in methods and bool(job.container_img_url)
+
+    def _resources_fault(self, job: Any) -> str:
+        try:
+            _read(job.resources)
+        except cluster.Unreadable as error:
+            if not self._has_schedulers_cards():
+                return (
+                    f"cannot tell how many GPUs {str(error)!r} in rule {job.name} asks for."
+                    f" Give the count: --set-resources {job.name}:gpu=1"
+                )
+        return ""
 
     def _container_fault(self, job: Any) -> str:
         """Why the job's container would be started with no shim in front of it, if it would."""
@@ -142,37 +199,136 @@ class Executor(local.Executor):
         )
 
     def _request(self, job: Any) -> list[str]:
-        members = _gpu_members(job) or [job]
+        members = self._gpu_members(job) or [job]
         first = members[0]
+        counts = [self._count(each) for each in members]
+        count = str(sum(map(_whole_cards, counts))) if members[1:] and any(counts) else counts[0]
         name = ":".join([first.name, *map(str, first.wildcards or ())])
-        count = str(sum(int(_count(each)) for each in members)) if members[1:] else _count(first)
         request = {"TASK": name, "GPUS": count}
         if count != "0":
             request["TIME"] = _time(members)
-        slurm_options = first.resources.get("gres"), first.resources.get("slurm_extra")
         if not self._has_schedulers_cards():  # A scheduler matches models, by the site's own names.
             request["MODEL"] = _model(first)
-        elif count == "0" and any(re.search("gpu|-G", str(each)) for each in slurm_options):
+        elif not first.resources.get("gpu") and _has_slurm_gpu_option(first):
+            # Such a count may span nodes, or be in words that only the scheduler knows.
             request |= {"GPUS": "all", "OPTIONAL": "1"}
         # Apptainer has a shell evaluate the values of --env, so special characters are replaced.
         safe = {key: re.sub(r"[^\w .,:/+-]", "_", value) for key, value in request.items()}
-        return [f"GPUWRAP_{key}={value}" for key, value in safe.items() if value]
+        return [f"GPUWRAP_{key}={value}" for key, value in safe.items() if value or key == "GPUS"]
+
+    def _gpu_members(self, job: Any) -> list[Any]:
+        members = sorted(job, key=lambda each: each.name) if job.is_group() else [job]
+        return [each for each in members if self._count(each) != "0"]
+
+    def _shares_one_grant(self, job: Any) -> bool:
+        """Whether these are joined jobs that ask for nothing. They all use the same cards."""
+        members = self._gpu_members(job)
+        return len(members) > 1 and not any(map(self._count, members))
+
+    def _count(self, job: Any) -> str:
+        """How many cards the job gets. Empty is gpuwrap's default request: -n, or else one."""
+        if job.is_norun or job.rule.is_template_engine:
+            return "0"
+        if amount := _asked(job).amount:
+            return str(amount)
+        if _starts(job.rule) in ("apptainer", "singularity"):  # They inherit the job's cards.
+            return ""
+        return "" if not self._has_marked_rule and self._would_see_gpus(job) else "0"
+
+    def _would_see_gpus(self, job: Any) -> bool:
+        """Whether the job would see GPUs without gpuwrap."""
+        options = getattr(self.workflow.deployment_settings, "apptainer_args", None)
+        if options is None or not self._runs_in_container(job):
+            return True
+        return bool(SETTINGS["runtime_adds_gpus"] or GPU_OPTION.search(options))
+
+    @functools.cached_property
+    def _has_marked_rule(self) -> bool:
+        """Whether any rule says that it uses a GPU. If so, the others get none."""
+        return any(map(_is_marked, self.workflow.rules))
 
 
-def _gpu_members(job: Any) -> list[Any]:
-    members = sorted(job, key=lambda each: each.name) if job.is_group() else [job]
-    return [each for each in members if _count(each) != "0"]
+class _Share(int):
+    """A count below 1. To Snakemake it is 1, where the number itself would be rounded to 0."""
+
+    fraction = 1.0
+
+    def __reduce__(self) -> Any:
+        return int, (1,)  # Resources are pickled for scripts, which cannot import this module.
 
 
-def _count(job: Any) -> str:
-    """A model alone asks for one card, as it does of Snakemake's Slurm executor."""
-    resources = job.resources
-    implied = resources.get("nvidia_gpu", 1 if resources.get("gpu_model") else 0)
-    return str(resources.get("gpu", implied) or 0)
+def _keep_shares() -> None:
+    """Where Snakemake has a class for one resource, that class is what rounds it."""
+    if not (resource := getattr(snakemake.resources, "Resource", None)):
+        return
+    initialise = resource.__init__
+
+    @functools.wraps(initialise)
+    def keep_share(self: Any, name: str, value: Any, *more: Any, **options: Any) -> None:
+        if isinstance(value, float) and 0 < value < 1 and cluster.COUNT_NAME.fullmatch(name):
+            share = _Share(1)
+            share.fraction = value
+            value = share
+        initialise(self, name, value, *more, **options)
+
+    resource.__init__ = keep_share
+
+
+def _read(resources: Any) -> Any:
+    return cluster.from_resources(
+        {name: getattr(value, "fraction", value) for name, value in resources.items()}
+    )
+
+
+def _asked(job: Any) -> Any:
+    try:
+        return _read(job.resources)
+    except cluster.Unreadable:  # Unless a scheduler has given it cards, the job is refused.
+        return cluster.Asked("1")
 
 
 def _model(job: Any) -> str:
-    return str(job.resources.get("gpu_model") or job.resources.get("gpu_manufacturer") or "")
+    return str(_asked(job).model or job.resources.get("gpu_manufacturer") or "")
+
+
+def _has_slurm_gpu_option(job: Any) -> bool:
+    options = job.resources.get("gres"), job.resources.get("slurm_extra")
+    return any(re.search("gpu|-G", str(each)) for each in options)
+
+
+def _whole_cards(count: str) -> int:
+    """The cards to set aside for one of several joined jobs. A share takes a whole one."""
+    return int(count) if count.isdigit() else 1
+
+
+def _starts(rule: Any) -> str:
+    """The program with which a rule's own command asks for GPUs, if it does."""
+    constants = rule.run_func.__code__.co_consts if rule.run_func else ()
+    text = "\n".join(each for each in constants if isinstance(each, str))
+    if CALLS_GPUWRAP.search(text):
+        return "gpuwrap"
+    found = STARTS_CONTAINER.search(text)
+    return found["runtime"] if found and GPU_OPTION.search(text) else ""
+
+
+def _is_marked(rule: Any) -> bool:
+    """Whether a rule's resources ask for a GPU, or its command does so itself."""
+    if _starts(rule):
+        return True
+    names = set(rule.resources.keys())
+    for name in filter(MAY_ASK.search, names):
+        try:  # Even a profile's plain value is a function, which needs no job.
+            found = rule.expand_resources(
+                {}, rule.input, 1, skip_evaluation=names - {name, "_cores"}
+            )
+            if _read({name: found.get(name, "")}).wants_gpu:
+                return True
+        except cluster.Unreadable:
+            return True
+        except Exception:  # The value depends on a job's wildcards or input.
+            if cluster.COUNT_NAME.fullmatch(name):
+                return True
+    return False
 
 
 def _time(members: list[Any]) -> str:
@@ -190,9 +346,13 @@ def _layers(job: Any) -> list[Any]:
     return layers[:-1]
 
 
+def _say(message: str) -> None:
+    print(f"gpuwrap: {message}", file=sys.stderr, flush=True)
+
+
 def _refuse(message: str) -> None:
     """Fail the job. For any other error, Snakemake would print a traceback."""
-    print(f"gpuwrap: {message}", file=sys.stderr, flush=True)
+    _say(message)
     raise SpawnedJobError
 
 
@@ -206,13 +366,15 @@ def _cancel(handler: Any, *arguments: Any) -> None:
 def _missing() -> list[str]:
     # Imported late, because these modules may be the ones that are importing this plugin.
     from snakemake.jobs import Job
+    from snakemake.rules import Rule
     from snakemake.workflow import Workflow
 
     needed = {
         local.Executor: "run_job run_single_job run_group_job job_args_and_prepare"
         " format_job_exec spawn_job cached_or_run",
-        Workflow: "is_main_process remote_exec",
-        Job: "is_group is_run name resources wildcards "
+        Workflow: "is_main_process remote_exec rules",
+        Rule: "expand_resources input is_template_engine resources run_func",
+        Job: "is_group is_norun is_run name resources rule wildcards "
         + ("software_env" if HAS_RUN_ARGS else "container_img_url"),
     }
     faults = [
@@ -244,6 +406,7 @@ def _write_faults() -> None:
     FAULTS.write_text(f"it lacks what gpuwrap's plugin uses: {', '.join(faults)}" if faults else "")
 
 
+_keep_shares()
 # The first process to load this is `snakemake --version`. At its exit, all plugins are registered.
 if not FAULTS.exists():
     atexit.register(_write_faults)

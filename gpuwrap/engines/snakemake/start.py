@@ -1,9 +1,11 @@
 """Give Snakemake a local executor that knows about GPUs."""
 
 import os
+import shutil
 from pathlib import Path
 
-from gpuwrap.engines import query
+from gpuwrap.engines import cluster_options, query
+from gpuwrap.engines.gpu_options import GPU_OPTION, runtime_adds_gpus
 from gpuwrap.engines.pipeline import Pipeline
 from gpuwrap.errors import Refusal
 from gpuwrap.gpus import vendors
@@ -16,7 +18,15 @@ _PLUGIN = "python/snakemake_executor_plugin_local/__init__.py"
 
 def prepare(pipeline: Pipeline) -> None:
     environment = pipeline.environment
-    plugin = pipeline.copy_hook(Path(__file__).with_name("executor.py"), _PLUGIN).parent
+    executor = Path(__file__).with_name("executor.py")
+    plugin = pipeline.copy_hook(
+        executor,
+        _PLUGIN,
+        gpu_option=GPU_OPTION.pattern,
+        runtime_adds_gpus=runtime_adds_gpus(environment),
+        explains=bool(pipeline.cards) and pipeline.console.live,
+    ).parent
+    shutil.copyfile(cluster_options.__file__, plugin.with_name("gpuwrap_cluster_options.py"))
     folders = str(plugin.parent), environment.get("PYTHONPATH")
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
     # Otherwise a CPU rule with no container would see the whole pool.
