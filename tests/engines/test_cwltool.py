@@ -151,6 +151,30 @@ def test_every_field_is_honoured(machine, on, name):
     }
 
 
+def hinted(name, **fields):
+    described = step()
+    described["run"]["hints"] = [{"class": name, **fields}]
+    return described
+
+
+def test_hints_that_cwltool_ignores_are_requests_too(machine):
+    arvados = "http://arvados.org/cwl#"
+    words = flow(
+        machine,
+        other=hinted(f"{arvados}CUDARequirement", cudaDeviceCountMin=2),
+        undeclared=hinted("site:CUDARequirement"),
+        rocm=hinted(f"{arvados}ROCmRequirement", rocmDeviceCountMin=3),
+    )
+    seen = said(machine.output("--ignore-type", "pipeline", "cwltool", *words))
+    counts = {name: text.count("GPU-") for name, text in seen.items()}
+    assert counts == {"other": 2, "undeclared": 1, "rocm": 3}
+
+    words = flow(machine, odd=hinted("http://example.org/cwl#GPUs", wanted=1))
+    result = machine.run("pipeline", "cwltool", *words)
+    assert result.returncode == 1 and "Traceback" not in result.stderr
+    assert "how many GPUs the hint http://example.org/cwl#GPUs asks for" in result.stderr
+
+
 def test_a_range_takes_what_is_free_unless_the_command_must_know(machine):
     some = cuda(cudaDeviceCountMin=1, cudaDeviceCountMax=8)
     holder = machine.hold("--pool=0")
@@ -373,6 +397,12 @@ def test_behind_a_wrapper_a_step_inherits_its_workflows_requirement(machine, doc
     path = machine.folder / "flow.cwl"
     path.write_text(json.dumps({**json.loads(path.read_text()), "hints": cuda()}))
     assert "step 'inner' has no container" in machine.refusal("pipeline", "cwltool", *words)
+
+
+def test_behind_a_wrapper_a_hint_that_cwltool_ignores_is_refused(machine, wrapper):
+    wrapper()
+    words = flow(machine, gpu=hinted("http://arvados.org/cwl#CUDARequirement"))
+    assert "step 'gpu' would get no GPU" in machine.refusal("pipeline", "cwltool", *words)
 
 
 @pytest.mark.parametrize(

@@ -73,5 +73,15 @@ def test_a_pipeline_on_a_backend_with_no_shim_is_refused(machine, source):
     assert f"backend is {backend}" in message and "container_backend = singularity" in message
 
 
+@pytest.mark.parametrize("asks", ["gpu: true", "gpuCount: 2"])
+def test_a_pipeline_whose_gpu_task_would_get_none_is_refused(machine, words, asks):
+    (machine.folder / "tasks").mkdir()
+    (machine.folder / "tasks/fit.wdl").write_text(f"task fit {{\n  runtime {{ {asks} }}\n}}")
+    (machine.folder / "main.wdl").write_text('import "tasks/fit.wdl"\n# gpu: true\ngpu: false')
+    backend = {"MINIWDL__SCHEDULER__CONTAINER_BACKEND": "singularity"}
+    message = machine.refusal("pipeline", words[0], "run", "main.wdl", env=backend)
+    assert "'tasks/fit.wdl' asks for a GPU" in message and '["gpuwrap", "singularity"]' in message
+
+
 def test_a_pipeline_on_the_examples_config_runs(machine, words):
     assert machine.output("pipeline", *words).count("GPUs [GPU-") == 3

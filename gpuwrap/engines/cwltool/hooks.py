@@ -43,11 +43,18 @@ POOL_SIZE, HOST_SHIM = SETTINGS["pool_size"], SETTINGS["host_shim"]
 SHIMS: str = os.path.dirname(HOST_SHIM)
 
 CUDA = "http://commonwl.org/cwltool#CUDARequirement"
+# Hints that cwltool ignores: Arvados's two, and cwltool's own where its namespace is not declared.
+KNOWN_HINT = re.compile(r".*\b(CUDA|ROCm)Requirement")
+GPU_HINT = re.compile(SETTINGS["gpu_hint"])
 YEAR = 366 * 86400  # The most that --time takes.
 OLDER_NAMES = {
     "cudaComputeCapability": "cudaComputeCapabilityMin",
     "cudaDeviceCountMin": "deviceCountMin",
     "cudaDeviceCountMax": "deviceCountMax",
+}
+ROCM_NAMES = {
+    "cudaDeviceCountMin": "rocmDeviceCountMin",
+    "cudaDeviceCountMax": "rocmDeviceCountMax",
 }
 
 
@@ -69,16 +76,29 @@ class Tool(CommandLineTool):
         runner = super().make_job_runner(runtimeContext)
         other = issubclass(runner, ContainerCommandLineJob) and runtimeContext.user_space_docker_cmd
         has_no_shim = other and os.path.dirname(shutil.which(other) or "") != SHIMS
-        if has_no_shim and super().get_requirement(CUDA)[0]:
+        if has_no_shim and self.gpu_requirement():
             raise WorkflowException(
                 f"gpuwrap: a step cannot get a GPU under {other}, for which there is no shim."
                 " Use Docker, --podman, --singularity or --no-container."
             )
         return type(runner.__name__, (Step, runner), {"request_of": self.request})
 
+    def gpu_requirement(self) -> Any:
+        """The requirement or hint with which the step asks for GPUs, if any."""
+        if cuda := super().get_requirement(CUDA)[0]:
+            return cuda
+        hints = [each for each in reversed(self.hints) if GPU_HINT.search(each["class"])]
+        known = [each for each in hints if KNOWN_HINT.fullmatch(each["class"])]
+        if hints and not known:
+            raise WorkflowException(
+                f"gpuwrap: cannot tell how many GPUs the hint {hints[0]['class']} asks for."
+                " Give the step a cwltool:CUDARequirement, with cudaDeviceCountMin: 0 for none."
+            )
+        return known[0] if known else None
+
     def request(self, builder: Any) -> dict[str, str]:
         """The variables that ask a shim for the GPUs of one job."""
-        cuda, _ = super().get_requirement(CUDA)
+        cuda = self.gpu_requirement()
         if not cuda:
             return {}
         variables = _criteria(cuda)
@@ -150,8 +170,8 @@ def _is_in_shim(pid: int) -> bool:
 
 
 def _field(cuda: Any, name: str) -> Any:
-    value = cuda.get(name)
-    return cuda.get(OLDER_NAMES.get(name)) if value is None else value
+    values = map(cuda.get, [name, OLDER_NAMES.get(name), ROCM_NAMES.get(name)])
+    return next((value for value in values if value is not None), None)
 
 
 def _criteria(cuda: Any) -> dict[str, str]:
@@ -162,6 +182,7 @@ def _criteria(cuda: Any) -> dict[str, str]:
     given = {
         "GPUWRAP_COMPUTE_CAPABILITY": capability,
         "GPUWRAP_CUDA_VERSION": _field(cuda, "cudaVersionMin"),
+        "GPUWRAP_MODEL": "amd" if cuda["class"].endswith("ROCmRequirement") else "",
     }
     return {name: str(value) for name, value in given.items() if value}
 

@@ -19,8 +19,13 @@ def prepare(pipeline: Pipeline) -> None:
     if not (python := _interpreter(program)):
         without_hooks.prepare(pipeline, program, "it is not cwltool's own script")
         return
-    settings = {"pool_size": len(pipeline.cards), "no_cuda_status": _NO_CUDA}
-    hooks = pipeline.copy_hook(Path(__file__).with_name("hooks.py"), "cwltool_hooks.py", **settings)
+    hooks = pipeline.copy_hook(
+        Path(__file__).with_name("hooks.py"),
+        "cwltool_hooks.py",
+        pool_size=len(pipeline.cards),
+        no_cuda_status=_NO_CUDA,
+        gpu_hint=without_hooks.GPU_HINT.pattern,
+    )
     check = query.ask([*python, str(hooks)], pipeline.environment)
     if check.returncode == 0:
         pipeline.words[:1] = [*python, str(hooks), program]

@@ -15,8 +15,12 @@ from gpuwrap.engines import query
 from gpuwrap.engines.pipeline import Pipeline
 from gpuwrap.errors import Refusal
 
+GPU_HINT = re.compile(r"(?i)(gpu|cuda|rocm)[^#:/]*$")
+"""Finds the classes of requirements and hints that are about GPUs, in any namespace."""
+
 _REMEDY = "The hooks work with cwltool 3.1.20220224 to 3.3. Give the path of its own bin/cwltool."
 _CUDA, _DOCKER = "CUDARequirement", "DockerRequirement"
+_CWLTOOLS_OWN = _CUDA, f"http://commonwl.org/cwltool#{_CUDA}"
 _COUNTS = "cudaDeviceCountMin", "cudaDeviceCountMax", "deviceCountMin", "deviceCountMax"
 _RUNTIMES = "docker", "podman", "singularity"
 # cwltool accepts any unambiguous abbreviation of an option. These are the shortest.
@@ -64,7 +68,13 @@ def _faults(pipeline: Pipeline, program: str, knows_cuda: bool) -> Iterator[str]
 
     processes = {each.get("id"): each for each in document.get("$graph", [document])}
     main = processes.get("#main", document)
-    if not (steps := [step for step in _steps(main, processes, [], "") if _CUDA in step[1]]):
+    every_step = list(_steps(main, processes, [], ""))
+    for name, requirements in every_step:
+        classes = [entry.get("class", "") for each in requirements.values() for entry in each]
+        about_gpus = list(filter(GPU_HINT.search, classes))
+        if about_gpus and set(about_gpus).isdisjoint(_CWLTOOLS_OWN):
+            yield f"{name} would get no GPU, since cwltool ignores the hint {about_gpus[0]}"
+    if not (steps := [step for step in every_step if _CUDA in step[1]]):
         return
     if not knows_cuda:
         yield f"{steps[0][0]} would get no GPU"
