@@ -149,7 +149,7 @@ proctype Launcher(byte me) {
 try:    take_lock(me); /* Attempt.run */
         sweep(known_ended);
         if /* Wait._update_wants: a waiter keeps its turn, or leaves if it now wants nothing. */
-        :: me == 1 && turn[me] -> turn[me] = 0; unlock(me); goto done
+        :: me == 1 && turn[me] -> unlock(me); turn[me] = 0; goto done /* Entry.leave has no lock. */
         :: true
         fi;
         is_free = !ANY(has_lease) && !ANY(is_deleted) && !ANY(is_ahead);
