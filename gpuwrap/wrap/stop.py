@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from typing import NoReturn
 
 from gpuwrap import console, flags
 from gpuwrap.acquire import cancel, cidfile
@@ -14,7 +15,7 @@ from gpuwrap.runtimes.oci import grammars
 from gpuwrap.runtimes.oci.start import is_ending_signal, read_id, split
 
 
-def run(command: Command, environment: dict[str, str]) -> None:
+def run(command: Command, environment: dict[str, str]) -> NoReturn:
     options: list[Option] = []
     names: list[str] = []
     launches: dict[str, str] = {}
@@ -39,6 +40,7 @@ def run(command: Command, environment: dict[str, str]) -> None:
         command.execute(command.words, {})
     if left:
         command.execute([*command.head, *flags.spell(options, without=[]), "--", *left], {})
+    raise SystemExit(0)
 
 
 def _read(command: Command) -> tuple[list[Option], list[str]]:

@@ -21,8 +21,10 @@ def tripwire(machine):
     mark = f'echo "$0" "$@" >> {machine.folder}/ran'
     for name in "podman", "apptainer", "sudo":
         script(machine.folder / "bin" / name, mark)
-    # gpuwrap asks a `docker` that is a script for its version, which starts nothing.
-    script(machine.folder / "bin/docker", f'[ "$1" = --version ] || {mark}')
+    # gpuwrap asks a `docker` that is a script for its version and its socket, which starts nothing.
+    context = json.dumps([{"Endpoints": {"docker": {"Host": f"unix://{machine.folder}/sock"}}}])
+    answers = f"case $1 in --version) ;; context) echo '{context}' ;; *) {mark} ;; esac"
+    script(machine.folder / "bin/docker", answers)
     machine.environment["PATH"] = f"{machine.folder}/bin"
     return machine.folder / "ran"
 

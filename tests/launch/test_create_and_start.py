@@ -211,8 +211,10 @@ def test_a_name_that_passes_to_another_container_during_the_wait(machine, oci_ru
     create(machine, oci_runtime, ours=["--pool=0"])
     first, second = machine.hold("--pool=0"), machine.hold("--pool=1")
     starter = machine.start(oci_runtime.name, "start", "job").queued()
+    machine.stop(starter.pid)  # Or its timer could find it in the moment when no `job` exists.
     oci_runtime("rm", "job")
     create(machine, oci_runtime, ours=["--pool=1"])
+    os.kill(starter.pid, signal.SIGCONT)
     first.finish()
     starter.queued()
     assert machine.is_free("--pool=0") and not is_running(oci_runtime)

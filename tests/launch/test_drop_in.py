@@ -11,7 +11,7 @@ from rig.machine import GPUWRAP
 from rig.runtimes import script
 
 OURS = {"CUDA_DEVICE_ORDER", "CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES"}
-OURS |= {"GPUWRAP_COUNT", "GPUWRAP_GRANTED", "GPUWRAP_LEASE"}
+OURS |= {"BASH_ENV", "DOCKER_HOST", "GPUWRAP_COUNT", "GPUWRAP_GRANTED", "GPUWRAP_LEASE"}
 
 
 @pytest.fixture(params=["launch", "pass-through"])

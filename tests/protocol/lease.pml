@@ -206,7 +206,8 @@ grant:  lease_lock[me] = true; /* leases.write */
             d_step { begin_work(me) };
             if :: me == 0 -> descendant = true :: skip fi
         fi;
-done:   d_step { end_launcher(me) }
+done:   skip;
+        d_step { end_launcher(me) }
     } unless { !launcher[me] }
 }
 
