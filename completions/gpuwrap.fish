@@ -56,7 +56,7 @@ set -g _shtab_gpuwrap_opts_with_value --busy-above --compute-capability --cuda-v
 complete -c gpuwrap -e
 complete -c gpuwrap -f
 
-complete -c gpuwrap -n _shtab_gpuwrap_using -s n -l gpus -x -d 'how many GPUs: 2, a range 1-4, all, 0 for none, a share 0.25 or 250m, or Slurm'"'"'s gpu:p100:1 (default: the command'"'"'s own GPU flags, else 1)'
+complete -c gpuwrap -n _shtab_gpuwrap_using -s n -l gpus -x -d 'how many GPUs: 2, a range 1-4, all, 0 for none, a share 0.25 or 250m, Slurm'"'"'s gpu:p100:1, or monitor to see all and hold none (default: the command'"'"'s own GPU flags, else 1)'
 complete -c gpuwrap -n _shtab_gpuwrap_using -l memory -x -d 'a share of each GPU, by memory: 20G'
 complete -c gpuwrap -n _shtab_gpuwrap_using -l model -x -d 'words of the GPU'"'"'s name, or a MIG profile; commas separate alternatives: a100,h100'
 complete -c gpuwrap -n _shtab_gpuwrap_using -l compute-capability -x -d 'a minimum, 8.0, or the exact set, 7.0,8.6'

@@ -119,7 +119,8 @@ class Project:
             "Runtime": service.get("runtime"),
         }
         entries = [f"{name}={value}" for name, value in variables.items() if value is not None]
-        return {"Env": entries, "HostConfig": host, "Labels": own.labels()}
+        image = service.get("image")
+        return {"Env": entries, "HostConfig": host, "Image": image, "Labels": own.labels()}
 
     def _config(self) -> tuple[str, dict[str, Json]]:
         for document, _ in documents(self._ask("config", "--format=json", *self._line.services)):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from gpuwrap.gpus import vendors
 from gpuwrap.gpus.device import NVIDIA, Device, Node
 from gpuwrap.gpus.vendor import GrantView, View
-from gpuwrap.settings.request import WHOLE, Share, show_share
+from gpuwrap.settings.request import MONITOR, WHOLE, Share, show_share
 
 
 class GrantedCards(NamedTuple):
@@ -25,6 +25,8 @@ class GrantedCards(NamedTuple):
     """The version of the driver."""
     is_masked: bool = False
     """Whether a container gets the `others` too, with only a variable to mask them."""
+    is_monitor: bool = False
+    """Whether the job is only to see the cards. It holds none, so they are all masked."""
 
     @property
     def vendor(self) -> str:
@@ -42,6 +44,8 @@ class GrantedCards(NamedTuple):
 
     def variables(self) -> dict[str, str]:
         """gpuwrap's own variables, which every job gets."""
+        if self.is_monitor:
+            return monitor_variables()
         told = {"GPUWRAP_GRANTED": self.uuids, "GPUWRAP_COUNT": str(len(self.cards))}
         if self.share < WHOLE:
             told["GPUWRAP_SHARE"] = show_share(self.share)
@@ -102,6 +106,11 @@ class GrantedCards(NamedTuple):
             if other is not own:
                 variables |= other.exclude(seen)
         return variables
+
+
+def monitor_variables() -> dict[str, str]:
+    """What every monitor gets: masks, and the request by which `start` and `exec` know it later."""
+    return vendors.masks() | {"GPUWRAP_GPUS": MONITOR}
 
 
 def cannot_hide(cards: Sequence[Device]) -> bool:

@@ -5,11 +5,12 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from gpuwrap.acquire.want import Want, from_settings
+from gpuwrap.console import quoted
 from gpuwrap.errors import Cancelled
 from gpuwrap.gpus import vendors
 from gpuwrap.launch.context import Context
 from gpuwrap.launch.task import Task
-from gpuwrap.runtimes import wishes
+from gpuwrap.runtimes import monitors, wishes
 from gpuwrap.runtimes.launch import Launch
 from gpuwrap.runtimes.spec import GpuSpec
 from gpuwrap.settings import sources
@@ -67,11 +68,13 @@ def _decide_by_flags(launch: Launch[Any], context: Context, task: Task) -> Pass 
     spec = implicit.spec if implicit else launch.spec
     if spec.only_driver:
         return Pass.MASKED
-    if wishes.hides_every_card(spec):
+    if wishes.hides_every_card(spec) and not monitors.is_known_image(launch.image):
         return without_cards(launch, context, "the container's empty list of GPUs")
     if not implicit:
         return _serve(launch, spec, context, task, {})
     served = _serve(launch, spec, context, task._replace(can_use_cpu=True), {})
+    if served.want.request.is_monitor:
+        return served
     note = (
         f"this launch counts as asking for a GPU, since {implicit.cause};"
         " for none, give it --env GPUWRAP_GPUS=0"
@@ -112,7 +115,14 @@ def _serve(
 ) -> Serve:
     settings = _settings(context, task, own)
     spec = _as_meant(spec, context, task)
-    if context.borrows and "GPUWRAP_GRANTED" in settings.environment:
+    notes: tuple[str, ...]
+    if _is_monitor_by_name(launch, context, task, own):
+        want = from_settings(settings, Request("its image's name", size=0, is_monitor=True))
+        notes = (
+            f"{quoted(launch.image)} counts as a monitor, so it holds no GPU and cannot compute;"
+            " for a GPU, give it GPUWRAP_GPUS=1",
+        )
+    elif context.borrows and "GPUWRAP_GRANTED" in settings.environment:
         from gpuwrap.launch import borrowing
 
         want, notes = borrowing.want(launch, spec, settings)
@@ -124,6 +134,15 @@ def _serve(
         stop_names=(launch.name,),
     )
     return Serve(want, task, notes)
+
+
+def _is_monitor_by_name(
+    launch: Launch[Any], context: Context, task: Task, own: Mapping[str, str]
+) -> bool:
+    """Any request of gpuwrap's own overrides the name. A default and a GPU flag do not."""
+    caller_asks = context.sources.has_request and not context.borrows
+    has_request = caller_asks or task.request or any(map(sources.has_request, (own, task.options)))
+    return not (has_request or launch.joins) and monitors.is_known_image(launch.image)
 
 
 def _own_want(launch: Launch[Any], spec: GpuSpec, settings: Settings, task: Task) -> Want:

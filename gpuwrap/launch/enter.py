@@ -50,14 +50,14 @@ def find(launch: Launch[Any], settings: Settings) -> Entered | None:
 
 
 def find_if_any(launch: Launch[Any], environment: dict[str, str]) -> Entered | None:
-    """Like `find` for `docker exec`, but None if the container has no card, or does not run."""
+    """Like `find` for `docker exec`. None if the container is a monitor, is down or has no card."""
     try:
         box = launch.box()
     except Unreachable:
         raise
     except Refusal:  # The runtime will say so itself.
         return None
-    if not box or box.cards == ():
+    if not box or box.cards == () or box.is_monitor:
         return None
     if box.cards is None and not _all_cards(_read_node(environment), environment):
         return None  # A privileged container, on a machine with no GPU.

@@ -14,7 +14,7 @@ from gpuwrap.acquire.want import Want
 from gpuwrap.errors import OutOfTime, Refusal
 from gpuwrap.gpus import vendors
 from gpuwrap.gpus.grant import GrantedCards
-from gpuwrap.launch import enter, lending, masking, slots
+from gpuwrap.launch import enter, lending, masking, monitor, slots
 from gpuwrap.launch.cancelling import cancellation_for
 from gpuwrap.launch.context import Context
 from gpuwrap.launch.decide import Serve
@@ -59,10 +59,13 @@ def prepare(
     settings = decision.want.settings
     if not (settings.dry_run or grant.cards):
         launch.check_extras()
-    grant, warnings = masking.settle(launch, grant, settings)
-    for warning in warnings:
-        run.console.note(warning)
-    rewritten = launch.rewrite(grant, settings.patterns, settings.cdi)
+    if decision.want.request.is_monitor and not launch.on_host:  # The host hides no card anyway.
+        rewritten = monitor.rewrite(launch, settings)
+    else:
+        grant, warnings = masking.settle(launch, grant, settings)
+        for warning in warnings:
+            run.console.note(warning)
+        rewritten = launch.rewrite(grant, settings.patterns, settings.cdi)
     if not (settings.dry_run or run.held):
         context.job.fork_if_detached(settings.name or launch.title)
     return Prepared(rewritten, grant, run.held, run.waiting)

@@ -1,6 +1,6 @@
 """`gpuwrap exec`: a program on the host."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from gpuwrap.gpus import vendors
 from gpuwrap.gpus.grant import GrantedCards
@@ -22,8 +22,8 @@ class HostLaunch(LineLaunch):
         if name in ("docker", "podman") and "run" in self.command.rest:
             yield f"a container does not inherit its client's GPUs; write `gpuwrap {name} run ...`"
 
-    def masked(self) -> Invocation:
-        return Invocation(self.command.words, vendors.masks())
+    def with_variables(self, variables: Mapping[str, str]) -> Invocation:
+        return Invocation(self.command.words, variables)
 
     def rewrite(
         self, grant: GrantedCards, patterns: tuple[str, ...] = (), cdi: bool = False

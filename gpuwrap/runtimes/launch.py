@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType
 from typing import Generic, NamedTuple, TypeVar
 
+from gpuwrap.gpus import vendors
 from gpuwrap.gpus.grant import GrantedCards
 from gpuwrap.runtimes.container import Container, Tracker
 from gpuwrap.runtimes.spec import GpuSpec
@@ -43,6 +44,7 @@ class Box(NamedTuple):
     """Whether it may see others too, so that only a UUID is certain to mean one of them."""
     mark: str = ""
     """Its GPUWRAP_LEASE, if gpuwrap made it."""
+    is_monitor: bool = False
     sees_all: bool = False
     """Whether it is certain to see every card of the node, and so to number them as that does."""
 
@@ -74,6 +76,8 @@ class Launch(ABC, Generic[Rewritten]):
         """The variables that the launch sets in the container, with its env files' GPUWRAP_*."""
         self.name = ""
         """The container's name, if the launch gives it one."""
+        self.image = ""
+        """As the launch names it."""
         self.cidfile = ""
         """Where the runtime is to write the container's id."""
         self.only_help = False
@@ -110,8 +114,12 @@ class Launch(ABC, Generic[Rewritten]):
         """The launch as it was given."""
 
     @abstractmethod
+    def with_variables(self, variables: Mapping[str, str]) -> Rewritten:
+        """The launch as it was given, but with these variables set for its programs."""
+
     def masked(self) -> Rewritten:
         """The launch as it was given, but with every card masked from programs that compute."""
+        return self.with_variables(vendors.masks())
 
     def warnings(self, grant: GrantedCards, cdi: bool = False) -> Iterable[str]:
         """A line for each way in which the job will differ from what its user may expect."""

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping
 
 from gpuwrap.errors import Refusal
 from gpuwrap.flags import Grammar, Option, operands, switched_on
-from gpuwrap.gpus import vendors
 from gpuwrap.runtimes import limits, scripts
 from gpuwrap.runtimes.launch import Invocation, Launch
 from gpuwrap.runtimes.runtime import Command
@@ -32,6 +31,7 @@ class LineLaunch(Launch[Invocation]):
         options, self.tail = self.command.scan(grammar, self.command.rest)
         self.only_help = switched_on(options, "help")
         self.payload = operands(self.tail)
+        self.image = "".join(self.payload[:1])
         if not self.payload and not self.only_help:
             raise Refusal(f"`{name}` needs an image", f"See `{name} --help`.")
         return options
@@ -39,9 +39,9 @@ class LineLaunch(Launch[Invocation]):
     def unchanged(self) -> Invocation:
         return Invocation(self.command.words, {})
 
-    def masked(self) -> Invocation:
-        masks = [f"--env={name}={value}" for name, value in vendors.masks().items()]
-        return Invocation([*self.before_tail(), *masks, *self.tail], {})
+    def with_variables(self, variables: Mapping[str, str]) -> Invocation:
+        added = [f"--env={name}={value}" for name, value in variables.items()]
+        return Invocation([*self.before_tail(), *added, *self.tail], {})
 
     def before_tail(self) -> list[str]:
         """The words up to the end of the options."""

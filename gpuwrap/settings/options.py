@@ -29,8 +29,9 @@ class Entry:
 TABLE = (
     Entry(
         "n,gpus SPEC",
-        "how many GPUs: 2, a range 1-4, all, 0 for none, a share 0.25 or 250m, or Slurm's"
-        " gpu:p100:1 (default: the command's own GPU flags, else 1)",
+        "how many GPUs: 2, a range 1-4, all, 0 for none, a share 0.25 or 250m, Slurm's"
+        " gpu:p100:1, or monitor to see all and hold none"
+        " (default: the command's own GPU flags, else 1)",
         "request",
     ),
     Entry("memory SIZE", "a share of each GPU, by memory: 20G", "memory"),

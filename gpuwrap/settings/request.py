@@ -16,13 +16,14 @@ Share = Annotated[int, range(1, 10**15 + 1)]
 WHOLE: Share = 10**15
 PRIORITIES = "low", "normal", "high"
 NORMAL_PRIORITY = PRIORITIES.index("normal")
+MONITOR = "monitor"
 LONGEST_NAME = 200
 _SMALLEST = WHOLE // 1000
 _LONGEST = 500
 
 _COUNT_HINT = (
     "Give a count (2), a range (1-4), a share (0.25 or 250m), a model and count (p100:1),"
-    " all, or 0 for none."
+    " all, monitor, or 0 for none."
 )
 
 
@@ -60,6 +61,8 @@ class Request(NamedTuple):
     """Cards to take if they are free and in the pool, as the command spelled them."""
     preferred_by: str = ""
     """How the user wrote the preferred cards, to quote in messages."""
+    is_monitor: bool = False
+    """Whether the job is to see every card, though it holds none. Its size is 0."""
 
 
 class Capability(NamedTuple):
@@ -205,8 +208,8 @@ def _is_index(word: str) -> bool:
 def _amount(word: str, origin: str) -> Request | None:
     if word == "all":
         return Request(origin, None, share=None)
-    if word == "none":
-        return Request(origin, 0)
+    if word in ("none", MONITOR):
+        return Request(origin, 0, is_monitor=word == MONITOR)
     if found := re.fullmatch("([0-9]{1,9})-([0-9]{1,9})", word):
         least, most = map(int, found.groups())
         return Request(origin, least, most) if 0 < least <= most else None

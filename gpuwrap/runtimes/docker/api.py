@@ -1,8 +1,9 @@
 """Launches that come through Docker's API. There need be no `docker` command to ask."""
 
-from gpuwrap.gpus import vendors
+from collections.abc import Mapping
+
 from gpuwrap.gpus.grant import GrantedCards
-from gpuwrap.runtimes import scripts
+from gpuwrap.runtimes import monitors, scripts
 from gpuwrap.runtimes.client import Inspection, labels
 from gpuwrap.runtimes.container import Container
 from gpuwrap.runtimes.docker import existing, machine, replica, settings
@@ -20,7 +21,7 @@ from gpuwrap.settings.request import Share
 
 
 class ApiCreate(OciLaunch[bytes]):
-    """`POST /containers/create`. Compose's plan makes one from Env, HostConfig and Labels alone."""
+    """`POST /containers/create`. Compose's plan makes one from only the fields that matter."""
 
     def __init__(
         self, fields: object, name: str, daemon: Daemon, environment: dict[str, str]
@@ -44,12 +45,13 @@ class ApiCreate(OciLaunch[bytes]):
     def unchanged(self) -> bytes:
         return self._body.with_variables({})
 
-    def masked(self) -> bytes:
-        return self._body.with_variables(vendors.masks())
+    def with_variables(self, variables: Mapping[str, str]) -> bytes:
+        return self._body.with_variables(variables)
 
     def implicit_request(self) -> Implicit | None:
         """Like `unasked_cards`, except that a Compose service gets cards only if it asks."""
-        return None if self.replica else self._implicit()
+        must_ask = self.replica and not monitors.is_known_image(self.image)
+        return None if must_ask else self._implicit()
 
     def unasked_cards(self) -> str:
         """Why the daemon's runtime would add cards though there is no GPU flag, if it would."""
@@ -111,8 +113,8 @@ class ApiExec(ExecLaunch[bytes]):
     def unchanged(self) -> bytes:
         return self._body.with_variables({})
 
-    def masked(self) -> bytes:
-        return self._body.with_variables(vendors.masks())
+    def with_variables(self, variables: Mapping[str, str]) -> bytes:
+        return self._body.with_variables(variables)
 
     def tracker(self) -> DockerTracker:
         return DockerTracker(self._daemon.socket)

@@ -17,7 +17,7 @@ from gpuwrap.runtimes.launch import Box, Invocation, Launch, Rewritten
 from gpuwrap.runtimes.line import LineLaunch
 from gpuwrap.runtimes.oci import grammars, run_line
 from gpuwrap.runtimes.oci.config import Config, read_spec
-from gpuwrap.runtimes.oci.inspection import name_of, ownership, variables_of
+from gpuwrap.runtimes.oci.inspection import is_monitor, name_of, ownership, variables_of
 from gpuwrap.runtimes.oci.tracker import LONG_VARIABLES, OciTracker
 from gpuwrap.runtimes.runtime import Command
 from gpuwrap.system import processes
@@ -70,7 +70,13 @@ class ExecLaunch(Launch[Rewritten]):
             )
         attached = _attached_cards(config, is_exposed)
         sees_all |= attached is None and read_spec(config).has_gpu_flag
-        return Box(name=name, cards=attached, is_exposed=is_exposed, sees_all=sees_all)
+        return Box(
+            name=name,
+            cards=attached,
+            is_exposed=is_exposed,
+            is_monitor=is_monitor(found),
+            sees_all=sees_all,
+        )
 
     def check(self) -> None:
         self.tracker().check()

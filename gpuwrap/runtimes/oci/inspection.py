@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from gpuwrap.errors import Refusal
+from gpuwrap.runtimes import monitors
 from gpuwrap.runtimes.client import Inspection, labels
 from gpuwrap.runtimes.container import CARDS_LABEL, LABEL, labelled_cards
 from gpuwrap.runtimes.oci import policies
@@ -38,11 +39,17 @@ def can_compute(found: Inspection, read_config: Callable[[Inspection], Config]) 
 
     As at a launch behind a shim, --privileged alone asks for none.
     """
+    if is_monitor(found):
+        return False
     try:
         spec = read_spec(read_config(found))
     except Refusal:  # Its request cannot be read, so it may be for any card.
         return True
     return spec.has_gpu_flag and not spec.only_driver
+
+
+def is_monitor(found: Inspection) -> bool:
+    return monitors.is_monitor((found.get("Config") or {}).get("Image", ""), variables_of(found))
 
 
 def name_of(found: Inspection) -> str:
