@@ -315,12 +315,13 @@ def _is_marked(rule: Any) -> bool:
     """Whether a rule's resources ask for a GPU, or its command does so itself."""
     if _starts(rule):
         return True
-    names = set(rule.resources.keys())
-    for name in filter(MAY_ASK.search, names):
-        try:  # Even a profile's plain value is a function, which needs no job.
-            found = rule.expand_resources(
-                {}, rule.input, 1, skip_evaluation=names - {name, "_cores"}
-            )
+    resources, alone = rule.resources, copy.copy(rule)
+    for name in filter(MAY_ASK.search, resources):
+        # Evaluate it apart from the others, which may fail without a job. Even a profile's plain
+        # value is a function.
+        alone.resources = type(resources)({key: resources[key] for key in (name, "_cores")})
+        try:
+            found = alone.expand_resources({}, rule.input, 1)
             if _read({name: found.get(name, "")}).wants_gpu:
                 return True
         except cluster.Unreadable:
