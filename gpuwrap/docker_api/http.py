@@ -81,7 +81,12 @@ class Client:
         if not isinstance(head := _next_event(self._http, self.socket), h11.Request):
             raise ConnectionError
         if head.http_version not in (b"1.0", b"1.1"):
-            raise Refusal("this socket takes only HTTP/1")
+            # The daemon serves its whole API over HTTP/2, on the same connection as a build's gRPC.
+            raise Refusal(
+                "this socket takes only HTTP/1, since over HTTP/2 a client could create containers"
+                " unseen",
+                "Build images first, outside gpuwrap.",
+            )
         self._head = head
         return Request(head.method, head.target, head.headers.raw_items())
 

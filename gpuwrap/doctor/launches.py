@@ -17,6 +17,7 @@ from gpuwrap.ledger import folder
 from gpuwrap.ledger.ledger import read_snapshot
 from gpuwrap.settings.units import MIB
 from gpuwrap.settings.values import Settings
+from gpuwrap.system import selinux
 
 HOST = "exec"
 REPORT = "Please send this output with a bug report."
@@ -161,6 +162,7 @@ def _command(runtime: str, image: str) -> list[str]:
         return [HOST, sys.executable, "-I", "-c", _PROGRAM]
     if runtime in ("docker", "podman"):
         options = ["--rm", "--interactive", "--network=none", "--entrypoint=python3"]
+        options += ["--security-opt=label=disable"] if selinux.denies_devices() else []
         return [runtime, "run", *options, "--", image, "-I", "-c", _PROGRAM]
     source = image if "://" in image or os.path.exists(image) else f"docker://{image}"
     return [runtime, "exec", source, "python3", "-I", "-c", _PROGRAM]

@@ -15,7 +15,12 @@ _DEFAULT_PIPES = "/tmp/nvidia-mps"
 
 def is_in_use(environment: Mapping[str, str]) -> bool:
     asked_for = environment.get(PIPES) or environment.get(PERCENTAGE)
-    return bool(asked_for) or os.path.exists(f"{_DEFAULT_PIPES}/control")
+    return bool(asked_for) or has_default_pipes()
+
+
+def has_default_pipes() -> bool:
+    """NVIDIA's toolkit mounts these in every container to which it attaches a card."""
+    return os.path.exists(f"{_DEFAULT_PIPES}/control")
 
 
 def may_reach(variables: set[str], mounts: list[str], environment: Mapping[str, str]) -> bool:

@@ -1,9 +1,12 @@
 """Tell lease holders' own processes from strangers, who compute on a card without a lease."""
 
 import math
+import os
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
+from gpuwrap.gpus import vendors
 from gpuwrap.gpus.device import Use
 from gpuwrap.ledger.records import Lease
 from gpuwrap.settings.units import show_size
@@ -42,7 +45,7 @@ def identify(uses: dict[str, list[Use]], leases: list[Lease]) -> list[GpuProcess
         holders = [lease for lease in leases if card in lease.cards]
         for pid, memory in listed:
             process = GpuProcess(card, pid, math.inf if memory is None else memory)
-            found = processes.stat(pid) if pid else None
+            found = processes.stat(pid) if _is_real(pid) else None
             if not found or not found.life.alive:
                 owners = frozenset(lease.id for lease in holders)
                 gpu_processes.append(process._replace(owners=owners))
@@ -64,6 +67,21 @@ def loads(strangers: list[GpuProcess]) -> dict[str, float]:
     for stranger in strangers:
         totals[stranger.card] = totals.get(stranger.card, 0) + stranger.memory
     return totals
+
+
+def _is_real(pid: int) -> bool:
+    """Whether a PID from the driver means that process. Under gVisor, it gives 1 for every one."""
+    if pid == 1:
+        return any(vendor.owns_node(path) for path in _opened_by(1) for vendor in vendors.every())
+    return pid > 0
+
+
+def _opened_by(pid: int) -> Iterator[str]:
+    """Nothing for another user's process."""
+    with suppress(OSError):
+        for descriptor in os.listdir(f"/proc/{pid}/fd"):
+            with suppress(FileNotFoundError):
+                yield os.readlink(f"/proc/{pid}/fd/{descriptor}")
 
 
 def _owners(pid: int, holders: list[Lease]) -> Iterator[str]:

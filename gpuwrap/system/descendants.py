@@ -28,7 +28,12 @@ _HELPERS = {
 
 
 def can_tag() -> bool:
-    return resource.getrlimit(_RLIMIT_LOCKS)[1] == resource.RLIM_INFINITY
+    limits = resource.getrlimit(_RLIMIT_LOCKS)
+    try:
+        resource.setrlimit(_RLIMIT_LOCKS, limits)
+    except (OSError, ValueError):  # gVisor shows the limit as unlimited, and lets nobody set it.
+        return False
+    return limits[1] == resource.RLIM_INFINITY
 
 
 def tag(lease: str) -> None:
@@ -43,7 +48,8 @@ def own_tag() -> tuple[int, int]:
 
 
 def put_back(saved: tuple[int, int]) -> None:
-    resource.setrlimit(_RLIMIT_LOCKS, saved)
+    if can_tag():
+        resource.setrlimit(_RLIMIT_LOCKS, saved)
 
 
 def untag() -> None:

@@ -272,3 +272,10 @@ def test_a_project_that_fails_to_start_frees_its_cards(machine, project):
     project.write(a=ALL | {"command": "/absent"}, b=ALL | {"depends_on": ["a"]})
     assert machine.run(*project.words, "up", "-d").returncode == 1
     assert machine.is_free("-n4") and len(project.containers("-a")) == 2
+
+
+def test_a_global_option_that_is_not_in_composes_help_takes_its_value(machine, compose):
+    project = Project(machine, compose).write(train=reserving(count=1))
+    project.words += ["--insecure-registry", "localhost"]
+    project.up(options=["--pool=3"])
+    assert project.cards() == {"train-1": [3]}

@@ -317,6 +317,11 @@ def test_no_second_request_slips_through_behind_the_first(docker, api, upgrade):
     assert answer(sent)[0] == 404 and not docker.containers()
 
 
+def test_http_2_is_refused_since_it_can_create_containers_too(api):
+    status, error = answer(api.send(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"))
+    assert status == 400 and "takes only HTTP/1" in error["message"]
+
+
 def test_errors_reach_the_client_and_hold_no_card(one_card, docker):
     api = Socket(one_card, "--no-wait")
     with pytest.raises(sdk.errors.ImageNotFound):

@@ -1,13 +1,15 @@
 """Machines on which `--gpus device=UUID` and CDI names by UUID are not the way to a card."""
 
 import json
+import shutil
+import sys
 from contextlib import closing
 
 import pytest
 from rig import toolkit
 from rig.driver import card, node, slice_uuid, sliced, uuid
 from rig.hosts import BY_INDEX, NODES, Host
-from rig.machine import GPUWRAP
+from rig.machine import GPUWRAP, set_constants
 from rig.namespace import Namespace
 from rig.runtimes import script
 from rig.toolkit import CONFIG, HOOK, RUNTIME
@@ -380,6 +382,12 @@ class TestMps:
         launch = oci_runtime.launch("--rm", *options.format(machine.folder).split())
         assert machine.variables("--pool=3", *launch)["CUDA_VISIBLE_DEVICES"] == uuid(3)
 
+    def test_the_toolkit_mounts_the_default_pipes_by_itself(self, machine, oci_runtime):
+        (machine.folder / "control").touch()
+        set_constants(machine, "gpuwrap.gpus.mps", _DEFAULT_PIPES=str(machine.folder))
+        seen = machine.variables("--pool=3", *oci_runtime.launch("--rm"))
+        assert seen["CUDA_VISIBLE_DEVICES"] == uuid(3)
+
     def test_one_that_cannot_does_not(self, machine, docker):
         machine.environment["CUDA_MPS_PIPE_DIRECTORY"] = machine.folder / "pipes"
         seen = machine.variables("--pool=3", *docker.launch("--rm", "-v", "/usr:/host"))
@@ -390,3 +398,66 @@ class TestMps:
         with_nodes.admit(machine)
         machine.environment[f"{name}CUDA_MPS_PIPE_DIRECTORY"] = machine.folder
         assert view(machine, "--pool=3", *apptainer.launch())[1] == uuid(3)
+
+
+class TestSELinux:
+    @pytest.fixture
+    def policy(self, machine, unshare):
+        """Give the machine SELinux's files. Returns a function that sets them."""
+        folder = machine.folder / "fs"
+        (folder / "selinux/booleans").mkdir(parents=True)
+        (folder / "cgroup").mkdir()
+        line = 'mount --rbind /sys/fs/cgroup "$0/cgroup" && mount --rbind "$0" /sys/fs && exec "$@"'
+        machine.prefix = ["unshare", "--mount", "sh", "-c", line, folder]
+
+        def set_up(enforce, devices):
+            (folder / "selinux/enforce").write_text(enforce)
+            (folder / "selinux/booleans/container_use_devices").write_text(f"{devices} {devices}")
+
+        return set_up
+
+    @pytest.mark.parametrize("settings", ["10", "11", "00"])
+    def test_doctor_warns_where_it_denies_devices(self, machine, podman, policy, settings):
+        policy(*settings)
+        said = machine.output("doctor", "--json", "podman")
+        remedies = "label=disable", "setsebool -P container_use_devices 1"
+        assert [each in said for each in remedies] == [settings == "10"] * 2
+
+    def test_doctors_own_launch_turns_labelling_off(self, machine, podman, policy):
+        policy("1", "0")
+        log = machine.folder / "calls"
+        script(
+            machine.folder / "bin/podman", f'echo "$*" >>{log}; exec {shutil.which("podman")} "$@"'
+        )
+        machine.environment["PATH"] = f"{machine.folder}/bin:{machine.environment['PATH']}"
+        machine.run("--pool=0", "doctor", "podman", "--launch", "--image", podman.image)
+        assert "--security-opt=label=disable" in log.read_text()
+
+
+class TestSocketActivation:
+    """The socket's peer is systemd, which has not the daemon's PATH."""
+
+    RELAY = """if True:
+        import socket, sys, threading
+        def copy(source, sink):
+            while data := source.recv(1 << 16):
+                sink.sendall(data)
+            sink.shutdown(socket.SHUT_WR)
+        open("/proc/self/comm", "w").write("systemd")
+        listener = socket.create_server(sys.argv[1], family=socket.AF_UNIX)
+        print(flush=True)
+        while True:
+            ends = listener.accept()[0], socket.socket(socket.AF_UNIX)
+            ends[1].connect(sys.argv[2])
+            for pair in ends, ends[::-1]:
+                threading.Thread(target=copy, args=pair).start()
+    """
+
+    def test_the_daemon_is_found_by_its_pid_file(self, machine, docker):
+        address = machine.folder / "docker.sock"
+        machine.spawn([sys.executable, "-c", self.RELAY, address, docker.socket]).line()
+        machine.environment["DOCKER_HOST"] = f"unix://{address}"
+        hook = str(docker.socket.with_name("bin") / HOOK)
+        assert hook not in doctor(machine, "docker")[1]
+        shutil.copy(docker.socket.with_name("pid"), machine.folder / "docker.pid")
+        assert hook in doctor(machine, "docker")[1]

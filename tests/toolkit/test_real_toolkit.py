@@ -7,8 +7,9 @@ from contextlib import closing
 import pytest
 from rig.driver import card, node, slice_uuid, sliced, uuid
 from rig.hosts import Host, HostsPodman
+from rig.machine import set_constants
 from rig.processes import PATIENCE, eventually
-from rig.toolkit import HOOK, RUNTIME, SPEC, slice_nodes
+from rig.toolkit import HOOK, RUNTIME, SPEC, slice_nodes, write_spec
 
 pytestmark = pytest.mark.slow
 
@@ -191,13 +192,46 @@ def test_a_request_that_beats_the_variable_does_not_take_the_grants_place(machin
     assert "it obeys" in machine.refusal("-n1", *words, "true")
 
 
-def test_a_specification_from_before_the_nodes_changed_places(machine, host, library):
+def generate_with_two_nodes_swapped(host, library):
     swapped = [card(0, minor=card(3)["minor"]), *CARDS[1:3], card(3, minor=card(0)["minor"])]
     host.toolkit.install_driver(library(), swapped)
     host.toolkit.generate()
     host.toolkit.install_driver(library(), CARDS)
+
+
+def test_a_specification_from_before_the_nodes_changed_places(machine, host, library):
+    generate_with_two_nodes_swapped(host, library)
     for route in "docker-cdi", "podman-cdi":
         assert view(machine, "--pool=3", *launch(host, route)) == (uuid(3), "0", {node(3)})
+
+
+def test_a_daemon_that_serves_gpus_from_cdi_is_given_no_outdated_name(machine, host, library):
+    words = "--pool=3", *launch(host, "docker-hook")
+    generate_with_two_nodes_swapped(host, library)
+    assert "--gpus" in machine.output("--dry-run", *words)
+
+    # Docker 29.2 is not to be had here, so this daemon has to count as one.
+    set_constants(machine, "gpuwrap.runtimes.docker.toolkit", _CDI_COMES_FIRST=(28, 0))
+    assert "--gpus" not in machine.output("--dry-run", *words)
+    assert view(machine, *words) == (uuid(3), "0", {node(3)})
+    write_spec(host.namespace.root / SPEC.lstrip("/"), {uuid(3): [node(0)]})
+    assert "out of date" in machine.refusal(*words, "true")
+    host.toolkit.generate()
+    assert "--gpus" in machine.output("--dry-run", *words)
+
+
+def test_the_remedy_for_an_outdated_specification_works(machine, host):
+    words = "--pool=3", *launch(host, "podman-cdi")
+    write_spec(host.namespace.root / SPEC.lstrip("/"), {uuid(3): [node(0)]})
+    unit = host.namespace.root / "etc/systemd/system/nvidia-cdi-refresh.service"
+    unit.parent.mkdir(parents=True, exist_ok=True)
+    unit.touch()
+    try:
+        assert f"systemctl restart {unit.name}" in machine.refusal(*words, "true")
+    finally:
+        unit.unlink()
+    host.toolkit.generate(path=machine.refusal(*words, "true").partition("--output=")[2].strip())
+    assert view(machine, *words) == (uuid(3), "0", {node(3)})
 
 
 @pytest.mark.parametrize("route", ["docker-runtime", "docker-cdi", "podman-cdi"])

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from gpuwrap.errors import Refusal
 from gpuwrap.runtimes.client import Inspection, labels
 from gpuwrap.runtimes.errors import Unreachable
+from gpuwrap.system import processes
 from gpuwrap.system.programs import parse_environment
 
 if TYPE_CHECKING:
@@ -62,9 +63,21 @@ class Daemon:
         """The daemon's variables. Empty unless it is this user's, or this user is root."""
         with suppress(OSError), self._connected(0) as connection:
             pid = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED)
-            with open(f"/proc/{pid}/environ", "rb") as file:
-                return parse_environment(file.read())
+            if (
+                processes.read(pid, "comm") == b"systemd\n"
+            ):  # It has made the socket for the daemon.
+                pid = self._recorded_pid()
+            return parse_environment(processes.read(pid, "environ"))
         return {}
+
+    def _recorded_pid(self) -> int:
+        """The PID in the file that a daemon writes beside its usual socket. 0 if there is none."""
+        path = os.path.realpath(self.socket).removesuffix(".sock") + ".pid"
+        with suppress(OSError, ValueError), open(path) as file:
+            pid = int(file.read(20))
+            if processes.read(pid, "comm") == b"dockerd\n":
+                return pid
+        return 0
 
     # What a launch asks.
 

@@ -7,7 +7,7 @@ from gpuwrap.gpus.device import Device
 from gpuwrap.runtimes.docker import machine, settings, toolkit
 from gpuwrap.runtimes.docker.daemon import Daemon
 from gpuwrap.runtimes.oci.config import Config
-from gpuwrap.runtimes.oci.doctor import check_cdi
+from gpuwrap.runtimes.oci.doctor import check_cdi, check_selinux
 from gpuwrap.runtimes.oci.route import Way
 from gpuwrap.runtimes.runtime import Command
 
@@ -18,6 +18,8 @@ def check(command: Command, cards: list[Device], cdi: bool) -> Iterator[Finding]
     yield ok(f"Docker {daemon.info.get('ServerVersion')} answers at {daemon.socket}")
     if not cards:
         return
+    if "name=selinux" in (daemon.info.get("SecurityOptions") or ()):
+        yield from check_selinux()
     if cdi and not daemon.info.get("CDISpecDirs"):
         yield error(
             "the cdi setting is on, but this daemon has no CDI",

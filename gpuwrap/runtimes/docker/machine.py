@@ -46,6 +46,8 @@ def route(daemon: Daemon, config: Config, cards: Sequence[Device], cdi: bool) ->
     if way is Way.VARIABLE:
         return setup.by_variable(config, cards)
     if not setup.mode and toolkit.hook(daemon):
+        if toolkit.gets_wrong_node(daemon, cards):
+            return _by_cdi(daemon, config, cards)
         return by_uuid(Way.GPUS, cards)
     return _without_hook(daemon, config, cards, setup)
 

@@ -19,6 +19,8 @@ from gpuwrap.system.programs import SYSTEM_PATH, locate
 HOOK = "nvidia-container-runtime-hook"
 _CONFIG = "nvidia-container-runtime/config.toml"
 _SNAP = "/var/snap/docker"
+# From this version, a daemon that finds this program looks the names of --gpus up in CDI first.
+_CDI_COMES_FIRST, _CDI_HOOK = (29, 2), "nvidia-cdi-hook"
 _MODES_WITHOUT_HOOK = "cdi", "csv", "jit-cdi"
 _WHEN_UNPRIVILEGED = "accept-nvidia-visible-devices-envvar-when-unprivileged"
 _UNUSUAL_SETTING = r"""mode\s*=\s*["'](cdi|csv|jit-cdi)|(?m:^\s*accept-nvidia-visible-devices)"""
@@ -72,10 +74,20 @@ def read(daemon: Daemon, cards: Sequence[Device]) -> Toolkit:
     return found._replace(mode="csv") if not found.mode and is_jetson(cards) else found
 
 
-def hook(daemon: Daemon) -> str | None:
+def gets_wrong_node(daemon: Daemon, cards: Sequence[Device]) -> bool:
+    """Whether --gpus would attach another card, from a CDI specification that is out of date."""
+    if not hook(daemon, _CDI_HOOK):
+        return False
+    version = re.findall("[0-9]+", daemon.info.get("ServerVersion") or "")[:2]
+    if version and tuple(map(int, version)) < _CDI_COMES_FIRST:
+        return False
+    return bool(cdi.outdated(cards, cdi.read(daemon.info.get("CDISpecDirs") or (), CDI_KIND)))
+
+
+def hook(daemon: Daemon, name: str = HOOK) -> str | None:
     """Find NVIDIA's hook on the daemon's PATH, if that can be read, or else on the usual one."""
     own = daemon.environment().get("PATH")
-    return locate(HOOK, {"PATH": f"{own}:{SYSTEM_PATH}" if own else SYSTEM_PATH})
+    return locate(name, {"PATH": f"{own}:{SYSTEM_PATH}" if own else SYSTEM_PATH})
 
 
 def _parse(text: str) -> Toolkit:

@@ -12,7 +12,8 @@ CONTAINER_SUBCOMMANDS = {
 }
 COMPOSE_SWITCHES = "all-resources compatibility dry-run h,help no-ansi verbose v,version"
 COMPOSE_VALUED = """
-    ansi env-file f,file parallel profile progress project-directory p,project-name workdir
+    ansi env-file f,file insecure-registry parallel profile progress project-directory
+    p,project-name workdir
 """
 COMPOSE_STARTS = "create", "restart", "run", "scale", "start", "up", "watch"
 COMPOSE_STOPS = "down", "kill", "rm", "stop"

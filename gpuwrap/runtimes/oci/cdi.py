@@ -13,12 +13,14 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
-from gpuwrap.errors import Refusal
 from gpuwrap.gpus.device import Device
 
 FOLDERS = "/etc/cdi", "/var/run/cdi"
 ALL = "all"
 _MIG_MINORS = "/proc/driver/nvidia-caps/mig-minors"
+# From version 1.18, the toolkit has a service that keeps a specification up to date.
+_SERVICE, _SERVICES_FILE = "nvidia-cdi-refresh.service", "/var/run/cdi/nvidia.yaml"
+_UNIT_FOLDERS = "/etc/systemd/system", "/usr/lib/systemd/system", "/lib/systemd/system"
 
 Entries = dict[str, frozenset[str]]
 """For each name, the file names of the nodes of cards and MIG slices that it attaches."""
@@ -43,13 +45,26 @@ def names(cards: Sequence[Device], entries: Entries) -> list[str] | None:
         return own
     if ALL in entries and (not entries[ALL] or all(_nodes(card) <= entries[ALL] for card in cards)):
         return [ALL]
-    if stale := [c for c, name in zip(cards, own, strict=True) if not name and c.uuid in entries]:
-        raise Refusal(
-            f"the CDI specification is out of date: under the UUID of GPU {stale[0].label},"
-            " it has another GPU's device node",
-            "Make it again, as root: nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml",
-        )
     return None
+
+
+def outdated(cards: Sequence[Device], entries: Entries) -> list[Device]:
+    """The cards under whose UUID the entries have another card's node."""
+    return [card for card in cards if card.uuid in entries and _name(card, entries) != card.uuid]
+
+
+def remedy(folders: Sequence[str], kind: str, name: str = "") -> str:
+    """How to make the specification anew, in a file that beats any other with `name` in it."""
+    paths = [path for folder in folders for path in _files(folder)]
+    holders = [p for p in paths if any(name in ("", entry) for entry, _ in _in_file(p, kind))]
+    if any(os.path.exists(f"{folder}/{_SERVICE}") for folder in _UNIT_FOLDERS):
+        own = os.path.realpath(_SERVICES_FILE)
+        last = os.path.realpath(folders[-1])
+        rivals = {p for p in map(os.path.realpath, holders) if os.path.dirname(p) == last} - {own}
+        if os.path.dirname(own) == last and not rivals:
+            return f"As root: systemctl restart {_SERVICE}"
+    path = holders[-1] if holders else f"{folders[0]}/nvidia.yaml"
+    return f"With NVIDIA's Container Toolkit, as root: nvidia-ctk cdi generate --output={path}"
 
 
 def is_only(cards: Sequence[Device], nodes: frozenset[str]) -> bool:

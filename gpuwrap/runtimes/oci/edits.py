@@ -167,6 +167,7 @@ def _selection(
     if route:
         # A card's device node gives access to all its MIG slices.
         needs_uuids |= route.way is Way.NODES and any(card.parent for card in grant.cards)
+        needs_uuids |= route.way is not Way.NODES and mps.has_default_pipes()
         names = {*config.variables, *env_files.set_by_any(config.env_files, [mps.PIPES])}
         needs_uuids |= mps.may_reach(names, config.mounts, environment)
     if (exposure or needs_uuids) and not cannot_hide(grant.cards):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
+from gpuwrap.errors import Refusal
 from gpuwrap.gpus.device import Device
 from gpuwrap.gpus.grant import cannot_hide
 from gpuwrap.runtimes.oci import cdi
@@ -41,6 +42,12 @@ def by_cdi_name(way: Way, cards: Sequence[Device], folders: Sequence[str], kind:
     if names := cdi.names(cards, entries):
         adds_others = names == [cdi.ALL] and not cdi.is_only(cards, entries[cdi.ALL])
         return Route(way, names, adds_others=adds_others, folders=folders)
+    if outdated := cdi.outdated(cards, entries):
+        raise Refusal(
+            f"the CDI specification is out of date: under the UUID of GPU {outdated[0].label},"
+            " it has another GPU's device node",
+            cdi.remedy(folders, kind, outdated[0].uuid),
+        )
     # The runtime may read files that we cannot, as Docker Desktop does. A UUID that it does not
     # know stops the launch, and never attaches another card.
     if cannot_hide(cards):

@@ -8,7 +8,7 @@ from gpuwrap.finding import Finding, error, ok, warning
 from gpuwrap.gpus.device import Device
 from gpuwrap.runtimes.client import QUICK_SECONDS
 from gpuwrap.runtimes.oci.config import Config
-from gpuwrap.runtimes.oci.doctor import check_cdi
+from gpuwrap.runtimes.oci.doctor import check_cdi, check_selinux
 from gpuwrap.runtimes.oci.route import Way
 from gpuwrap.runtimes.podman import machine
 from gpuwrap.runtimes.runtime import Command
@@ -25,6 +25,7 @@ def check(command: Command, cards: list[Device], cdi: bool) -> Iterator[Finding]
     yield ok(f"{command.path} is Podman {version}{remark}")
     if not cards:
         return
+    yield from check_selinux()
     installation = machine.Installation(client)
     routes = {card: installation.route(Config(), [card], cdi) for card in cards}
     if all(route.way is Way.VARIABLE for route in routes.values()):
