@@ -208,6 +208,13 @@ def test_a_driver_that_counts_covered_cards_gets_a_mask(machine, hpc_runtime, dr
         assert f"hiding GPUs has not worked here: {cause}" in result.stderr
 
 
+def test_the_trial_takes_no_option_of_the_launch_and_leaves_no_files(machine, apptainer):
+    (machine.folder / "tmp").mkdir()
+    variables = {"TMPDIR": machine.folder / "tmp", "APPTAINER_BIND": f"{machine.folder}:/usr"}
+    assert view(machine, "--pool=3", *apptainer.launch(), env=variables) == ([node(3)], "0")
+    assert not list((machine.folder / "tmp").iterdir())
+
+
 def test_where_no_trial_can_be_made_the_cards_are_masked(machine, apptainer):
     wrap(machine, "apptainer", 'case "$*" in *gpuwrap-trial*) echo no folders >&2; exit 1;; esac')
     result = machine.run("--pool=3", *apptainer.launch(), *VIEW)

@@ -8,6 +8,9 @@ import json
 import os
 import re
 import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from gpuwrap.errors import Refusal
 from gpuwrap.gpus import probe
@@ -41,14 +44,12 @@ def run(command: Command, grant: GrantedCards) -> str:
 
 def _ask_inside(command: Command, grant: GrantedCards) -> tuple[list[str], list[str]]:
     """Run `main` in an image that has only the host's own folders, so that nothing is pulled."""
-    import tempfile
-
     caller = command.client()
     environment = {n: text for n, text in caller.environment.items() if not _FOR_A_LAUNCH.match(n)}
     client = Client(caller.path, caller.options, environment)
     libraries = environment.get("LD_LIBRARY_PATH", "")
     program = ["/usr/bin/env", f"LD_LIBRARY_PATH={libraries}", *programs.own_python(__name__)]
-    with tempfile.TemporaryDirectory(prefix="gpuwrap-trial-") as image:
+    with _empty_image() as image:
         needed = [*_SYSTEM_FOLDERS, sys.executable, *programs.import_path(), *libraries.split(":")]
         binds = [f"--bind={folder}" for folder in _fill(image, needed)]
         covers = hiding.covers(hiding.other_nodes(grant))
@@ -61,6 +62,19 @@ def _ask_inside(command: Command, grant: GrantedCards) -> tuple[list[str], list[
         if isinstance(answer, dict) and answer.keys() == {"listed", "errors"}:
             return answer["listed"], answer["errors"]
     raise client.unreadable("exec")
+
+
+@contextmanager
+def _empty_image() -> Iterator[str]:
+    image = tempfile.mkdtemp(prefix="gpuwrap-trial-")
+    try:
+        yield image
+    finally:
+        # Never a recursive removal: the host's own folders have been mounted on these.
+        with suppress(OSError):
+            for entry in list(os.scandir(image)):
+                (os.unlink if entry.is_symlink() else os.rmdir)(entry.path)
+            os.rmdir(image)
 
 
 def _fill(image: str, needed: list[str]) -> list[str]:
