@@ -17,11 +17,12 @@ from gpuwrap.ledger import folder
 from gpuwrap.ledger.ledger import read_snapshot
 from gpuwrap.settings.units import MIB
 from gpuwrap.settings.values import Settings
-from gpuwrap.system import selinux
+from gpuwrap.system import programs, selinux
 
 HOST = "exec"
 REPORT = "Please send this output with a bug report."
 
+_GPUWRAP = "gpuwrap.cli"
 _DEFAULT_IMAGE = "python:3-slim"
 _PROGRAM = Path(__file__).with_name("cuda_program.py").read_text()
 _RELEASE_SECONDS = 15
@@ -152,9 +153,7 @@ class Launches:
         options += ["--cdi"] if self._settings.cdi and self._runtime == "docker" else []
         options += ["--mask"] if self._settings.mask and self._runtime != HOST else []
         options += [f"--pool={','.join(card.uuid for card in cards)}"] if cards else []
-        # Like this process, it imports nothing from the working folder unless that was asked for.
-        start = ["-m", "gpuwrap"] if sys.argv[0].endswith("__main__.py") else [sys.argv[0]]
-        return [sys.executable, *start, *options, f"--gpus={len(cards)}"]
+        return [*programs.own_python(_GPUWRAP), *options, f"--gpus={len(cards)}"]
 
 
 def _command(runtime: str, image: str) -> list[str]:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from rig import CHECKOUT, driver, public, runtimes
+from rig.machine import set_constants
 
 pytestmark = pytest.mark.slow
 
@@ -114,11 +115,22 @@ def test_mere_names_are_not_tried(bare_machine):
     assert findings(bare_machine, "exec", "--pool=0,1") == ["warning: GPUs 0,1: not tried"]
 
 
+def with_a_fault(node, code):
+    """Have doctor launch with a gpuwrap that runs this code first."""
+    folder = node.folder / "site-packages"
+    folder.mkdir()
+    (folder / "faulty.py").write_text(f"from gpuwrap.cli import main\n{code}")
+    node.environment["PYTHONPATH"] = folder
+    set_constants(node, "gpuwrap.doctor.launches", _GPUWRAP="faulty")
+
+
+def test_a_python_setting_does_not_stop_the_launches(node):
+    assert_promises_hold(findings(node, "exec", env={"PYTHONUNBUFFERED": "1"}))
+
+
 def test_a_second_launch_that_fails_proves_nothing(node):
-    (node.folder / "sitecustomize.py").write_text(
-        "import os, sys\nif '--busy-above=off' in sys.orig_argv: os._exit(1)\n"
-    )
-    found = findings(node, "exec", env={"PYTHONPATH": node.folder})
+    with_a_fault(node, "import os, sys\nif '--busy-above=off' in sys.argv: os._exit(1)\n")
+    found = findings(node, "exec")
     assert found[-1] == "error: a second launch ended with status 1"
 
 
@@ -137,12 +149,13 @@ def test_a_program_that_sees_no_card_is_an_error(node):
     [("ENDED", "a second launch got the same GPU"), ("BUSY", "has ended, but its lease")],
 )
 def test_a_shared_or_leaked_card_is_an_error(node, verdict, error):
-    (node.folder / "sitecustomize.py").write_text(
+    with_a_fault(
+        node,
         "from gpuwrap.ledger import keeper, liveness, work\n"
         "keeper.start = lambda *_: None\n"
-        f"work.Processes.from_kernel = lambda *_, **__: liveness.{verdict}\n"
+        f"work.Processes.from_kernel = lambda *_, **__: liveness.{verdict}\n",
     )
-    assert error in findings(node, "exec", env={"PYTHONPATH": node.folder})[-1]
+    assert error in findings(node, "exec")[-1]
 
 
 def test_an_image_without_python_is_named_as_the_cause(node, docker):
