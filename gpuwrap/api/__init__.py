@@ -106,9 +106,11 @@ class Grant:
     def container_environment(self) -> dict[str, str]:
         """The variables for a container that has `device_request`."""
         self._check_held()
-        toolkit = {NVIDIA_LIST: self._grant.uuids}
+        toolkit = {NVIDIA_LIST: self._grant.reachable().uuids}
         limited = limits.for_share(self._grant.share, {})
-        return self._grant.attached() | toolkit | self._grant.variables() | limited
+        is_masked = self._grant.is_masked
+        selection = self._grant.masking(same_view=False) if is_masked else self._grant.attached()
+        return selection | toolkit | self._grant.variables() | limited
 
     @property
     def device_request(self) -> "DeviceRequest":
@@ -117,7 +119,8 @@ class Grant:
         self._check_held()
         if self._grant.vendor != NVIDIA:
             raise Refusal("a DeviceRequest attaches only NVIDIA's GPUs", "Run `gpuwrap docker`.")
-        return DeviceRequest(device_ids=[card.uuid for card in self.cards], capabilities=[["gpu"]])
+        attached = [card.uuid for card in self._grant.reachable().cards]
+        return DeviceRequest(device_ids=attached, capabilities=[["gpu"]])
 
     @property
     def labels(self) -> dict[str, str]:
@@ -153,6 +156,7 @@ def lease(
     timeout: float | str | None = None,
     time: float | str | None = None,
     priority: str | None = None,
+    mask: bool | None = None,
     quiet: bool | None = None,
     name: str = "",
 ) -> Iterator[Grant]:
@@ -172,6 +176,7 @@ def lease(
         "timeout": timeout,
         "time": time,
         "priority": priority,
+        "mask": mask,
         "quiet": quiet,
     }
     given = [
@@ -193,7 +198,8 @@ def lease(
     grant, ending = None, Ending(FAILED)
     try:
         _held.add(caller.id)
-        grant = Grant(_ask_agent(caller, settings), state, variables)
+        cards = _ask_agent(caller, settings)
+        grant = Grant(cards.with_mask() if settings.mask else cards, state, variables)
         try:
             yield grant
             ending = Ending(FINISHED)

@@ -60,6 +60,11 @@ class GrantedCards(NamedTuple):
         others = tuple(card for card in working if card.uuid not in own)
         return self._replace(vendors=node.vendors, others=others, driver=node.driver)
 
+    def with_mask(self) -> "GrantedCards":
+        """The same grant with `is_masked`, if there are cards of NVIDIA's that would be hidden."""
+        would_hide = self.vendor == NVIDIA and bool(self.others) and not cannot_hide(self.cards)
+        return self._replace(is_masked=would_hide)
+
     def reachable(self) -> "GrantedCards":
         """The cards to attach to a container: the granted ones, and any that are only masked."""
         return self._replace(cards=self.cards + self.others, others=()) if self.is_masked else self

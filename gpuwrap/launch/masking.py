@@ -22,11 +22,16 @@ def settle(
 ) -> tuple[GrantedCards, list[str]]:
     """The grant as the launch must be rewritten for it, and the launch's warnings."""
     notes = []
-    if grant.vendor == NVIDIA and not (launch.on_host or launch.joins or cannot_hide(grant.cards)):
-        cause = "" if settings.mask else _why_not_hidden(launch, grant, settings)
-        if cause:
-            notes.append(f"{cause}, so only a variable masks the other GPUs")
-        grant = grant._replace(is_masked=bool(cause or (settings.mask and grant.others)))
+    makes_container = not (launch.on_host or launch.joins)
+    if makes_container and settings.mask:
+        grant = grant.with_mask()
+    if (
+        makes_container
+        and not grant.is_masked
+        and (cause := _why_not_hidden(launch, grant, settings))
+    ):
+        grant = grant._replace(is_masked=True)
+        notes.append(f"{cause}, so only a variable masks the other GPUs")
     return grant, [*notes, *launch.warnings(grant, settings.cdi)]
 
 
@@ -43,6 +48,8 @@ def record_of(trial: HidingTrial, grant: GrantedCards, settings: Settings) -> Tr
 
 
 def _why_not_hidden(launch: Launch[Any], grant: GrantedCards, settings: Settings) -> str:
+    if grant.vendor != NVIDIA or cannot_hide(grant.cards):
+        return ""
     if breaks_video(grant) and "video" in re.findall(r"\w+", launch.capabilities()):
         return f"the `video` capability needs every GPU attached on driver {grant.driver}"
     if not (trial := launch.hiding_trial(grant)):

@@ -167,6 +167,14 @@ def test_labelled_containers_keep_the_card_past_the_block(one_card, docker, here
     client.close()
 
 
+def test_mask_attaches_every_card_and_holds_one(machine, here):
+    here()
+    with gpuwrap.lease(pool="2", mask=True) as grant:
+        assert sorted(grant.device_request.device_ids) == sorted(map(uuid, range(4)))
+        assert grant.container_environment["CUDA_VISIBLE_DEVICES"] == uuid(2)
+        assert machine.is_free("-n3")
+
+
 def test_a_program_that_uses_it_passes_a_type_check(tmp_path):
     pytest.importorskip("mypy")
     text = "import gpuwrap\nwith gpuwrap.lease(2) as grant:\n    wrong: int = grant.cards[0].uuid\n"
