@@ -116,12 +116,13 @@ def test_mere_names_are_not_tried(bare_machine):
 
 
 def with_a_fault(node, code):
-    """Have doctor launch with a gpuwrap that runs this code first."""
+    """Have doctor, and each gpuwrap that it launches, run this code first."""
     folder = node.folder / "site-packages"
     folder.mkdir()
     (folder / "faulty.py").write_text(f"from gpuwrap.cli import main\n{code}")
     node.environment["PYTHONPATH"] = folder
     set_constants(node, "gpuwrap.doctor.launches", _GPUWRAP="faulty")
+    node.program[-1] = f"import faulty; {node.program[-1]}"
 
 
 def test_a_python_setting_does_not_stop_the_launches(node):
