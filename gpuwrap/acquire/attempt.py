@@ -64,9 +64,9 @@ class Attempt:
         view = NodeView(wants, self._waiting)
         notes.describe_pool(view.resolution, self._waiting.console)
         for want, _, match, need in view.resolution.parts:
-            if want.trial:
+            if want.precheck:
                 some_card = match.pool.pick(tuple(need.uuids[:1]))
-                want.trial(GrantedCards(some_card, vendors=match.node.vendors))
+                want.precheck(GrantedCards(some_card, vendors=match.node.vendors))
         return view
 
     def _run_once(self, join: bool, may_grant: bool) -> list[OwnedLease] | Blockers:

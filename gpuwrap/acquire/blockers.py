@@ -52,7 +52,7 @@ class Blockers:
     def busy(self) -> list[str]:
         """Those of our cards on which strangers use more memory than we tolerate."""
         need = self.me.need
-        return [card for card in need.uuids if need.is_too_busy(self.loads.get(card, 0))]
+        return [card for card in need.uuids if need.is_too_busy(card, self.loads.get(card, 0))]
 
     @property
     def rivals(self) -> list[Waiter]:

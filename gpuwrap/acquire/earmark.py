@@ -29,7 +29,7 @@ def choose(
         for cards in *earmarked, *held:
             demand.update(cards)
         loads = strangers.loads(strangers.among(view.gpu_processes, snapshot.leases))
-        demand.update({card: WHOLE for card, load in loads.items() if need.is_too_busy(load)})
+        demand.update({card: WHOLE for card, load in loads.items() if need.is_too_busy(card, load)})
         chosen = _least_wanted(need, demand, snapshot)
         if not (unchecked := view.unchecked(chosen.cards)):
             parts = zip(view.resolution.parts, view.resolution.split(chosen), strict=True)

@@ -104,11 +104,13 @@ def _together(resolved: list[Resolved], snapshot: Snapshot) -> Resolution:
     if len(resolved) == 1 and not (arrangement and arrangement.pinned):
         return alone
     tolerances = [need.tolerance for need in needs if need.tolerance is not None]
+    never_busy = [card for need in needs if need.tolerance is None for card in need.uuids]
     times = [need.time for need in needs if need.time]
     replaced = [lease_id for need in needs for lease_id in need.replaces]
     overlapped = arrangement.overlaps if arrangement else ()
     need = match.of_parts(parts, may_overlap=needs[0].borrows)._replace(
-        tolerance=max(tolerances) if len(tolerances) == len(needs) else None,
+        tolerance=max(tolerances, default=None),
+        never_busy=tuple(dict.fromkeys(never_busy)),
         time=max(times) if len(times) == len(needs) else None,
         priority=max(each.priority for each in needs),
         replaces=tuple(dict.fromkeys([*replaced, *overlapped])),

@@ -60,7 +60,7 @@ class Want(NamedTuple):
     name: str = ""
     """What tells it from other jobs, unless the caller has a name."""
     task: str = ""
-    trial: Callable[[GrantedCards], None] | None = None
+    precheck: Callable[[GrantedCards], None] | None = None
     """Called with some card before the wait, to refuse work that could not start after it."""
     stop_names: tuple[str, ...] = ()
     """The names by which `docker stop` cancels its wait."""

@@ -1,5 +1,6 @@
 """The process that queues for `gpuwrap.lease`. Its request is on stdin, its answer on stdout."""
 
+import io
 import pickle
 from contextlib import suppress
 from typing import NamedTuple
@@ -27,7 +28,8 @@ class Failure(NamedTuple):
 
 def main() -> None:
     children.rename("gpuwrap-agent")
-    with open(_STDIN, "rb", buffering=0, closefd=False) as stdin:
+    # With a larger buffer, it could swallow the byte by which the program cancels the request.
+    with io.BufferedReader(io.FileIO(_STDIN, closefd=False), buffer_size=1) as stdin:
         caller, settings = pickle.load(stdin)
     answer: GrantedCards | Failure
     try:

@@ -33,7 +33,7 @@ def by_runtime(command: Command) -> tuple[str, ...]:
     is_compose_start = command.action is Action.COMPOSE and command.name.endswith("start")
     if command.action is Action.START or is_compose_start:
         return _START
-    if command.subcommand == "create":  # It is `start` that queues.
+    if command.name.endswith(" create"):  # It is `start` that queues.
         return without(LAUNCH, *_ABOUT_THE_JOB)
     if command.action is Action.ENTER:
         return without(LAUNCH, "cdi", "mask")

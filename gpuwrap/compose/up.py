@@ -12,7 +12,7 @@ from gpuwrap.compose.plan import Plan
 from gpuwrap.compose.project import Project, Unreadable, daemon_of
 from gpuwrap.compose.wants import ProjectWants
 from gpuwrap.docker_api import http, server
-from gpuwrap.docker_api.handler import Socket
+from gpuwrap.docker_api.handler import SocketConfig
 from gpuwrap.errors import Refusal
 from gpuwrap.gpus import probe
 from gpuwrap.gpus.grant import GrantedCards
@@ -46,7 +46,9 @@ def run(command: Command, context: Context) -> NoReturn:
         pipeline=context.pipeline,
     )
     is_dry = settings.dry_run or line.is_on("dry-run")
-    socket = Socket(daemon.socket, for_services, is_compose=True, only_creates=line.only_creates)
+    socket = SocketConfig(
+        daemon.socket, for_services, is_compose=True, only_creates=line.only_creates
+    )
     plan = None
     # The containers of a job under `gpuwrap exec` use that job's cards, and wait for nothing.
     if not context.borrows and (project := _project(line, daemon, settings, context)):
@@ -122,7 +124,7 @@ def _lease_running(plan: Plan, address: str) -> None:
             raise Refusal(fault, details=tuple(json.loads(reply.body)["message"].splitlines()))
 
 
-def _changes(plan: Plan, socket: Socket) -> list[str]:
+def _changes(plan: Plan, socket: SocketConfig) -> list[str]:
     """What a dry run prints."""
     labels = {device.uuid: device.label for device in probe.discover().devices}
     staying = {each.replica: each.cards for each in (*plan.kept, *plan.unleased)}

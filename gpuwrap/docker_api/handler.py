@@ -32,11 +32,13 @@ from gpuwrap.runtimes.docker.api import ApiCreate, ApiExec
 from gpuwrap.runtimes.docker.daemon import PATIENT_SECONDS, Daemon
 from gpuwrap.runtimes.docker.replica import Replica
 from gpuwrap.runtimes.launch import Launch
+from gpuwrap.runtimes.oci.start import is_ending_signal
+from gpuwrap.settings import intervals
 
 _VERSION = re.compile(r"/v[0-9.]+(?=/)")
 
 
-class Socket(NamedTuple):
+class SocketConfig(NamedTuple):
     """What all the requests on one socket have in common."""
 
     daemon: str
@@ -47,7 +49,7 @@ class Socket(NamedTuple):
     slots: Mapping[Replica, Slot] = MappingProxyType({})
     is_compose: bool = False
     """Whether its one client is a Compose that gpuwrap has started."""
-    is_jobs: bool = False
+    serves_exec_job: bool = False
     """Whether it serves a job under `exec`. It then has no terminal, and tells only the client."""
     only_creates: bool = False
     """Whether that client is known to start nothing."""
@@ -55,12 +57,12 @@ class Socket(NamedTuple):
     """For how many seconds a new container holds its cards, if it is not started."""
 
 
-def serve(connection: socket.socket, settings: Socket, server_gone: int) -> None:
+def serve(connection: socket.socket, config: SocketConfig, server_gone: int) -> None:
     """`server_gone` becomes readable when the socket's owner has ended."""
     client = Client(connection)
     with connection, suppress(OSError, h11.ProtocolError):
         try:
-            _Handler(client, settings, server_gone).route()
+            _Handler(client, config, server_gone).route()
             return
         except (h11.RemoteProtocolError, ValueError) as error:
             refusal = Refusal(f"cannot read this request: {error}")
@@ -68,7 +70,7 @@ def serve(connection: socket.socket, settings: Socket, server_gone: int) -> None
             refusal = as_refusal(error)
         # Compose shows an error itself, but any other client may keep it in a file.
         is_hang_up = isinstance(refusal.__context__, ConnectionError)
-        if not (settings.is_compose or isinstance(refusal, Cancelled) or is_hang_up):
+        if not (config.is_compose or isinstance(refusal, Cancelled) or is_hang_up):
             console.fail(refusal)
         client.reply(http.refused(refusal))
         client.drain()
@@ -86,9 +88,9 @@ class _ApiJob(Job):
 
 
 class _Handler:
-    def __init__(self, client: Client, settings: Socket, server_gone: int) -> None:
-        self._client, self._settings, self._server_gone = client, settings, server_gone
-        self._daemon = Daemon(settings.daemon, PATIENT_SECONDS)
+    def __init__(self, client: Client, config: SocketConfig, server_gone: int) -> None:
+        self._client, self._config, self._server_gone = client, config, server_gone
+        self._daemon = Daemon(config.daemon, PATIENT_SECONDS)
         self._request = client.read_head()
         self._url = urlsplit(self._request.target.decode("ascii"))
         path = unquote(self._url.path)
@@ -104,8 +106,7 @@ class _Handler:
         elif found := re.fullmatch("POST /containers/(.+)/exec", line):
             self._create_command(found[1])
         elif found := re.fullmatch("POST /exec/([0-9a-f]+)/start", line):
-            holder = unstarted.connect_to_start(self._settings.folder, found[1])
-            self._client.pass_on(holder or self._settings.daemon)
+            self._start_command(found[1])
         elif re.fullmatch("POST /services/(create|.*/update)", line):
             request = self._with_body()
             reading.check_service(request.body, self._daemon)
@@ -114,17 +115,19 @@ class _Handler:
             if found := re.fullmatch(
                 "POST /containers/(.+)/(?:kill|stop)|DELETE /containers/(.+)", line
             ):
-                self._cancel_start(found[1] or found[2])
+                signal = parse_qs(self._url.query).get("signal", [""])[0]
+                if not line.endswith("/kill") or is_ending_signal(signal):
+                    self._cancel_start(found[1] or found[2])
             reading.refuse_podmans_own(line)
-            self._client.pass_on(self._settings.daemon)
+            self._client.pass_on(self._config.daemon)
 
     def _create(self) -> None:
         request, context = self._with_body(), self._context()
         name = parse_qs(self._url.query).get("name", [""])[0]
         environment = context.sources.environment
         launch = ApiCreate(body.parse(request.body), name, self._daemon, environment)
-        launch.only_creates = self._settings.only_creates
-        if reading.is_served(launch.labels, environment):
+        launch.only_creates = self._config.only_creates
+        if reading.has_lease_already(launch.labels, environment):
             self._forward(request)
             return
         decision = reading.decide_create(launch, context)
@@ -132,8 +135,8 @@ class _Handler:
         if isinstance(decision, Serve) and launch.image and not self._daemon.image(launch.image):
             self._client.reply(http.error(404, f"No such image: {launch.image}"))
             return
-        slot = self._settings.slots.get(launch.replica) if launch.replica else None
-        self._launch(launch, decision, context, request, slot, self._settings.start_within)
+        slot = self._config.slots.get(launch.replica) if launch.replica else None
+        self._launch(launch, decision, context, request, slot, self._config.start_within)
 
     def _create_command(self, container: str) -> None:
         request, context = self._with_body(), self._context()
@@ -142,7 +145,15 @@ class _Handler:
         decision = reading.decide(launch, context)
         if isinstance(decision, Serve):  # During a wait, the name can pass to another container.
             request = self._addressed(request, launch.container().id, "exec")
-        self._launch(launch, decision, context, request, None, math.inf)
+        self._launch(launch, decision, context, request, None, intervals.START_WITHIN)
+
+    def _start_command(self, command_id: str) -> None:
+        holder = unstarted.connect_to_start(self._config.folder, command_id)
+        if not holder and unstarted.had_cards(self._config.folder, command_id):
+            raise Refusal(
+                "this command was not started in time, and has lost its GPUs", "Create it again."
+            )
+        self._client.pass_on(holder or self._config.daemon)
 
     def _launch(
         self,
@@ -162,12 +173,13 @@ class _Handler:
         with self._client.kept_waiting():
             prepared = run.prepare(launch, decision, context, slot=slot)
         reply = http.ask(self._daemon.socket, request._replace(body=prepared.rewritten))
-        if self._settings.is_jobs and reply.status == 201:
+        if self._config.serves_exec_job and reply.status == 201:
             reply = _with_warnings(reply, decision.notes)
         if not (prepared.held and reply.status == 201):
             self._client.reply(reply)
             return
-        holder = unstarted.Holder(self._settings.folder, json.loads(reply.body)["Id"])
+        created_id = json.loads(reply.body)["Id"]
+        holder = unstarted.Holder(self._config.folder, created_id, is_command=bool(launch.joins))
         self._client.reply(reply)
         self._hang_up.unregister(self._client.socket)
         self._client.socket.close()
@@ -181,7 +193,7 @@ class _Handler:
             self._client.reply(http.error(404, f"No such container: {name}"))
             return
         request = self._addressed(request, found["Id"], verb)
-        if holder := unstarted.connect_to_start(self._settings.folder, found["Id"]):
+        if holder := unstarted.connect_to_start(self._config.folder, found["Id"]):
             self._client.reply(http.ask(holder, request))
             return
         context, own = self._context(), replica.of(labels(found))
@@ -190,7 +202,7 @@ class _Handler:
 
         def find_targets() -> Targets:
             now = self._daemon.inspect(found["Id"])
-            if not now or reading.is_served(labels(now), context.sources.environment):
+            if not now or reading.has_lease_already(labels(now), context.sources.environment):
                 return Targets(ours=[], foreign=[])
             targets = existing.targets_of(now, self._daemon, is_restart=verb == "restart")
             if own and targets.foreign:
@@ -198,7 +210,7 @@ class _Handler:
             return targets
 
         with self._client.kept_waiting():
-            slot = self._settings.slots.get(own) if own else None
+            slot = self._config.slots.get(own) if own else None
             context = context._replace(sources=context.sources.for_services(as_defaults=False))
             start.prepare("docker", find_targets, context, slot)
         self._forward(request)
@@ -207,19 +219,19 @@ class _Handler:
         """A container that is stopped or removed is no longer to be started, or held for."""
         with suppress(Refusal):  # Nothing may keep a container from being stopped.
             if found := self._daemon.inspect(name):
-                unstarted.drop(self._settings.folder, found["Id"])
-            state = folder.locate(self._settings.context.sources.environment)
+                unstarted.drop(self._config.folder, found["Id"])
+            state = folder.locate(self._config.context.sources.environment)
             cancel.cancel(state, [found["Id"] if found else name], await_arrivals=False)
 
     def _context(self) -> Context:
         """The socket's context, for this client and this request."""
-        context = self._settings.context
+        context = self._config.context
         self._hang_up = select.epoll()  # It is readable as soon as one of these two is.
         self._hang_up.register(self._client.socket, 0)  # With no events, this reports a hang-up.
         self._hang_up.register(self._server_gone, select.EPOLLIN)
-        own = {} if self._settings.is_compose else reading.clients_variables(self._client, context)
+        own = {} if self._config.is_compose else reading.clients_variables(self._client, context)
         sources = context.sources.with_variables(own)
-        job = _ApiJob(self._settings.folder)
+        job = _ApiJob(self._config.folder)
         return context._replace(sources=sources, job=job, hang_up=self._hang_up.fileno())
 
     def _with_body(self) -> Request:

@@ -8,9 +8,9 @@ from typing import Any
 from gpuwrap.console import QUIET, quoted
 from gpuwrap.docker_api.http import Client
 from gpuwrap.errors import Refusal
-from gpuwrap.launch import decide as core
+from gpuwrap.launch import decide as any_launch
 from gpuwrap.launch.context import Context
-from gpuwrap.launch.decide import Pass, Serve
+from gpuwrap.launch.decide import Pass, Serve, without_cards
 from gpuwrap.ledger import folder
 from gpuwrap.ledger.ledger import read_snapshot
 from gpuwrap.runtimes.container import CARDS_LABEL, LABEL, labelled_cards
@@ -26,7 +26,7 @@ _PODMANS_STARTS = re.compile(
 
 
 def decide(launch: Launch[Any], context: Context) -> Pass | Serve:
-    decision = core.decide(launch, context)
+    decision = any_launch.decide(launch, context)
     if isinstance(decision, Serve) and decision.want.settings.dry_run:
         raise Refusal("Docker's API has no dry run", "Leave GPUWRAP_DRY_RUN out.")
     return decision
@@ -35,14 +35,14 @@ def decide(launch: Launch[Any], context: Context) -> Pass | Serve:
 def decide_create(launch: ApiCreate, context: Context) -> Pass | Serve:
     """A Compose service gets cards only if it asks, whatever the daemon's runtime would add."""
     if replica.is_hook(launch.labels):  # It has its service's variables, but none of its devices.
-        return core.without_cards(launch, context, "a service's hook")
+        return without_cards(launch, context, "a service's hook")
     if not (own := launch.replica):
         return decide(launch, context)
     context = context._replace(task=context.task._replace(name=own.task))
     decision = decide(launch, context)
     if decision is Pass.UNCHANGED and (cause := launch.unasked_cards()):
         note = f"{own.service}: it gets no GPU, though {cause}; for one, give it `gpus: all`"
-        return core.without_cards(launch, context, "a service with no request", note)
+        return without_cards(launch, context, "a service with no request", note)
     if isinstance(decision, Serve):
         project = own.project_on(launch.tracker().place)
         return decision._replace(want=decision.want._replace(project=project))
@@ -54,7 +54,7 @@ def quietly(decision: Serve) -> Serve:
     return decision._replace(want=decision.want._replace(settings=quiet))
 
 
-def is_served(labels: Mapping[str, Any], environment: dict[str, str]) -> bool:
+def has_lease_already(labels: Mapping[str, Any], environment: dict[str, str]) -> bool:
     """Whether the client is itself a launch of gpuwrap's, or has `Grant.labels` from Python."""
     if LABEL not in labels:
         return False

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from gpuwrap.docker_api import handler, listener
-from gpuwrap.docker_api.handler import Socket
+from gpuwrap.docker_api.handler import SocketConfig
 from gpuwrap.gpus import probe
 from gpuwrap.launch.context import Context
 from gpuwrap.ledger import lock
@@ -21,18 +21,18 @@ from gpuwrap.system.watch import Watch, ready
 _POLL_SECONDS = 0.5
 
 
-def start(settings: Socket, *, is_default: bool = False) -> str:
+def start(config: SocketConfig, *, is_default: bool = False) -> str:
     """Fork a server that ends when this process does. Returns the socket's address.
 
     `is_default` says that DOCKER_HOST was not set.
     """
-    own = listener.listen(settings.daemon, is_default=is_default)
+    own = listener.listen(config.daemon, is_default=is_default)
     with own.socket:
         owner, terminal = Watch.on_self(), os.dup(2)
 
         def main() -> None:
             os.dup2(terminal, 2)
-            _serve(own.socket, owner, settings._replace(folder=own.folder))
+            _serve(own.socket, owner, config._replace(folder=own.folder))
 
         children.detach(main, [own.socket.fileno(), terminal, *owner.descriptors], "gpuwrap-socket")
     return own.address
@@ -43,16 +43,20 @@ def serve_job(context: Context, daemon: str, folder: str) -> NoReturn:
     children.rename("gpuwrap-socket")
     keeper = Process.find(os.getppid())
     if owner := keeper and Watch.on(keeper):
-        settings = Socket(
-            daemon, context, folder=folder, is_jobs=True, start_within=intervals.START_WITHIN
+        config = SocketConfig(
+            daemon,
+            context,
+            folder=folder,
+            serves_exec_job=True,
+            start_within=intervals.START_WITHIN,
         )
         listening = socket.socket(fileno=os.dup(0))
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        _serve(listening, owner, settings)
+        _serve(listening, owner, config)
     raise SystemExit(0)
 
 
-def _serve(listening: socket.socket, owner: Watch, settings: Socket) -> None:
+def _serve(listening: socket.socket, owner: Watch, config: SocketConfig) -> None:
     os.chdir("/")
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel reaps the handlers.
     server_gone, server_lives = os.pipe()
@@ -70,8 +74,8 @@ def _serve(listening: socket.socket, owner: Watch, settings: Socket) -> None:
                         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                         os.close(server_lives)
                         listening.close()
-                        handler.serve(connection, settings, server_gone)
+                        handler.serve(connection, config, server_gone)
                     finally:
                         os._exit(0)
     finally:
-        shutil.rmtree(settings.folder, ignore_errors=True)
+        shutil.rmtree(config.folder, ignore_errors=True)

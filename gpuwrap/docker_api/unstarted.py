@@ -20,8 +20,11 @@ _START, _HURRY, _DROP = b"s", b"h", b"d"
 
 
 class Holder:
-    def __init__(self, folder: str, created_id: str) -> None:
-        self._path = _path(folder, created_id)
+    def __init__(self, folder: str, created_id: str, *, is_command: bool) -> None:
+        """A command cannot queue again at its start, as a container does. So it is not hurried."""
+        self._path, self._is_command = _path(folder, created_id), is_command
+        if is_command:
+            open(_command_path(folder, created_id), "x").close()
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.bind(self._path)
         self._socket.listen()
@@ -47,7 +50,7 @@ class Holder:
                 connection.close()
                 if message == _DROP:
                     return None
-                if message == _HURRY and seconds < math.inf:
+                if message == _HURRY and seconds < math.inf and not self._is_command:
                     seconds = min(seconds, intervals.START_WITHIN_IF_WANTED)
         finally:
             self._socket.close()
@@ -63,6 +66,11 @@ def connect_to_start(folder: str, created_id: str) -> socket.socket | None:
                 return connection
         connection.close()
     return None
+
+
+def had_cards(folder: str, command_id: str) -> bool:
+    """Whether this command was made for cards, and so must not start without its holder."""
+    return os.path.exists(_command_path(folder, command_id))
 
 
 def hurry_all(folder: str) -> None:
@@ -86,6 +94,10 @@ def _send(path: str, message: bytes) -> socket.socket | None:
         connection.close()
         return None
     return connection
+
+
+def _command_path(folder: str, command_id: str) -> str:
+    return f"{folder}/command-{command_id}"
 
 
 def _path(folder: str, created_id: str) -> str:

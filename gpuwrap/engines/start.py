@@ -7,7 +7,7 @@ from typing import NoReturn
 from gpuwrap.acquire.job import Job
 from gpuwrap.console import Console
 from gpuwrap.docker_api import server
-from gpuwrap.docker_api.handler import Socket
+from gpuwrap.docker_api.handler import SocketConfig
 from gpuwrap.engines import ENGINES, NEXTFLOW_BY_PATH
 from gpuwrap.engines.pipeline import Pipeline
 from gpuwrap.launch.task import NO_TASK
@@ -65,6 +65,6 @@ def _serve_dockers_api(pipeline: Pipeline) -> None:
     if daemon := local_daemon(variables):
         # The clients are no tasks of the engine's: they have their own way to be told and to leave.
         shared = context.of_call(pipeline.shim, variables)._replace(task=NO_TASK)
-        socket = Socket(daemon, shared, start_within=intervals.START_WITHIN)
+        socket = SocketConfig(daemon, shared, start_within=intervals.START_WITHIN)
         is_default = not variables.get("DOCKER_HOST")
         pipeline.environment["DOCKER_HOST"] = server.start(socket, is_default=is_default)

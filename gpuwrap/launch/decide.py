@@ -1,4 +1,4 @@
-"""Decide whether a launch needs cards, and which. Every way in asks `decide`."""
+"""Decide whether a launch needs cards, and which. Every line and API request comes here."""
 
 from collections.abc import Mapping
 from enum import Enum, auto

@@ -153,7 +153,9 @@ class _Run:
         """Ask the runtime each time: during a wait, a name can pass to another container."""
         launch, (want,) = self._launch, self._wants()
         want = want._replace(
-            container=launch.container(), tracker=launch.tracker(), trial=self._check_it_can_start
+            container=launch.container(),
+            tracker=launch.tracker(),
+            precheck=self._check_it_can_start,
         )
         if not launch.is_attached and self.console.live and os.isatty(2):
             want = want._replace(hint="to queue and return at once, put --detach after gpuwrap")

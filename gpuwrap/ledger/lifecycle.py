@@ -14,7 +14,6 @@ from gpuwrap.ledger.ledger import Ledger, open_ledger
 from gpuwrap.ledger.records import Caller, Lease
 from gpuwrap.runtimes.container import Container
 from gpuwrap.settings import intervals
-from gpuwrap.settings.request import Share
 from gpuwrap.system.ending import UNKNOWN, Ending
 
 _PAUSE = 0.05
@@ -27,8 +26,6 @@ class OwnedLease(NamedTuple):
 
     lease: Lease
     keeper_fifo: int
-    parts: tuple[dict[str, Share], ...] = ()
-    """The cards of each part of its request."""
 
 
 def release(ledger: Ledger, lease: Lease, ending: Ending | None = None) -> None:

@@ -51,6 +51,8 @@ class Need(NamedTuple):
     priority: Annotated[int, range(len(PRIORITIES))] = NORMAL_PRIORITY
     parts: tuple[Part, ...] = ()
     """If there are any, each must fit. `least` and the candidates' shares are then lower bounds."""
+    never_busy: tuple[str, ...] = ()
+    """The cards of those parts that ignore strangers, as a container that already runs does."""
 
     @property
     def uuids(self) -> list[str]:
@@ -117,9 +119,9 @@ class Need(NamedTuple):
         count = gpus(self.least) if self.most == self.least else f"{self.least}-{self.most} GPUs"
         return count if share == WHOLE else f"{show_share(share)} of {count}"
 
-    def is_too_busy(self, load: float) -> bool:
+    def is_too_busy(self, card: str, load: float) -> bool:
         """Whether a card is busy if strangers use this many bytes on it."""
-        return self.tolerance is not None and load > self.tolerance
+        return self.tolerance is not None and load > self.tolerance and card not in self.never_busy
 
 
 class LeaseSummary(NamedTuple):

@@ -90,7 +90,8 @@ class Usage:
         }
 
     def _is_out_of_reach(self, need: Need, inside: str, card: Candidate) -> bool:
-        is_busy = card.is_busy or (self._loads and need.is_too_busy(self._loads.get(card.uuid, 0)))
+        load = self._loads.get(card.uuid, 0)
+        is_busy = card.is_busy or (load and need.is_too_busy(card.uuid, load))
         return bool(is_busy or (self._drained and self.is_drained(inside, card.uuid)))
 
     def capacity(self, inside: str, card: str) -> Share:

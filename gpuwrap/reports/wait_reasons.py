@@ -109,7 +109,7 @@ def _obstacle(
     capacity = min((lease.cards[uuid] for lease in outer), default=WHOLE)
     if rivals and taken + share > capacity:
         return "held", [lease.caller.uid for lease in rivals]
-    if need.is_too_busy(now.loads.get(uuid, 0)):
+    if need.is_too_busy(uuid, now.loads.get(uuid, 0)):
         return "stranger", [each.uid for each in card.strangers] or [None]
     return "", []
 

@@ -33,7 +33,7 @@ class Runtime:
     late_globals = Grammar()
     """The global options that may also follow a subcommand."""
     gpu_words: tuple[str, ...] = ()
-    """A shim reads a launch in full if one of these is part of a word of its line..."""
+    """A shim refuses a line that it cannot read if one of these is part of one of its words..."""
     gpu_variables: tuple[str, ...] = ()
     """...or if one of these variables is set."""
     preparations: tuple[str, ...] = ()

@@ -22,7 +22,7 @@ CARD_CHECK: float = 60
 CARD_FAULT_LIMIT: float = 600
 """How long a waiter outlasts errors from the cards that it needs."""
 START_WITHIN: float = 10
-"""How long a container that a pipeline creates through Docker's API holds its cards unstarted."""
+"""How long a container or command made through Docker's API holds its cards unstarted."""
 START_WITHIN_IF_WANTED: float = 0.25
 """The same once another request on that socket waits for cards, perhaps from the same client."""
 

@@ -86,8 +86,21 @@ class Sources:
     @property
     def has_request(self) -> bool:
         """Whether the caller's own options or variables ask for cards."""
-        typed = any(option.name in REQUESTING for option in self._options)
-        return typed or has_request(self.environment)
+        return self.is_typed(*REQUESTING) or has_request(self.environment)
+
+    def is_typed(self, *names: str) -> bool:
+        """Whether one of these options is on the command line."""
+        return any(option.name in names for option in self._options)
+
+    @property
+    def is_dry_run(self) -> bool:
+        """For a command that no mistake in another setting may hold up, such as `docker stop`."""
+        try:
+            return self.settings().dry_run
+        except Refusal:
+            if self.is_typed("dry-run") or self.environment.get(_ENTRIES["dry-run"].variable):
+                raise
+            return False
 
     def with_variables(self, variables: Mapping[str, str]) -> "Sources":
         """These sources for a caller that has further variables."""

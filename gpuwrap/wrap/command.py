@@ -12,6 +12,7 @@ from gpuwrap.launch.context import Context
 from gpuwrap.launch.decide import Pass, decide
 from gpuwrap.runtimes import Action, Command
 from gpuwrap.runtimes.launch import Invocation, Launch
+from gpuwrap.settings.options import REQUESTING
 
 
 def run(command: Command, context: Context, launch: Launch[Invocation] | None = None) -> NoReturn:
@@ -39,7 +40,7 @@ def run(command: Command, context: Context, launch: Launch[Invocation] | None = 
     unchanged = Invocation(command.words, {})
     if command.action is Action.PASS:
         _pass_on(command, unchanged, context)
-    if context.sources.settings().dry_run:
+    if context.sources.is_dry_run:
         show(unchanged)
     if command.action is Action.STOP:
         from gpuwrap.wrap import stop
@@ -61,14 +62,16 @@ def _launch(command: Command, launch: Launch[Invocation], context: Context) -> N
         _pass_on(command, launch.masked(), context)
     from gpuwrap.launch import run
 
+    if launch.on_host:
+        from gpuwrap.wrap import host
+
+        context = host.check_user_switch(command, decision, context)
     if decision.want.settings.dry_run:
         show(run.prepare(launch, decision, context).rewritten)
     if context.job.is_detached and launch.needs_terminal and launch.is_attached:
         raise Refusal("a detached job has no terminal", "Leave the container's -t out.")
     command.require()
     if launch.on_host:
-        from gpuwrap.wrap import host
-
         invocation = host.prepare(command, launch, decision, context)
     else:
         invocation = run.prepare(launch, decision, context).rewritten
@@ -102,17 +105,24 @@ def _unwrap_exec(command: Command, context: Context) -> tuple[Command, Context]:
         return command, context
     inner = runtimes.read(words, environment)
     if inner.action in (Action.LAUNCH, Action.ENTER):
-        can_leave = _can_leave_grant(inner.runtime.launch(inner), environment)
+        can_leave = _can_leave_grant(inner.runtime.launch(inner), context)
     else:
         can_leave = inner.action in (Action.START, Action.COMPOSE)
+    if inner.action is Action.START and context.sources.is_typed(*REQUESTING):
+        raise Refusal(
+            f"the request would be ignored by `{inner.name}`",
+            "A container keeps the GPUs that it was made for. For others, run a new one.",
+        )
     return (inner, context._replace(wants_cards=True)) if can_leave else (command, context)
 
 
-def _can_leave_grant(launch: Launch[Invocation], environment: dict[str, str]) -> bool:
+def _can_leave_grant(launch: Launch[Invocation], context: Context) -> bool:
+    environment = context.sources.environment
     if launch.inherits_variables:  # It inherits the mask, unless its line sets another.
         return any(text != environment.get(name) for name, text in launch.spec.lists.items())
     if launch.joins:
         from gpuwrap.launch import enter
 
         return enter.find_if_any(launch, environment) is not None
-    return launch.spec.has_gpu_flag
+    as_behind_a_shim = Context(context.sources, context.job)
+    return decide(launch, as_behind_a_shim) is not Pass.UNCHANGED

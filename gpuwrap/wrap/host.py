@@ -27,9 +27,6 @@ def prepare(
     command: Command, launch: Launch[Invocation], decision: Serve, context: Context
 ) -> Invocation:
     """Like `run.prepare`, and give the job shims on its PATH and a socket for Docker's API."""
-    if decision.want.request.size != 0 and (switch := _user_switch(command.words)):
-        _check_keeps_variables(switch)
-        context = context._replace(loses_tag=True)
     shim = for_exec.shim_for(decision.want.settings)
     variables = for_exec.install(shim, command.environment)
     socket = job_socket.plan(shim, command.environment)
@@ -42,6 +39,14 @@ def prepare(
     return invocation._replace(variables={**invocation.variables, **variables})
 
 
+def check_user_switch(command: Command, decision: Serve, context: Context) -> Context:
+    """Refuse a job that runs through `sudo` or its like, unless it can be followed there."""
+    if decision.want.request.size == 0 or not (switch := _user_switch(command.words)):
+        return context
+    _check_keeps_variables(switch)
+    return context._replace(loses_tag=True)
+
+
 def _user_switch(words: list[str]) -> list[str]:
     """The part of the line from `sudo` or its like on, if the job runs through one."""
     is_wrapped = False
@@ -50,8 +55,9 @@ def _user_switch(words: list[str]) -> list[str]:
         if program in _OTHER_USER:
             return words[at:]
         is_wrapped = is_wrapped or program in _WRAPPERS
-        # A wrapper's own words are options, their values, numbers and NAME=VALUE.
-        is_wrappers_word = re.match(r"-|[0-9.]|\w+=", word) or words[at - 1].startswith("-")
+        # A wrapper's own words are options, their values, numbers, masks and NAME=VALUE.
+        is_value = words[at - 1].startswith("-") or re.fullmatch("[0-9a-fA-F,]+", word)
+        is_wrappers_word = is_value or re.match(r"-|[0-9.]|\w+=", word)
         if not (is_wrapped and (program in _WRAPPERS or is_wrappers_word)):
             break
     return []

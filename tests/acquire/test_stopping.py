@@ -182,3 +182,10 @@ def test_trouble_with_the_ledger_is_told_and_stops_no_stop(machine, docker, user
     echo = script(machine.folder / "site/docker", 'echo "$@"')
     result = machine.run(echo, "stop", "job", **user(4001))
     assert result.stdout == "stop job\n" and "no waiting launch was cancelled" in result.stderr
+
+
+def test_a_mistake_in_the_settings_holds_up_no_stop(one_card, docker):
+    one_card.output(*docker.launch("-d", "--name=job"), "sleep", "600")
+    typo = {"GPUWRAP_TIMEOUT": "soon"}
+    assert "GPUWRAP_TIMEOUT" in one_card.refusal("--dry-run", "docker", "kill", "job", env=typo)
+    assert one_card.output("docker", "kill", "job", env=typo) == "job"

@@ -204,3 +204,10 @@ def test_the_manuals_example_with_docker(one_card, docker):
     assert not one_card.is_free()
     docker("rm", "-f", "job")
     eventually(one_card.is_clean)
+
+
+def test_variables_may_be_larger_than_a_pipe(machine, here):
+    machine.environment |= {f"MODULE_TABLE_{number}": str(number) * 50_000 for number in range(4)}
+    here()
+    with gpuwrap.lease() as grant:
+        assert grant.cards[0].uuid == uuid(0)

@@ -39,6 +39,7 @@ TAKES = {
     "apptainer instance start image box": all_but("ignore-type cdi"),
     "apptainer pull image": all_but("ignore-type detach log"),
     "docker compose up": all_but("ignore-type"),
+    "docker compose create": all_but("ignore-type time priority name"),
     "docker compose start": START,
     "docker start box": START,
     "podman container restart box": START,
@@ -79,3 +80,7 @@ def test_a_variable_is_only_a_default(machine):
 
 def test_help_lists_what_a_command_takes(machine):
     assert "it takes --timeout, --no-wait" in " ".join(machine.output("help", "wait").split())
+
+
+def test_exec_in_front_of_a_start_takes_no_request_either(machine):
+    assert "would be ignored" in machine.refusal("-n2", "exec", "docker", "start", "box")

@@ -279,3 +279,14 @@ def test_a_global_option_that_is_not_in_composes_help_takes_its_value(machine, c
     project.words += ["--insecure-registry", "localhost"]
     project.up(options=["--pool=3"])
     assert project.cards() == {"train-1": [3]}
+
+
+def test_a_service_that_runs_without_a_lease_excuses_no_stranger_elsewhere(machine, project):
+    project.write(a=ALL).up()
+    project.bare("stop")
+    eventually(machine.is_clean)
+    project.bare("start")
+    working = [(os.getpid(), 2**30)]
+    machine.cards([card(0, processes=working), card(1, processes=working), card(2), card(3)])
+    project.write(a=ALL, b=ALL).up()
+    assert held(machine) == [("lab/a", uuid(0)), ("lab/b", uuid(2))]

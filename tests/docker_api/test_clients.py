@@ -341,3 +341,27 @@ def test_a_swarm_service_that_asks_for_gpus_is_refused(api):
         api.post(json.dumps({"TaskTemplate": {"Resources": wanted}}), "/services/create")
     )
     assert "Swarm service could use GPUs" in error["message"]
+
+
+def test_a_signal_that_ends_nothing_leaves_a_start_waiting(one_card, docker, background):
+    api = Socket(one_card)
+    container = api.run(**EVERY_GPU)
+    container.kill()
+    holder = one_card.hold()
+    pending = background(container.start)
+    has_waiter(one_card)
+    with pytest.raises(sdk.errors.APIError, match="is not running"):
+        api.client().api.kill(container.id, "HUP")
+    holder.finish()
+    pending.result(PATIENCE)
+    assert not one_card.is_free()
+
+
+def test_a_command_that_is_never_started_lets_go_and_cannot_start_later(one_card, docker):
+    set_intervals(one_card, START_WITHIN=0.1)
+    docker(*docker.launch("-d", "--name=box", "--gpus=all")[1:], "sleep", "600")
+    client = Socket(one_card).client().api
+    command = client.exec_create("box", "true", environment={"GPUWRAP_GPUS": "1"})
+    assert one_card.output("exec", "printenv", "GPUWRAP_GRANTED") == uuid(0)
+    with pytest.raises(sdk.errors.APIError, match="has lost its GPUs"):
+        client.exec_start(command)

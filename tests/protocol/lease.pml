@@ -152,7 +152,12 @@ try:    take_lock(me); /* Attempt.run */
         :: me == 1 && turn[me] -> unlock(me); turn[me] = 0; goto done /* Entry.leave has no lock. */
         :: true
         fi;
-        is_free = !ANY(has_lease) && !ANY(is_deleted) && !ANY(is_ahead);
+        d_step { /* Both come from one reading of the ledger. */
+            is_free = !ANY(has_lease) && !ANY(is_deleted) && !ANY(is_ahead);
+            nearest = NOBODY;
+            for (at : 0 .. JOBS - 1) { nearest = (is_ahead(at) -> at : nearest) }
+            at = 0
+        };
         if
         :: is_free -> goto grant
         :: else
@@ -160,12 +165,7 @@ try:    take_lock(me); /* Attempt.run */
 #ifdef NO_JOIN_UNDER_LOCK
         unlock(me);
 #endif
-        d_step {
-            if :: !turn[me] -> turns++; turn[me] = turns :: else fi;
-            nearest = NOBODY;
-            for (at : 0 .. JOBS - 1) { nearest = (is_ahead(at) -> at : nearest) }
-            at = 0
-        };
+        d_step { if :: !turn[me] -> turns++; turn[me] = turns :: else fi };
         unlock(me);
 #ifndef NO_RECOVERY
         if /* judge_leases */

@@ -70,6 +70,7 @@ def test_podmans_own_default_runtime_or_hook_counts_as_asking(one_card, podman, 
     configure(one_card, f"[engine]\n{settings[setting]}")
     launch = [*podman.launch("--rm"), *SHOW]
     assert behind_a_shim(one_card, launch).stdout == f"{uuid(0)}\n"
+    assert one_card.output("exec", *launch) == uuid(0)
     one_card.hold()
     assert behind_a_shim(one_card, launch).returncode == 75
 

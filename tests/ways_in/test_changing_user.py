@@ -33,6 +33,7 @@ def ran(machine):
         "env sudo train",
         "env RATE=1 sudo train",
         "nohup sudo train",
+        "taskset ff sudo train",
         "nice -n 5 sudo train",
         "timeout 60 sudo train",
         "nohup nice -n 5 timeout 60 su - alice -c train",
