@@ -276,3 +276,8 @@ def test_the_video_capability_masks_on_a_new_driver(machine, apptainer):
     machine.cards(CARDS, closed="skipped", driver="570.86.10")
     launch = apptainer.launch("--env", "NVIDIA_DRIVER_CAPABILITIES=compute,video")
     assert view(machine, "--pool=3", *launch) == (EVERY, "3")
+
+
+def test_a_failed_card_is_not_covered_for_a_monitor(machine, apptainer):
+    machine.cards([card(0), card(1, memory="!15"), card(2), card(3)], closed="fails")
+    assert machine.output("-n", "monitor", *apptainer.launch(), *VIEW).split() == EVERY

@@ -213,7 +213,7 @@ class ApptainerLaunch(LineLaunch):
         return self._line.is_on("oci") or by_site
 
     def _covers(self, grant: GrantedCards) -> list[str]:
-        nodes = [] if grant.is_masked else self._to_hide(grant)
+        nodes = [] if grant.is_masked or grant.is_monitor else self._to_hide(grant)
         return hiding.covers(nodes) if nodes and not self._obstacle() else []
 
     def _turns_nv_off(self, grant: GrantedCards) -> bool:
