@@ -8,7 +8,7 @@ from gpuwrap.acquire.node_view import NodeView
 from gpuwrap.acquire.waiting import Waiting
 from gpuwrap.acquire.want import Want
 from gpuwrap.gpus.grant import GrantedCards
-from gpuwrap.ledger import strangers
+from gpuwrap.ledger import recovery, strangers
 from gpuwrap.ledger.ledger import read_snapshot
 from gpuwrap.ledger.snapshot import Snapshot
 from gpuwrap.placement.need import LeaseSummary, Need, WaiterSummary
@@ -21,6 +21,9 @@ def choose(
 ) -> list[GrantedCards]:
     """`earmarked` has the cards of the containers that have been created and not yet started."""
     view, snapshot = NodeView(wants, waiting), read_snapshot(waiting.state, queue=False)
+    if view.need.better_cards and not waiting.settings.dry_run:
+        recovery.settle(waiting.ledger, view.need.better_cards, waiting.settings.environment)
+        snapshot = waiting.ledger.read(queue=False)  # Only this reader knows what has ended.
     notes.describe_pool(view.resolution, waiting.console)
     while True:
         need = view.need

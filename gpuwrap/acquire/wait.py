@@ -120,10 +120,7 @@ class Wait:
     def _judge_better(self) -> Step:
         """Judge the leases on the cards that we would rather have: a keeper may be late."""
         self._has_judged_better = True
-        better = self._view.need.better_cards
-        statuses = self._ledger.read(queue=False).statuses
-        in_the_way = [each for each in statuses if better & each.lease.cards.keys()]
-        recovery.settle(self._ledger, in_the_way, self._environment)
+        recovery.settle(self._ledger, self._view.need.better_cards, self._environment)
         return self._try
 
     def _confirm(self) -> Step:

@@ -67,11 +67,12 @@ def last_look(ledger: Ledger, statuses: list[LeaseStatus], env: dict[str, str]) 
     return bool(doubts)
 
 
-def settle(ledger: Ledger, statuses: list[LeaseStatus], env: dict[str, str]) -> None:
-    """Have those of the leases whose work has just ended count as ended now.
+def settle(ledger: Ledger, cards: set[str], env: dict[str, str]) -> None:
+    """Have any lease on these cards whose work has just ended count as ended now.
 
     Only its keeper can tell that of a container in another user's store, so it gets a moment.
     """
+    statuses = [e for e in ledger.read(queue=False).statuses if cards & e.lease.cards.keys()]
     doubts = [
         each.lease.id
         for each in investigate(ledger, statuses, env)

@@ -50,6 +50,16 @@ def test_a_job_that_has_ended_is_not_in_the_way_while_its_keeper_is_late(
     assert machine.output(*options, *line, *SHOW) == cards(*expected)
 
 
+def test_nor_is_it_for_a_container_that_is_only_created(machine, docker):
+    line = docker.launch("--rm", "-i", "-eCUDA_VISIBLE_DEVICES=2,3")
+    first = machine.start(*line, "sh", "-c", "echo; cat")
+    first.line()
+    machine.stop(machine.keeper())
+    assert first.finish() == 0
+    made = machine.output("docker", "create", *line[2:], "true")
+    assert f"GPUWRAP_GRANTED={cards(2, 3)}" in docker.inspect(made)["Config"]["Env"]
+
+
 @pytest.mark.parametrize("way", ["prefix", "shim"])
 @pytest.mark.parametrize(
     "word", ["--gpus all", "--gpus device=0", "-it --gpus all", "--rm --gpus=all"]
