@@ -108,12 +108,12 @@ def test_the_daemon_is_chosen_as_the_client_chooses_it(machine, docker):
 
 @pytest.mark.parametrize(
     "line",
-    ["docker ps -a", "--pool 2 podman pull img", "docker run --rm --help", "apptainer --version"],
+    ["docker ps -a", "-q podman pull img", "docker run --rm --help", "apptainer --version"],
 )
 def test_other_subcommands_pass_through_with_no_driver_and_no_lock(machine, tripwire, line):
     machine.cards(4, crash=1)
     machine.output(*line.split())
-    assert tripwire.read_text() == f"{machine.folder}/bin/{line.removeprefix('--pool 2 ')}\n"
+    assert tripwire.read_text() == f"{machine.folder}/bin/{line.removeprefix('-q ')}\n"
     assert not machine.state.exists()
 
 

@@ -28,7 +28,8 @@ def test_two_services_share_the_only_card_until_the_last_ends(one_card, project)
     project.bare("stop")
     assert waiter.line() == uuid(0) and waiter.finish() == 0
     eventually(one_card.is_clean)
-    past = [e for e in json.loads(one_card.output("history", "--json"))["leases"] if e["task"]]
+    rows = json.loads(one_card.output("history", "--json"))["leases"]
+    past = [each for each in rows if each["container"]]
     began = min(each["started"] for each in past)
     ended = max(each["ended"] for each in past)
     counted = sum(each["gpu_hours"] for each in past) * 3600
