@@ -64,7 +64,7 @@ def acquire(wants: Callable[[], list[Want]], waiting: Waiting) -> list[Held]:
 def keep(held: Sequence[Held], waiting: Waiting, beside: Beside | None = None) -> None:
     """Leave a keeper for each lease. A detached job forks first, and this returns in the child."""
     owned = [each.owned for each in held]
-    waiting.job.fork_if_detached(waiting.caller.name)
+    waiting.job.fork_if_detached(waiting.caller.name or waiting.caller.task)
     if owned and waiting.job.is_detached:
         owned = _move_to_this_process(owned, waiting)
     for each, lease in zip(held, owned, strict=True):

@@ -188,7 +188,8 @@ class _Run:
         )
 
     def _fits(self, slot: Slot, waiting: Waiting) -> bool:
-        return core.estimate([self._want], waiting).need.as_part().is_met_by(slot.cards)
+        alone = self._want._replace(project="")  # Its project's leases include this very slot.
+        return core.estimate([alone], waiting).need.as_part().is_met_by(slot.cards)
 
     def _slots_grant(self, held: Held) -> GrantedCards:
         assert self._slot

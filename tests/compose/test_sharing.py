@@ -77,3 +77,13 @@ def test_nothing_waits_for_its_own_project(one_card, project):
     assert one_card.output("--no-wait", *project.words, *run) == uuid(0)
     project.bare("down")
     assert waiter.line() == uuid(0)
+
+
+@pytest.mark.parametrize("shares", [[0.75], [0.4, 0.4], [0.5, 0.25, 0.25]], ids=str)
+def test_shares_that_fit_start_together_or_one_by_one(one_card, project, shares):
+    services = {f"s{at}": asking(gpus=share) for at, share in enumerate(shares)}
+    project.write(**services).up(options=["--optional"])
+    assert one_card.status()["devices"][0]["held"] == sum(shares)
+    project.up("--force-recreate", "s0")
+    assert project.cards() == {f"{name}-1": [0] for name in services}
+    assert one_card.status()["devices"][0]["held"] == sum(shares)
