@@ -49,6 +49,8 @@ def run(shim: Shim, words: list[str], environment: dict[str, str]) -> NoReturn:
         if task != NO_TASK or _may_use_gpus(words, environment, shim):
             raise
         command.execute(command.words, {})
+    if any(re.fullmatch(_CWLTOOL_CIDFILE, word) for word in command.words):
+        task = task._replace(counts_by_naming=True)
     context = shim_context.of_call(shim, command.environment, task)
     try:
         wrap.run(command, context, launch)
@@ -109,9 +111,5 @@ def _task(command: Command) -> Task:
     if name := environment.pop(TASK_VARIABLE, ""):
         variables = [entry.variable for entry in TABLE if entry.variable in environment]
         options = {each: environment.pop(each) for each in variables}
-        task = Task(name=name, options=options, can_use_cpu=not has_request(options))
-    else:
-        task = nextflow.task(command) or NO_TASK
-    if any(re.fullmatch(_CWLTOOL_CIDFILE, word) for word in command.words):
-        return task._replace(counts_by_naming=True)
-    return task
+        return Task(name=name, options=options, can_use_cpu=not has_request(options))
+    return nextflow.task(command) or NO_TASK
