@@ -96,6 +96,12 @@ class Blockers:
         queue = [each for each in self.snapshot.queue if each.place < me.place]
         return list(self.snapshot._replace(queue=[*queue, me]).plan({}).cards(me.id))
 
+    def is_own(self, lease: Lease) -> bool:
+        """Whether the lease is of a container that our own run has started and left running."""
+        me, holder = self.me.caller, lease.caller
+        is_same_run = bool(me.pipeline) and (holder.pipeline, holder.uid) == (me.pipeline, me.uid)
+        return is_same_run and lease.container is not None and not lease.container.is_attached
+
     def next_turn(self) -> int:
         # The calls inside a lease have a queue, and so turns, of their own.
         peers = [each.lease for each in self.statuses if each.lease.within == self.me.need.within]
@@ -131,7 +137,7 @@ class Blockers:
             self.confusable and names.explain(self.confusable),
             unleased and f"used without a lease by {few(unleased)}",
             queue and (ahead := self.ahead) and f"{len(ahead)} ahead in the queue",
-            queue and _own_containers(self.me, [each.lease for each in outermost]),
+            queue and _own_containers([e.lease.name for e in outermost if self.is_own(e.lease)]),
         ]
         return (
             "; ".join(part for part in parts if part and isinstance(part, str))
@@ -150,16 +156,8 @@ def _holder(status: LeaseStatus) -> str:
     return f"{user_name(caller.uid)} ({job}, PID {status.process.pid}{doubt}{late})"
 
 
-def _own_containers(me: Waiter, holders: list[Lease]) -> str:
-    """Name the holders that the waiter's own run has left running, and may never end by itself."""
-    own = [
-        lease.name
-        for lease in holders
-        if me.caller.pipeline
-        and (lease.caller.pipeline, lease.caller.uid) == (me.caller.pipeline, me.caller.uid)
-        and lease.container
-        and not lease.container.is_attached
-    ]
+def _own_containers(own: list[str]) -> str:
+    """Say how to share with these containers, which may never end by themselves."""
     if not own:
         return ""
     return (

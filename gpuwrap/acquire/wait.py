@@ -62,7 +62,7 @@ class Wait:
         self._woke_on_timer = False
         self._fault_pause = _FIRST_FAULT_PAUSE
         self._leftovers_since = self._giving_up_since = 0.0
-        self._has_asked_runtimes = self._has_judged_better = False
+        self._has_asked_runtimes = self._has_judged_better = self._has_judged_own = False
 
     def run(self) -> list[OwnedLease]:
         """Return a lease for each want, or raise if there are none by the deadline."""
@@ -129,7 +129,16 @@ class Wait:
 
     def _judge_leases(self) -> Step:
         # Leave a lease to its keeper, unless we woke on the timer and the keeper may be stuck.
-        judged = [e for e in self._blockers.statuses if self._woke_on_timer or not e.has_keeper]
+        # But our own run may have just ended its container, and must not be told to share with it.
+        blockers = self._blockers
+        judged = [
+            each
+            for each in blockers.statuses
+            if self._woke_on_timer
+            or not each.has_keeper
+            or (blockers.is_own(each.lease) and not self._has_judged_own)
+        ]
+        self._has_judged_own = True
         remaining = recovery.investigate(self._ledger, judged, self._environment)
         return self._try if len(remaining) < len(judged) else self._ask_driver
 

@@ -120,6 +120,27 @@ def test_a_client_that_waits_for_its_own_container_is_told_how_to_share(one_card
     assert docker.is_running("server") and docker.is_running("client")
 
 
+ONE_AFTER_ANOTHER = f"""
+import docker
+
+for _ in range(2):
+    container = docker.from_env().containers.run(
+        "{IMAGE}", "sleep 600", detach=True, network_mode="none", runtime="nvidia"
+    )
+    print("started", flush=True)
+    input()
+    container.remove(force=True)
+"""
+
+
+def test_a_client_is_not_told_to_share_with_a_container_that_it_has_removed(one_card, docker):
+    run = one_card.start("pipeline", sys.executable, "-c", ONE_AFTER_ANOTHER)
+    assert run.line() == "started"
+    one_card.stop(one_card.keeper())  # Even a running keeper is slower than the next request.
+    printed, said = run.communicate(b"\n\n", timeout=PATIENCE)
+    assert (run.returncode, printed, said) == (0, b"started\n", b"")
+
+
 def post(address, target):
     """Return the status and the body of the answer."""
     connection = HTTPConnection("localhost")
