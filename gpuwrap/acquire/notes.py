@@ -35,9 +35,12 @@ def _describe_sharing(resolution: Resolution, console: Console) -> None:
     if any(not want.request.named for want in sharing):
         cards = tuple(d for d in resolution.pool.devices if d.uuid in arrangement.overfull)
         names = few(want.about or want.name for want in sharing)
+        crowd = max(sum(card in own for _, own in pinned) for card in arrangement.overfull)
+        thousandths = max(1000 // (crowd + len(arrangement.overlaps)), 1)
         console.note_once(
             f"the pool has too few GPUs for each of the project's containers to have its own, so"
-            f" GPU {labels(cards)} is shared ({names}); for exact parts, set GPUWRAP_GPUS: 0.5"
+            f" GPU {labels(cards)} is shared ({names}); for exact parts,"
+            f" set GPUWRAP_GPUS: {thousandths / 1000:g}"
         )
 
 

@@ -99,6 +99,11 @@ def _together(resolved: list[Resolved], snapshot: Snapshot) -> Resolution:
     parts, arrangement = tuple(need.as_part() for need in needs), None
     if _project_of(wants):
         if not (arrangement := arrange(parts, held, match.capacities, snapshot.drains)):
+            # While other containers are made anew, their old and new leases both count. One that
+            # only takes its predecessor's place will fit again when their old ones have ended.
+            old = [lease.cards for lease in snapshot.leases if lease.id in wants[0].replaces]
+            if len(parts) == 1 and any(map(parts[0].is_met_by, old)):
+                return alone
             raise NeverTogether(len(match.capacities))
         parts = arrangement.parts
     if len(resolved) == 1 and not (arrangement and arrangement.pinned):

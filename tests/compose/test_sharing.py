@@ -1,6 +1,7 @@
 """A project is one job, and its services may share its cards."""
 
 import json
+import re
 
 import pytest
 from rig.compose import Project, asking, reserving
@@ -36,6 +37,15 @@ def test_two_services_share_the_only_card_until_the_last_ends(one_card, project)
     assert len(past) == 3 and 0 < counted <= ended - began + 0.01
     one_card.output("--no-wait", "docker", "start", "lab-a-1", "lab-b-1")
     assert not one_card.is_free()
+
+
+def test_the_share_that_is_suggested_fits(one_card, project):
+    project.write(a=ALL).up()
+    said = project.write(a=ALL, b=ALL | {"scale": 2}).up()
+    (share,) = re.findall(r"set GPUWRAP_GPUS: ([0-9.]+)", said)
+    part = ALL | asking(gpus=share)
+    project.write(a=part, b=part | {"scale": 2}).up(options=["--no-wait"])
+    assert share == "0.333" and project.cards() == {"a-1": [0], "b-1": [0], "b-2": [0]}
 
 
 def test_services_that_name_one_card_share_it_and_the_others_get_their_own(machine, project):
@@ -87,3 +97,16 @@ def test_shares_that_fit_start_together_or_one_by_one(one_card, project, shares)
     project.up("--force-recreate", "s0")
     assert project.cards() == {f"{name}-1": [0] for name in services}
     assert one_card.status()["devices"][0]["held"] == sum(shares)
+
+
+def test_a_share_is_made_anew_while_its_neighbour_has_two_leases(one_card, compose, project):
+    slow_to_stop = {"stop_signal": "SIGCONT", "stop_grace_period": "10m"}
+    project.write(a=asking(gpus=0.5) | slow_to_stop, b=asking(gpus=0.5)).up()
+    before, anew = project.ids(), [*project.words, "up", "-d", "--force-recreate"]
+    first = one_card.start(*anew, "a")
+    eventually(lambda: len(one_card.leases()) == 3)
+    second = one_card.start(*anew, "b").queued()
+    compose("kill", before["a-1"])
+    assert first.wait(PATIENCE) == second.wait(PATIENCE) == 0
+    assert project.cards() == {"a-1": [0], "b-1": [0]}
+    assert set(before.values()).isdisjoint(project.ids().values())
