@@ -44,7 +44,9 @@ def breaks_video(grant: GrantedCards) -> bool:
 
 
 def record_of(trial: HidingTrial, grant: GrantedCards, settings: Settings) -> TrialRecord:
-    return TrialRecord(folder.locate(settings.environment), trial.program, grant.driver)
+    # With no other card for NVML to stumble on, a trial shows nothing about a node that has some.
+    driver = grant.driver if grant.others else f"{grant.driver}, with no other GPU"
+    return TrialRecord(folder.locate(settings.environment), trial.program, driver)
 
 
 def _why_not_hidden(launch: Launch[Any], grant: GrantedCards, settings: Settings) -> str:

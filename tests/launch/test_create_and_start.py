@@ -113,7 +113,8 @@ def test_it_waits_for_the_same_share_of_each_card(machine, oci_runtime):
     machine.cards([card(0, memory=10 << 30), card(1, memory=30 << 30)])
     create(machine, oci_runtime, ours=["-n2", "--memory=5GiB"])
     machine.hold("--pool=1", "-n0.8")
-    machine.output("--no-wait", "-n1", "--model=other", oci_runtime.name, "start", "job")
+    defaults = {"GPUWRAP_GPUS": "1", "GPUWRAP_MODEL": "other"}
+    machine.output("--no-wait", oci_runtime.name, "start", "job", env=defaults)
     assert machine.is_free("--pool=0", "-n0.5") and not machine.is_free("--pool=0", "-n0.51")
     assert machine.is_free("--pool=1", "-n0.03") and not machine.is_free("--pool=1", "-n0.04")
 
