@@ -1,5 +1,6 @@
 """Get cards for a list of wants: `acquire` holds them, and `preview` only shows them."""
 
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -12,18 +13,21 @@ from gpuwrap.acquire.resolution import Resolution, resolve
 from gpuwrap.acquire.wait import Wait
 from gpuwrap.acquire.waiting import Waiting
 from gpuwrap.acquire.want import Want
-from gpuwrap.errors import Refusal
+from gpuwrap.errors import Refusal, Unavailable
 from gpuwrap.gpus.device import labels
 from gpuwrap.gpus.grant import GrantedCards
 from gpuwrap.ledger import keeper
 from gpuwrap.ledger.card_cache import CardCache
 from gpuwrap.ledger.keeper import Beside
-from gpuwrap.ledger.ledger import read_snapshot
+from gpuwrap.ledger.ledger import Ledger, read_snapshot
 from gpuwrap.ledger.lifecycle import OwnedLease
 from gpuwrap.ledger.records import Lease, Waiter
+from gpuwrap.ledger.transaction import Transaction
 from gpuwrap.placement.planner import Plan
 from gpuwrap.system import descendants
 from gpuwrap.system.processes import Process
+
+_FAULT_PAUSE = 0.25
 
 
 class Held(NamedTuple):
@@ -95,12 +99,24 @@ def estimate(wants: Sequence[Want], waiting: Waiting) -> Resolution:
 
 
 def _move_to_this_process(owned: list[OwnedLease], waiting: Waiting) -> list[OwnedLease]:
-    """Name this process in the leases, in place of the parent that waited for them."""
-    moved = []
-    with waiting.ledger.change() as change:
-        for each in owned:
-            caller = each.lease.caller._replace(process=Process.current())
-            if not (lease := change.amend(caller.id, caller=caller)):
-                raise Refusal("the lease has ended before its job could start")
-            moved.append(each._replace(lease=lease))
-    return moved
+    """Name this process in the leases, in place of the parent that waited for them.
+
+    The job has been accepted, so it outlasts a full disk or a deleted record, as a waiter does.
+    """
+    while True:
+        try:
+            with waiting.ledger.change() as change:
+                return [_moved(each, change, waiting.ledger) for each in owned]
+        except (Unavailable, OSError):
+            if time.monotonic() > waiting.deadline:
+                raise
+        time.sleep(_FAULT_PAUSE)
+
+
+def _moved(owned: OwnedLease, change: Transaction, ledger: Ledger) -> OwnedLease:
+    if ledger.is_released(owned.lease):
+        raise Refusal("the lease has ended before its job could start")
+    lease = ledger.find(owned.lease.id) or owned.lease
+    lease = lease._replace(caller=lease.caller._replace(process=Process.current()))
+    change.rewrite(lease)
+    return owned._replace(lease=lease)

@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import signal
+import sys
 
 import pytest
 from rig.driver import uuid
@@ -164,3 +165,44 @@ def test_at_a_terminal_a_waiting_run_d_names_detach(one_card, docker):
     terminal.gpuwrap(*docker.launch("-d"), "true")
     terminal.expect("put --detach after gpuwrap")
     terminal.hang_up()
+
+
+# The fault comes after the grant, when the job has been accepted and has no keeper yet.
+AT_THE_GRANT = """
+import errno, os, shutil, gpuwrap.cli
+from gpuwrap.launch.detach import _Detached
+from gpuwrap.ledger.folder import Folder
+granted, write, failures = _Detached.granted, Folder.write, []
+
+def full_disk(*given):
+    if failures:
+        raise failures.pop()
+    write(*given)
+
+def then_fault(job, labels):
+    granted(job, labels)
+    {fault}
+
+_Detached.granted, Folder.write = then_fault, full_disk
+raise SystemExit(gpuwrap.cli.main())
+"""
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "failures.extend([OSError(errno.ENOSPC, 'No space left on device')] * 2)",
+        "os.unlink(f'{os.environ[\"GPUWRAP_STATE_DIR\"]}/{job.id}.lease')",
+        "shutil.rmtree(os.environ['GPUWRAP_STATE_DIR'])",
+    ],
+    ids=["a full disk", "a deleted record", "a deleted folder"],
+)
+def test_an_accepted_job_outlasts_a_fault_at_its_grant(one_card, fault):
+    one_card.program = [sys.executable, "-c", AT_THE_GRANT.format(fault=fault)]
+    job_id = one_card.output("--detach", "exec", "sh", "-c", "echo $$ >ran; exec sleep 600")
+    one_card.program = [GPUWRAP]
+    ran = one_card.folder / "ran"
+    pid = int(eventually(lambda: ran.exists() and ran.read_text()))
+    assert not one_card.is_free(), log(one_card, job_id)
+    kill(pid)
+    eventually(one_card.is_free)
