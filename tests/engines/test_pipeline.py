@@ -48,7 +48,8 @@ def test_an_engine_that_a_script_starts_carries_its_tasks_requests(machine, engi
 def test_the_engine_is_told_the_pool_but_not_the_options(machine):
     seen = machine.variables("pipeline", "--pool=3,1", env={"GPUWRAP_GPUS": "2"})
     assert seen["CUDA_VISIBLE_DEVICES"] == f"{uuid(3)},{uuid(1)}"
-    assert [name for name in seen if name.startswith("GPUWRAP_")] == ["GPUWRAP_STATE_DIR"]
+    ours = {name for name in seen if name.startswith("GPUWRAP_")}
+    assert ours == {"GPUWRAP_PIPELINE_LIST", "GPUWRAP_STATE_DIR"}
     assert seen["PATH"].startswith(f"{machine.folder}/.gpuwrap-")
 
 
