@@ -3,7 +3,7 @@
 import errno
 import os
 
-from gpuwrap.errors import Refusal, as_refusal
+from gpuwrap.errors import Cancelled, Refusal, as_refusal
 
 TYPE_CHECKING = False  # `typing` is too slow to load for a pass-through such as `docker ps`.
 if TYPE_CHECKING:
@@ -67,6 +67,12 @@ def fail(error: Refusal | OSError | MemoryError) -> int:
     refusal = as_refusal(error)
     say(*_deleted_working_folder(error) or refusal.lines)
     return refusal.status
+
+
+def exit_if_cancelled(error: Exception) -> None:
+    """Skip Python's clean-up: it is most of the cost of leaving, and a thousand may go at once."""
+    if isinstance(error, Cancelled):
+        os._exit(error.status)
 
 
 def report(text: str) -> None:

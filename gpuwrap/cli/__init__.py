@@ -17,5 +17,7 @@ def main() -> int:
 
         dispatch.run(arguments, environment)
     except (Refusal, OSError, MemoryError) as error:
-        return console.fail(error)
+        status = console.fail(error)
+        console.exit_if_cancelled(error)
+        return status
     return 0

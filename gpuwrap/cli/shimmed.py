@@ -25,4 +25,6 @@ def main() -> int:
 
         shimmed.run(stored.parse(values), words, environment)
     except (Refusal, OSError, MemoryError) as error:
-        return console.fail(error)
+        status = console.fail(error)
+        console.exit_if_cancelled(error)
+        return status

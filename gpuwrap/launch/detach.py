@@ -84,6 +84,7 @@ class _Detached(Job):
             status = console.fail(error)
             if not self._has_forked:
                 self.gave_up(Ending.of_refusal(as_refusal(error)))
+            console.exit_if_cancelled(error)
             raise SystemExit(status) from None
         finally:
             if self._ledger and not self._has_forked:
