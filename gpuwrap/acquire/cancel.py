@@ -6,13 +6,14 @@ yet and gets no signal, so it listens on a FIFO named after its container, and w
 
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from gpuwrap.acquire import arrivals
 from gpuwrap.acquire.cidfile import Placeholder
-from gpuwrap.console import Console, quoted
-from gpuwrap.errors import Cancelled
+from gpuwrap.console import Console, quoted, say
+from gpuwrap.errors import Cancelled, Refusal
 from gpuwrap.ledger import fifo, files
 from gpuwrap.ledger.files import File
 from gpuwrap.ledger.folder import Folder
@@ -123,6 +124,16 @@ class Cancellation:
     def _with_placeholder(self, names: Iterable[str]) -> list[str]:
         in_cidfile = self._placeholder.name if self._placeholder else ""
         return list(dict.fromkeys(filter(None, [*names, in_cidfile])))
+
+
+@contextmanager
+def only_warning() -> Iterator[None]:
+    """Report a failure to cancel, and go on: nothing may keep a container from being stopped."""
+    try:
+        yield
+    except (Refusal, OSError) as trouble:
+        cause = trouble.fault if isinstance(trouble, Refusal) else trouble
+        say(f"no waiting launch was cancelled: {cause}")
 
 
 def cancel(path: str, names: list[str], *, await_arrivals: bool = True) -> dict[str, str]:

@@ -1,12 +1,11 @@
 """`docker compose down`, `stop`, `kill` and `rm`, which also cancel an `up` that still waits."""
 
 import os
+from contextlib import suppress
 
-from gpuwrap import console
 from gpuwrap.acquire import cancel
 from gpuwrap.compose.line import Line
 from gpuwrap.compose.project import Project, daemon_of
-from gpuwrap.errors import Refusal
 from gpuwrap.launch.context import Context
 from gpuwrap.ledger import folder
 from gpuwrap.ledger.ledger import read_snapshot
@@ -16,7 +15,7 @@ from gpuwrap.runtimes.errors import Remote
 
 def cancel_waiting(command: Command, context: Context) -> None:
     """Cancel this user's waiters for the project, or for the services that the line names."""
-    try:
+    with cancel.only_warning(), suppress(Remote):
         state = folder.locate(context.sources.environment)
         if not any(waiter.caller.uid == os.geteuid() for waiter in read_snapshot(state).queue):
             return  # Spare the question to Compose.
@@ -24,8 +23,3 @@ def cancel_waiting(command: Command, context: Context) -> None:
         if line.ends_containers:
             project = Project(line, daemon_of(command))
             cancel.cancel(state, [project.stop_name(each) for each in line.services or [""]])
-    except Remote:
-        return
-    except (Refusal, OSError) as trouble:  # Nothing may keep a project from being stopped.
-        cause = trouble.fault if isinstance(trouble, Refusal) else trouble
-        console.say(f"no waiting launch was cancelled: {cause}")

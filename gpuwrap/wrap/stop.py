@@ -6,7 +6,6 @@ from typing import NoReturn
 
 from gpuwrap import console, flags
 from gpuwrap.acquire import cancel, cidfile
-from gpuwrap.errors import Refusal
 from gpuwrap.flags import Option
 from gpuwrap.ledger import folder
 from gpuwrap.runtimes import Command
@@ -19,12 +18,9 @@ def run(command: Command, environment: dict[str, str]) -> NoReturn:
     options: list[Option] = []
     names: list[str] = []
     launches: dict[str, str] = {}
-    try:
+    with cancel.only_warning():
         options, names = _read(command)
         launches = cancel.cancel(folder.locate(environment), names)
-    except (Refusal, OSError) as trouble:  # Nothing may keep a container from being stopped.
-        cause = trouble.fault if isinstance(trouble, Refusal) else trouble
-        console.say(f"no waiting launch was cancelled: {cause}")
 
     left = []
     for name in names:
