@@ -1,10 +1,8 @@
 """Six tasks, two cards, every runtime."""
 
-import select
-
 from rig.driver import uuid
 from rig.machine import HOLD
-from rig.processes import PATIENCE, eventually
+from rig.processes import eventually, pop_first_to_print
 
 # The tasks detect a shared card by themselves: only one can make a folder of a given name.
 TASK = """
@@ -22,11 +20,7 @@ def test_six_tasks_run_two_at_a_time_each_on_its_own_card(machine, runtime):
     waiting = [machine.start(*runtime.gpu_launch(shared), "sh", "-c", TASK) for _ in range(6)]
 
     while waiting:
-        pair = []
-        while len(pair) < 2:
-            ready = select.select([task.stdout for task in waiting], [], [], PATIENCE)[0]
-            pair.append(next(task for task in waiting if task.stdout is ready[0]))
-            waiting.remove(pair[-1])
+        pair = [pop_first_to_print(waiting) for _ in range(2)]
         assert {task.line() for task in pair} == {uuid(1), uuid(3)}
         eventually(lambda: len(list(machine.state.glob("*.wait"))) == len(waiting))
         assert not any(task.has_printed() for task in waiting)

@@ -50,6 +50,14 @@ class Running(subprocess.Popen):
                 stream.close()
 
 
+def pop_first_to_print(tasks):
+    """Wait until one of the tasks has printed something, and take it out of the list."""
+    ready = select.select([task.stdout for task in tasks], [], [], PATIENCE)[0]
+    first = next(task for task in tasks if task.stdout is ready[0])
+    tasks.remove(first)
+    return first
+
+
 def read_until(descriptor, wanted):
     seen = b""
     while wanted not in seen:

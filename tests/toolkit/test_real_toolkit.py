@@ -1,14 +1,13 @@
 """NVIDIA's real toolkit, on the stand-in driver: which device nodes a job really has."""
 
 import json
-import select
 from contextlib import closing
 
 import pytest
 from rig.driver import card, node, slice_uuid, sliced, uuid
 from rig.hosts import Host, HostsPodman
 from rig.machine import set_constants
-from rig.processes import PATIENCE, eventually
+from rig.processes import eventually, pop_first_to_print
 from rig.toolkit import HOOK, RUNTIME, SPEC, slice_nodes, write_spec
 
 pytestmark = pytest.mark.slow
@@ -107,11 +106,7 @@ def test_four_tasks_run_two_at_a_time_each_with_only_its_own_nodes(machine, host
     waiting = [machine.start(*words, "sh", "-c", TASK) for _ in range(4)]
 
     while waiting:
-        pair = []
-        while len(pair) < 2:
-            ready = select.select([task.stdout for task in waiting], [], [], PATIENCE)[0]
-            pair.append(next(task for task in waiting if task.stdout is ready[0]))
-            waiting.remove(pair[-1])
+        pair = [pop_first_to_print(waiting) for _ in range(2)]
         seen = sorted(read(task.line()) for task in pair)
         assert seen == [(name, "0", NODES[name]) for name in sorted(pool)]
         eventually(lambda: len(machine.waiters()) == len(waiting))
