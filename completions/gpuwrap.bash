@@ -5,37 +5,44 @@
 #    source ~/.local/share/bash_completion/gpuwrap
 # See also: https://github.com/scop/bash-completion/blob/main/doc/configuration.md
 
-_shtab_gpuwrap_subparsers=(exec pipeline shim cancel wait status history doctor reserve release drain resume help docker podman apptainer singularity)
+_shtab_gpuwrap_subparsers=(exec pipeline shim cancel kill logs rerun wait status history doctor reserve release drain resume help docker podman apptainer singularity)
 
 _shtab_gpuwrap_exec_option_strings=()
 _shtab_gpuwrap_pipeline_option_strings=()
 _shtab_gpuwrap_shim_option_strings=()
-_shtab_gpuwrap_cancel_option_strings=(--all)
-_shtab_gpuwrap_wait_option_strings=()
-_shtab_gpuwrap_status_option_strings=(-w --watch --interval --idle-after --user --json --prometheus)
-_shtab_gpuwrap_history_option_strings=(--failed --since --user --last --json --csv)
+_shtab_gpuwrap_cancel_option_strings=(--all --name)
+_shtab_gpuwrap_kill_option_strings=(--name --grace)
+_shtab_gpuwrap_logs_option_strings=(--name -f --follow)
+_shtab_gpuwrap_rerun_option_strings=(--name --failed)
+_shtab_gpuwrap_wait_option_strings=(--name)
+_shtab_gpuwrap_status_option_strings=(--name -w --watch --interval --idle-after --user --host --json --prometheus)
+_shtab_gpuwrap_history_option_strings=(--name --totals --failed --since --until --user --host --last --json --csv)
 _shtab_gpuwrap_doctor_option_strings=(--launch --image --json)
-_shtab_gpuwrap_reserve_option_strings=(--for)
+_shtab_gpuwrap_reserve_option_strings=(--for --at --user --group)
 _shtab_gpuwrap_release_option_strings=()
-_shtab_gpuwrap_drain_option_strings=(--reason)
+_shtab_gpuwrap_drain_option_strings=(--reason --at --for)
 _shtab_gpuwrap_resume_option_strings=()
 _shtab_gpuwrap_help_option_strings=()
 _shtab_gpuwrap_docker_option_strings=()
 _shtab_gpuwrap_podman_option_strings=()
 _shtab_gpuwrap_apptainer_option_strings=()
 _shtab_gpuwrap_singularity_option_strings=()
-_shtab_gpuwrap_option_strings=(-n --gpus --memory --model --compute-capability --cuda-version --optional --pool --busy-above --timeout --no-wait --timeout-status --time --priority --name --detach --log --ignore-type --cdi --mask --pass-env --dry-run -q --quiet -v --verbose --version -h --help)
+_shtab_gpuwrap_option_strings=(-n --gpus --memory --model --compute-capability --cuda-version --optional --pool --busy-above --timeout --no-wait --timeout-status --time --priority --name --limit --after --after-any --detach --log --ignore-type --cdi --mask --pass-env --dry-run -q --quiet -v --verbose --version -h --help)
 
 _shtab_gpuwrap_shim_pos_0_COMPGEN=_shtab_compgen_dirs
 
 _shtab_gpuwrap_doctor_pos_0_choices=(docker podman apptainer singularity)
-_shtab_gpuwrap_pos_0_choices=(exec pipeline shim cancel wait status history doctor reserve release drain resume help docker podman apptainer singularity)
+_shtab_gpuwrap_pos_0_choices=(exec pipeline shim cancel kill logs rerun wait status history doctor reserve release drain resume help docker podman apptainer singularity)
 
 _shtab_gpuwrap_cancel___all_nargs=0
+_shtab_gpuwrap_logs__f_nargs=0
+_shtab_gpuwrap_logs___follow_nargs=0
+_shtab_gpuwrap_rerun___failed_nargs=0
 _shtab_gpuwrap_status__w_nargs=0
 _shtab_gpuwrap_status___watch_nargs=0
 _shtab_gpuwrap_status___json_nargs=0
 _shtab_gpuwrap_status___prometheus_nargs=0
+_shtab_gpuwrap_history___totals_nargs=0
 _shtab_gpuwrap_history___failed_nargs=0
 _shtab_gpuwrap_history___json_nargs=0
 _shtab_gpuwrap_history___csv_nargs=0
@@ -217,7 +224,7 @@ _gpuwrap() {
   for ((at = 1; at < COMP_CWORD; at++)); do
     case ${COMP_WORDS[at]} in
       = | :) ((at++)) ;;  # Bash splits --gpus=a100:2 at both.
-      -n | --gpus | --memory | --model | --compute-capability | --cuda-version | --pool | --busy-above | --timeout | --timeout-status | --time | --priority | --name | --log | --pass-env) [[ ${COMP_WORDS[at + 1]} == = ]] || ((at++)) ;;
+      -n | --gpus | --memory | --model | --compute-capability | --cuda-version | --pool | --busy-above | --timeout | --timeout-status | --time | --priority | --name | --limit | --after | --after-any | --log | --pass-env) [[ ${COMP_WORDS[at + 1]} == = ]] || ((at++)) ;;
       -*) ;;
       exec | pipeline) [[ $wraps ]] && break; wraps=1 ;;
       *) break ;;

@@ -50,14 +50,14 @@ function _shtab_gpuwrap_using
   test "$_shtab_gpuwrap_cmdpath" = "$argv"
 end
 
-set -g _shtab_gpuwrap_commands exec pipeline shim cancel wait status history doctor reserve release drain resume help docker podman apptainer singularity
-set -g _shtab_gpuwrap_opts_with_value --busy-above --compute-capability --cuda-version --for --gpus --idle-after --image --interval --last --log --memory --model --name --pass-env --pool --priority --reason --since --time --timeout --timeout-status --user -n
+set -g _shtab_gpuwrap_commands exec pipeline shim cancel kill logs rerun wait status history doctor reserve release drain resume help docker podman apptainer singularity
+set -g _shtab_gpuwrap_opts_with_value --after --after-any --at --busy-above --compute-capability --cuda-version --for --gpus --grace --group --host --idle-after --image --interval --last --limit --log --memory --model --name --pass-env --pool --priority --reason --since --time --timeout --timeout-status --until --user -n
 
 complete -c gpuwrap -e
 complete -c gpuwrap -f
 
 complete -c gpuwrap -n _shtab_gpuwrap_using -s n -l gpus -x -d 'how many GPUs: 2, a range 1-4, all, 0 for none, a share 0.25 or 250m, Slurm'"'"'s gpu:p100:1, or monitor to see all and hold none (default: the command'"'"'s own GPU flags, else 1)'
-complete -c gpuwrap -n _shtab_gpuwrap_using -l memory -x -d 'a share of each GPU, by memory: 20G'
+complete -c gpuwrap -n _shtab_gpuwrap_using -l memory -x -d 'a share of each GPU, by memory: 20G, or auto for what earlier jobs of its name have used'
 complete -c gpuwrap -n _shtab_gpuwrap_using -l model -x -d 'words of the GPU'"'"'s name, or a MIG profile; commas separate alternatives: a100,h100'
 complete -c gpuwrap -n _shtab_gpuwrap_using -l compute-capability -x -d 'a minimum, 8.0, or the exact set, 7.0,8.6'
 complete -c gpuwrap -n _shtab_gpuwrap_using -l cuda-version -x -d 'the CUDA version that the driver must support'
@@ -70,8 +70,11 @@ complete -c gpuwrap -n _shtab_gpuwrap_using -l timeout-status -x -d 'the exit st
 complete -c gpuwrap -n _shtab_gpuwrap_using -l time -x -d 'how long the job expects to run, so that it can fill a gap in the queue; it is never killed for running over'
 complete -c gpuwrap -n _shtab_gpuwrap_using -l priority -x -d 'low, normal or high: its order among your own jobs'
 complete -c gpuwrap -n _shtab_gpuwrap_using -l name -x -d 'what status and history call it (default: its container or script)'
+complete -c gpuwrap -n _shtab_gpuwrap_using -l limit -x -d 'wait while N of your jobs with this name run'
+complete -c gpuwrap -n _shtab_gpuwrap_using -l after -x -d 'start once this job has succeeded, and never if it fails: an ID, or a name for all your jobs that have it; repeatable'
+complete -c gpuwrap -n _shtab_gpuwrap_using -l after-any -x -d 'start once this job has ended, however it did'
 complete -c gpuwrap -n _shtab_gpuwrap_using -l detach -d 'join the queue, print the job'"'"'s ID and return; the job outlives a logout'
-complete -c gpuwrap -n _shtab_gpuwrap_using -l log -x -d 'with --detach, add the job'"'"'s output to this file (default: gpuwrap-ID.out)'
+complete -c gpuwrap -n _shtab_gpuwrap_using -l log -x -d 'with --detach, add the job'"'"'s output to this file; %j is its ID and %x its name (default: gpuwrap-%j.out)'
 complete -c gpuwrap -n _shtab_gpuwrap_using -l ignore-type -d 'ignore the GPU type that a pipeline'"'"'s task names'
 complete -c gpuwrap -n _shtab_gpuwrap_using -l cdi -d 'have Docker attach GPUs by their CDI names'
 complete -c gpuwrap -n _shtab_gpuwrap_using -l mask -d 'leave NVIDIA'"'"'s other GPUs in the container, masked only by a variable, as video encoding may need'
@@ -87,21 +90,38 @@ complete -c gpuwrap -n '_shtab_gpuwrap_using; and test $_shtab_gpuwrap_npos -eq 
 complete -c gpuwrap -n '_shtab_gpuwrap_using shim; and test $_shtab_gpuwrap_npos -eq 0' -ka "(__fish_complete_directories)" -d DIR
 complete -c gpuwrap -n '_shtab_gpuwrap_using; and test $_shtab_gpuwrap_npos -eq 0' -a cancel -d 'take your waiting launches out of the queue'
 complete -c gpuwrap -n '_shtab_gpuwrap_using cancel' -l all -d 'every one of yours'
+complete -c gpuwrap -n '_shtab_gpuwrap_using cancel' -l name -x -d 'your own jobs whose name matches: sweep, '"'"'lr-*'"'"''
+complete -c gpuwrap -n '_shtab_gpuwrap_using; and test $_shtab_gpuwrap_npos -eq 0' -a kill -d 'end whole jobs, whether they run or wait'
+complete -c gpuwrap -n '_shtab_gpuwrap_using kill' -l name -x -d 'your own jobs whose name matches: sweep, '"'"'lr-*'"'"''
+complete -c gpuwrap -n '_shtab_gpuwrap_using kill' -l grace -x -d 'the time between TERM and KILL (default: 10s)'
+complete -c gpuwrap -n '_shtab_gpuwrap_using; and test $_shtab_gpuwrap_npos -eq 0' -a logs -d 'print the output of your detached jobs'
+complete -c gpuwrap -n '_shtab_gpuwrap_using logs' -l name -x -d 'your own jobs whose name matches: sweep, '"'"'lr-*'"'"''
+complete -c gpuwrap -n '_shtab_gpuwrap_using logs' -s f -l follow -d 'keep printing until they have ended'
+complete -c gpuwrap -n '_shtab_gpuwrap_using; and test $_shtab_gpuwrap_npos -eq 0' -a rerun -d 'queue your detached jobs again, and print their new IDs'
+complete -c gpuwrap -n '_shtab_gpuwrap_using rerun' -l name -x -d 'your own jobs whose name matches: sweep, '"'"'lr-*'"'"''
+complete -c gpuwrap -n '_shtab_gpuwrap_using rerun' -l failed -d 'only those that did not succeed, and have not been rerun'
 complete -c gpuwrap -n '_shtab_gpuwrap_using; and test $_shtab_gpuwrap_npos -eq 0' -a wait -d 'return when those jobs have ended'
+complete -c gpuwrap -n '_shtab_gpuwrap_using wait' -l name -x -d 'your own jobs whose name matches: sweep, '"'"'lr-*'"'"''
 complete -c gpuwrap -n '_shtab_gpuwrap_using; and test $_shtab_gpuwrap_npos -eq 0' -a status -d 'list the GPUs, who holds them and who waits'
+complete -c gpuwrap -n '_shtab_gpuwrap_using status' -l name -x -d 'the jobs whose name matches: sweep, '"'"'lr-*'"'"''
 complete -c gpuwrap -n '_shtab_gpuwrap_using status' -s w -l watch -d 'keep it up to date until q or Ctrl-C'
 complete -c gpuwrap -n '_shtab_gpuwrap_using status' -l interval -x -d 'how often --watch refreshes (default: 2s)'
-complete -c gpuwrap -n '_shtab_gpuwrap_using status' -l idle-after -x -d 'mark a GPU as idle only once it has been held this long (default: 5m)'
+complete -c gpuwrap -n '_shtab_gpuwrap_using status' -l idle-after -x -d 'mark a held GPU as idle once it has not computed for this long (default: 5m)'
 complete -c gpuwrap -n '_shtab_gpuwrap_using status' -l user -x -d 'only this user'"'"'s jobs'
+complete -c gpuwrap -n '_shtab_gpuwrap_using status' -l host -x -d 'ask these machines over ssh, and show one report: a,b,c'
 complete -c gpuwrap -n '_shtab_gpuwrap_using status' -l json -d 'print JSON'
 complete -c gpuwrap -n '_shtab_gpuwrap_using status' -l prometheus -d 'print metrics for node_exporter'"'"'s textfile collector'
 complete -c gpuwrap -n '_shtab_gpuwrap_using; and test $_shtab_gpuwrap_npos -eq 0' -a history -d 'show how jobs have ended, and who used how much'
+complete -c gpuwrap -n '_shtab_gpuwrap_using history' -l name -x -d 'the jobs whose name matches: sweep, '"'"'lr-*'"'"''
+complete -c gpuwrap -n '_shtab_gpuwrap_using history' -l totals -d 'the hours of each user and GPU, and a timeline, in place of the jobs'
 complete -c gpuwrap -n '_shtab_gpuwrap_using history' -l failed -d 'only the jobs that failed, were killed or gave up'
 complete -c gpuwrap -n '_shtab_gpuwrap_using history' -l since -x -d 'from this long ago, or this date: 7d, 2026-03-01'
+complete -c gpuwrap -n '_shtab_gpuwrap_using history' -l until -x -d 'up to this long ago, or to the start of this date'
 complete -c gpuwrap -n '_shtab_gpuwrap_using history' -l user -x -d 'only this user'"'"'s jobs'
+complete -c gpuwrap -n '_shtab_gpuwrap_using history' -l host -x -d 'ask these machines over ssh, and show one report: a,b,c'
 complete -c gpuwrap -n '_shtab_gpuwrap_using history' -l last -x -d 'how many jobs the screen lists (default: 20)'
 complete -c gpuwrap -n '_shtab_gpuwrap_using history' -l json -d 'print JSON'
-complete -c gpuwrap -n '_shtab_gpuwrap_using history' -l csv -d 'print a line for each job, for a spreadsheet'
+complete -c gpuwrap -n '_shtab_gpuwrap_using history' -l csv -d 'print a line for each job or, with --totals, for each user'
 complete -c gpuwrap -n '_shtab_gpuwrap_using; and test $_shtab_gpuwrap_npos -eq 0' -a doctor -d 'check the driver, the runtimes and the state folder'
 complete -c gpuwrap -n '_shtab_gpuwrap_using doctor' -l launch -d 'also run a CUDA program on each free GPU, on the host and in each runtime'
 complete -c gpuwrap -n '_shtab_gpuwrap_using doctor' -l image -x -d 'for --launch, an image with python3 (default: python:3-slim)'
@@ -109,9 +129,14 @@ complete -c gpuwrap -n '_shtab_gpuwrap_using doctor' -l json -d 'print JSON'
 complete -c gpuwrap -n '_shtab_gpuwrap_using doctor; and test $_shtab_gpuwrap_npos -eq 0' -ka "docker podman apptainer singularity" -d RUNTIME
 complete -c gpuwrap -n '_shtab_gpuwrap_using; and test $_shtab_gpuwrap_npos -eq 0' -a reserve -d 'keep GPUs for your later launches'
 complete -c gpuwrap -n '_shtab_gpuwrap_using reserve' -l for -x -d 'how long: 2h, 1d'
+complete -c gpuwrap -n '_shtab_gpuwrap_using reserve' -l at -x -d 'from this time on, in place of now: '"'"'2027-03-02 14:00'"'"''
+complete -c gpuwrap -n '_shtab_gpuwrap_using reserve' -l user -x -d 'as root: keep them for this user'
+complete -c gpuwrap -n '_shtab_gpuwrap_using reserve' -l group -x -d 'as root: keep them for the members of this group'
 complete -c gpuwrap -n '_shtab_gpuwrap_using; and test $_shtab_gpuwrap_npos -eq 0' -a release -d 'end your reservation, or a lease that is stuck'
 complete -c gpuwrap -n '_shtab_gpuwrap_using; and test $_shtab_gpuwrap_npos -eq 0' -a drain -d 'take a GPU out of service once its jobs have ended'
 complete -c gpuwrap -n '_shtab_gpuwrap_using drain' -l reason -x -d 'why, for status to show'
+complete -c gpuwrap -n '_shtab_gpuwrap_using drain' -l at -x -d 'from this time on, in place of now: '"'"'2027-03-02 14:00'"'"''
+complete -c gpuwrap -n '_shtab_gpuwrap_using drain' -l for -x -d 'how long (default: until it is resumed)'
 complete -c gpuwrap -n '_shtab_gpuwrap_using; and test $_shtab_gpuwrap_npos -eq 0' -a resume -d 'put a drained GPU back in service'
 complete -c gpuwrap -n '_shtab_gpuwrap_using; and test $_shtab_gpuwrap_npos -eq 0' -a help -d 'print the help for gpuwrap, or for one command'
 complete -c gpuwrap -n '_shtab_gpuwrap_using; and test $_shtab_gpuwrap_npos -eq 0' -a docker -d 'run docker on free GPUs'
@@ -127,7 +152,7 @@ function __gpuwrap_wrapped
   set -l words (commandline -opc)[2..]
   set -l wraps false
   while set -q words[1]
-    if contains -- $words[1] -n --gpus --memory --model --compute-capability --cuda-version --pool --busy-above --timeout --timeout-status --time --priority --name --log --pass-env
+    if contains -- $words[1] -n --gpus --memory --model --compute-capability --cuda-version --pool --busy-above --timeout --timeout-status --time --priority --name --limit --after --after-any --log --pass-env
       set -q words[2]; or return 1
       set -e words[1]
     else if not $wraps; and contains -- $words[1] exec pipeline

@@ -50,3 +50,8 @@ def share(part: float) -> str:
 def short_name(name: str) -> str:
     """Without Nextflow's prefix, `WORKFLOW:SUBWORKFLOW:`."""
     return re.sub(r"^([A-Z]\w*:)+(?=\w)", "", name)
+
+
+def process_name(task: str) -> str:
+    """The process, rule or step of a pipeline's task: its name without a tag or a number."""
+    return re.sub(r"(?s) \(.*\)$|_[0-9]+$", "", task) or task

@@ -1,7 +1,10 @@
 """Who waits in one call of `acquire`, for how long, and what can cancel the wait."""
 
 import os
+import pwd
+import re
 import time
+from contextlib import suppress
 from functools import cached_property
 
 from gpuwrap.acquire.cancel import Cancellation
@@ -25,11 +28,13 @@ class Waiting:
         cancellation: Cancellation | None = None,
         job: Job | None = None,
     ) -> None:
-        self.caller = caller
+        self.job = job or Job()
+        self.caller = _with_user(caller, settings.environment)._replace(
+            is_detached=self.job.is_detached
+        )
         self.settings = settings
         self.console = console
         self.cancellation = cancellation or Cancellation()
-        self.job = job or Job()
         self.deadline = time.monotonic() + settings.timeout
         """On the monotonic clock."""
         self.state = folder.locate(settings.environment)
@@ -42,6 +47,20 @@ class Waiting:
         """Let `docker stop` cancel the wait, if there is a name by which it could."""
         if self.cancellation.names:
             self.cancellation.listen(self.ledger, self.caller.id, self.deadline, self.console)
+
+
+def _with_user(caller: Caller, environment: dict[str, str]) -> Caller:
+    """Add whom the job is booked to, and that user's groups."""
+    callers = (environment.get(name, "") for name in ("SUDO_UID", "PKEXEC_UID"))
+    found = next((text for text in callers if re.fullmatch("[0-9]{1,10}", text)), "")
+    if caller.uid == 0 and caller.sudo_uid is None and found:
+        caller = caller._replace(sudo_uid=int(found))
+    groups = {os.getegid(), *os.getgroups()}
+    if caller.user != caller.uid:
+        with suppress(KeyError, OverflowError):
+            account = pwd.getpwuid(caller.user)
+            groups = set(os.getgrouplist(account.pw_name, account.pw_gid))
+    return caller._replace(groups=tuple(sorted(groups)))
 
 
 def new_caller(

@@ -6,7 +6,7 @@ from gpuwrap.cli import taken
 from gpuwrap.console import quoted
 from gpuwrap.errors import Refusal
 from gpuwrap.flags import Option
-from gpuwrap.settings.options import REQUESTING, TABLE, Entry, OwnGrammar, is_true
+from gpuwrap.settings.options import CONDITIONS, REQUESTING, TABLE, Entry, OwnGrammar, is_true
 from gpuwrap.settings.sources import Sources
 
 
@@ -35,6 +35,10 @@ class Subcommand:
 
 
 _JSON = Entry("json", "print JSON")
+_NAME = Entry("name PATTERN", "the jobs whose name matches: sweep, 'lr-*'")
+_OWN_NAME = Entry("name PATTERN", "your own jobs whose name matches: sweep, 'lr-*'")
+_HOST = Entry("host LIST", "ask these machines over ssh, and show one report: a,b,c")
+_AT = Entry("at WHEN", "from this time on, in place of now: '2027-03-02 14:00'")
 
 SUBCOMMANDS = {
     subcommand.name: subcommand
@@ -59,7 +63,7 @@ SUBCOMMANDS = {
             "shim",
             "DIR",
             "write scripts that put gpuwrap in front of the installed runtimes",
-            takes=taken.SETTINGS,
+            takes=taken.without(taken.SETTINGS, *CONDITIONS),
             details="With DIR first on PATH, each launch that asks for a GPU goes through gpuwrap.",
         ),
         Subcommand(
@@ -67,43 +71,77 @@ SUBCOMMANDS = {
             "[ID...]",
             "take your waiting launches out of the queue",
             Entry("all", "every one of yours"),
+            _OWN_NAME,
             takes=("dry-run",),
             details="They exit with 143, and never run. Running work is left alone. An ID is from"
             " status, and its first four characters will do. Root may name anyone's.",
         ),
         Subcommand(
+            "kill",
+            "[ID...]",
+            "end whole jobs, whether they run or wait",
+            _OWN_NAME,
+            Entry("grace DURATION", "the time between TERM and KILL (default: 10s)"),
+            takes=("dry-run",),
+            details="It ends the container, all that a job on the host has started, or a pipeline"
+            " with its tasks, and returns once their GPUs are free. Root may name anyone's ID.",
+        ),
+        Subcommand(
+            "logs",
+            "[ID...]",
+            "print the output of your detached jobs",
+            _OWN_NAME,
+            Entry("f,follow", "keep printing until they have ended"),
+        ),
+        Subcommand(
+            "rerun",
+            "[ID...]",
+            "queue your detached jobs again, and print their new IDs",
+            _OWN_NAME,
+            Entry("failed", "only those that did not succeed, and have not been rerun"),
+            takes=("dry-run",),
+            details="Each has its line, options and folder again, and the variables of this shell.",
+        ),
+        Subcommand(
             "wait",
-            "ID...",
+            "[ID...]",
             "return when those jobs have ended",
+            _OWN_NAME,
             takes=("timeout", "no-wait"),
             details="It exits with the status of the first that failed, or with 125 if one's is"
             " unknown. They may have ended already. --timeout limits the wait.",
         ),
         Subcommand(
             "status",
-            "",
+            "[ID...]",
             "list the GPUs, who holds them and who waits",
+            _NAME,
             Entry("w,watch", "keep it up to date until q or Ctrl-C"),
             Entry("interval DURATION", "how often --watch refreshes (default: 2s)"),
             Entry(
                 "idle-after DURATION",
-                "mark a GPU as idle only once it has been held this long (default: 5m)",
+                "mark a held GPU as idle once it has not computed for this long (default: 5m)",
             ),
             Entry("user USER", "only this user's jobs"),
+            _HOST,
             _JSON,
             Entry("prometheus", "print metrics for node_exporter's textfile collector"),
             takes=taken.FREE_CARDS,
         ),
         Subcommand(
             "history",
-            "[ID]",
+            "[ID...]",
             "show how jobs have ended, and who used how much",
+            _NAME,
+            Entry("totals", "the hours of each user and GPU, and a timeline, in place of the jobs"),
             Entry("failed", "only the jobs that failed, were killed or gave up"),
             Entry("since WHEN", "from this long ago, or this date: 7d, 2026-03-01"),
+            Entry("until WHEN", "up to this long ago, or to the start of this date"),
             Entry("user USER", "only this user's jobs"),
+            _HOST,
             Entry("last N", "how many jobs the screen lists (default: 20)"),
             _JSON,
-            Entry("csv", "print a line for each job, for a spreadsheet"),
+            Entry("csv", "print a line for each job or, with --totals, for each user"),
         ),
         Subcommand(
             "doctor",
@@ -115,18 +153,22 @@ SUBCOMMANDS = {
             ),
             Entry("image IMAGE", "for --launch, an image with python3 (default: python:3-slim)"),
             _JSON,
-            takes=taken.without(taken.SETTINGS, "dry-run"),
+            takes=taken.without(taken.SETTINGS, "dry-run", *CONDITIONS),
             details="It lists errors first, and exits with 1 if a launch would fail. Unless a"
             " RUNTIME is named, one that works is enough. With -v it lists every setting.",
         ),
         Subcommand(
             "reserve",
-            "",
+            "[ID]",
             "keep GPUs for your later launches",
             Entry("for DURATION", "how long: 2h, 1d"),
+            _AT,
+            Entry("user USER", "as root: keep them for this user"),
+            Entry("group GROUP", "as root: keep them for the members of this group"),
             takes=(*REQUESTING, *taken.FREE_CARDS, *taken.GIVING_UP, "priority", "dry-run"),
-            details="Ask for them as a launch does: gpuwrap -n 2 reserve --for 2h. Call it again"
-            " with only --for to change when the reservation ends.",
+            details="Ask for them as a launch does: gpuwrap -n 2 reserve --for 2h. It takes over"
+            " GPUs that your jobs hold. Call it again with only --for, and its ID if there are"
+            " several, to change when the reservation ends.",
         ),
         Subcommand(
             "release",
@@ -141,6 +183,8 @@ SUBCOMMANDS = {
             "GPU",
             "take a GPU out of service once its jobs have ended",
             Entry("reason TEXT", "why, for status to show"),
+            _AT,
+            Entry("for DURATION", "how long (default: until it is resumed)"),
             takes=("dry-run",),
             details="GPU is an index or a UUID; commas separate several.",
         ),
@@ -176,7 +220,9 @@ class Call:
         self.operands += flags.operands(rest)
         own = {entry.name for entry in subcommand.options}
         self.options = {option.name: option.value for option in found if option.name in own}
-        self.given = [*given, *(option for option in found if option.name not in own)]
+        # `--name` may stand before a command that has an option of that name.
+        self.options = {each.name: each.value for each in given if each.name in own} | self.options
+        self.given = [option for option in (*given, *found) if option.name not in own]
         self.sources = Sources(environment, self.given)
         self.job = Job()
 

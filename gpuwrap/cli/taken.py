@@ -5,7 +5,7 @@ from collections.abc import Collection
 from gpuwrap.errors import Refusal
 from gpuwrap.flags import Option
 from gpuwrap.runtimes import Action, Command
-from gpuwrap.settings.options import REQUESTING, TABLE
+from gpuwrap.settings.options import CONDITIONS, REQUESTING, TABLE
 
 ALWAYS = "quiet", "verbose", "version", "help"
 SETTINGS = tuple(entry.name for entry in TABLE if entry.variable and entry.name not in ALWAYS)
@@ -13,7 +13,7 @@ DETACHING = "detach", "log"
 GIVING_UP = "timeout", "no-wait", "timeout-status"
 FREE_CARDS = "pool", "busy-above"
 """These say which cards may be had."""
-_ABOUT_THE_JOB = "time", "priority", "name"
+_ABOUT_THE_JOB = "time", "priority", "name", *CONDITIONS
 
 
 def without(names: Collection[str], *left_out: str) -> tuple[str, ...]:
@@ -27,7 +27,7 @@ _START = *FREE_CARDS, *GIVING_UP, *_ABOUT_THE_JOB, *DETACHING, "dry-run"
 def by_runtime(command: Command) -> tuple[str, ...]:
     """The options that may stand before this command of a runtime's."""
     if command.only_help or command.subcommand in command.runtime.preparations:
-        return without(LAUNCH, *DETACHING)
+        return without(LAUNCH, *DETACHING, *CONDITIONS)
     if command.action in (Action.PASS, Action.STOP, Action.COMPOSE_STOP):
         return ("dry-run",)
     is_compose_start = command.action is Action.COMPOSE and command.name.endswith("start")

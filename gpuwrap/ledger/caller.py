@@ -26,7 +26,23 @@ class Caller(NamedTuple):
     has_left: bool = False
     """Whether the program has left its `with gpuwrap.lease()` block, and so counts as ended."""
     pipeline: str = ""
-    """What tells the run of `gpuwrap pipeline` that made the call from all others, if one did."""
+    """The id of the run of `gpuwrap pipeline` that made the call, if one did."""
+    part_of: str = ""
+    """The id of the job that started this one as its task. That job may have ended."""
+    is_detached: bool = False
+    kind: str = ""
+    """Under `--memory auto`, what it has in common with the jobs from which it learns its size."""
+    retry_key: str = ""
+    """Under `--memory auto`, what it has in common with its own retry."""
+    sudo_uid: int | None = None
+    """The user for whom root acts: the caller of `sudo`, or the holder of a reservation."""
+    groups: tuple[int, ...] = ()
+    """Those of `user`, by which it may use a group's reservation."""
+
+    @property
+    def user(self) -> int:
+        """Whom the job is booked to. Only root can book a job to someone else."""
+        return self.sudo_uid if self.uid == 0 and self.sudo_uid is not None else self.uid
 
     def title(self, container: str = "") -> str:
         return self.name or self.task or container or self.program

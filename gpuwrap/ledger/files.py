@@ -4,11 +4,14 @@ import os
 import re
 from enum import StrEnum
 from typing import NamedTuple
+from zlib import crc32
 
 LOCK = "lock"
 HISTORY = "history.jsonl"
 TIES = "ties.json"
 CRASH = "keeper.crash"
+ESTIMATES = "estimates.json"
+STANDINGS = "standings.json"
 
 
 class Kind(StrEnum):
@@ -38,6 +41,7 @@ class File(NamedTuple):
 _KINDS = {kind.value: kind for kind in Kind}
 _WITH_ID = re.compile(r"([0-9a-f]{16})\.([a-z]+)(?:-([0-9a-f]{16}))?")
 _OLD_HISTORY = re.compile(r"history\.([0-9]{1,18})\.jsonl")
+_MEASUREMENTS = re.compile(r"[0-9a-f]{8}\.use")
 _CARD_CACHE = re.compile(r"[0-9a-f]{8}\.cards")
 
 
@@ -93,6 +97,18 @@ def card_caches(names: list[str]) -> list[str]:
     return list(filter(_CARD_CACHE.fullmatch, names))
 
 
+def measurements(card: str) -> str:
+    return f"{_checksum(card)}.use"
+
+
+def all_measurements(names: list[str]) -> list[str]:
+    return list(filter(_MEASUREMENTS.fullmatch, names))
+
+
+def sampler_fifo(card: str) -> str:
+    return f"{_checksum(card)}.sampler"
+
+
 def trial(checksum: int) -> str:
     return f"{checksum:08x}.trial"
 
@@ -101,6 +117,10 @@ def long_lived(names: list[str]) -> list[str]:
     """The files that may go unchanged for weeks, and must not be cleaned away."""
     fixed = [each for each in names if each in (LOCK, HISTORY) or _OLD_HISTORY.fullmatch(each)]
     return fixed + [file.name for file in parse(names) if file.kind in (Kind.LEASE, Kind.DRAIN)]
+
+
+def _checksum(card: str) -> str:
+    return f"{crc32(ascii(card).encode()):08x}"
 
 
 def _digest(data: bytes) -> str:

@@ -27,7 +27,7 @@ from gpuwrap.settings.request import Share
 from gpuwrap.system.ending import Ending
 from gpuwrap.system.processes import Process
 
-__all__ = ["Caller", "Drain", "Lease", "Place", "Waiter"]
+__all__ = ["Caller", "Dependency", "Drain", "Lease", "Place", "Waiter"]
 
 FORMAT = 1
 
@@ -38,6 +38,15 @@ Place = tuple[int, int, str]
 """A waiter's turn, when it entered that turn, and its id. The queue is sorted by these."""
 
 
+class Dependency(NamedTuple):
+    """The jobs that one `--after` or `--after-any` names."""
+
+    job: str
+    """A full id or, with `is_name`, the name of all the user's jobs that are meant."""
+    is_name: bool
+    needs_success: bool
+
+
 class Waiter(NamedTuple):
     caller: Caller
     need: Need
@@ -46,6 +55,8 @@ class Waiter(NamedTuple):
     """Nanoseconds since the epoch."""
     moved: int = 0
     """When a job of its user's with a higher priority last moved it back a turn."""
+    after: tuple[Dependency, ...] = ()
+    """The jobs that must end first. Until they have, it does not compete for cards."""
 
     @property
     def id(self) -> str:
@@ -101,6 +112,16 @@ class Lease(NamedTuple):
     """The lease from which it took its container over, as in a `restart`."""
     project: str = ""
     """The Compose project of its container, whose leases may share a card."""
+    is_cardless: bool = False
+    """Whether its job needs no card, and has a lease only to be seen, counted and awaited."""
+    memory: int = 0
+    """The bytes that it was granted of its smallest card, if the driver says."""
+    is_packed: bool = False
+    """Whether `--memory auto` has given it less than a card."""
+    labels: dict[str, str] = {}  # noqa: RUF012 (it is never changed)
+    """What each card was called at the grant. One that fails may no longer tell its UUID."""
+    group: int | None = None
+    """The group for which a reservation was made."""
 
     @property
     def id(self) -> str:
@@ -123,6 +144,11 @@ class Lease(NamedTuple):
     @property
     def is_reservation(self) -> bool:
         return isinstance(self.work, Reservation)
+
+    @property
+    def is_withdrawn(self) -> bool:
+        """Whether this is the last record of a lease whose work never began."""
+        return not (self.cards or self.is_cardless)
 
     @property
     def name(self) -> str:
@@ -167,6 +193,9 @@ class Drain(NamedTuple):
     reason: str
     since: int
     uid: int
+    until: int | None = None
+    is_planned: bool = False
+    """Whether it was made for a later time. A card can have several such, and one other."""
 
 
 class NewerFormat(ValueError):

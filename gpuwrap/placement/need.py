@@ -27,6 +27,10 @@ class Candidate(NamedTuple):
     """Whether the waiter has found a stranger on it."""
     ties: int = 0
     """As in `Plan`, which fills this in."""
+    has_others: bool = False
+    """Whether another user holds a part of it. `Plan` fills this in too."""
+    memory: int = 0
+    """Under `--memory auto`: its bytes, if it can be shared."""
 
 
 class Need(NamedTuple):
@@ -53,6 +57,8 @@ class Need(NamedTuple):
     """If there are any, each must fit. `least` and the candidates' shares are then lower bounds."""
     never_busy: tuple[str, ...] = ()
     """The cards of those parts that ignore strangers, as a container that already runs does."""
+    limit: int = 0
+    """The most jobs of its user and name that may run at once, or 0 for any number."""
 
     @property
     def uuids(self) -> list[str]:

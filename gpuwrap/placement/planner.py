@@ -96,6 +96,9 @@ class Plan:
         if self._ties:
             tied = (card._replace(ties=self._ties.get(card.uuid, 0)) for card in need.candidates)
             need = need._replace(candidates=tuple(tied))
+        if of_others := usage.shared_with_others(waiter, [uuids[position] for position in free]):
+            marked = (card._replace(has_others=card.uuid in of_others) for card in need.candidates)
+            need = need._replace(candidates=tuple(marked))
         if need.parts:
             return pack(need, free, capacities)
         if usage.account(need) != inside:

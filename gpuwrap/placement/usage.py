@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from gpuwrap.placement.need import Candidate, LeaseSummary, Need, WaiterSummary
 from gpuwrap.settings.request import WHOLE, Share, total
 
-DRAINED, RESERVED, QUOTA = "drained", "reserved", "quota"
+DRAINED, RESERVED, PLANNED, QUOTA, LIMIT = "drained", "reserved", "planned", "quota", "limit"
 NODE = ""
 
 
@@ -93,6 +93,15 @@ class Usage:
         load = self._loads.get(card.uuid, 0)
         is_busy = card.is_busy or (load and need.is_too_busy(card.uuid, load))
         return bool(is_busy or (self._drained and self.is_drained(inside, card.uuid)))
+
+    def shared_with_others(self, waiter: WaiterSummary, cards: Iterable[str]) -> set[str]:
+        """Those of `cards` of which another user holds a part."""
+        account = self.account(waiter.need)
+        return {
+            card
+            for card in cards
+            if any(lease.user != waiter.user for lease in self.holders[account, card])
+        }
 
     def capacity(self, inside: str, card: str) -> Share:
         """How much of a card the leases in this scope can divide."""

@@ -7,9 +7,9 @@ from gpuwrap.flags import Grammar, UnknownFlag
 
 # Where a runtime does not know one of these, it is gpuwrap's option, in the wrong place.
 OWN_OPTIONS = """
-    -n --busy-above --cdi --compute-capability --cuda-version --detach --dry-run --gpus --log
-    --mask --memory --model --name --no-wait --optional --pass-env --pool --priority --time
-    --timeout --timeout-status
+    -n --after --after-any --busy-above --cdi --compute-capability --cuda-version --detach
+    --dry-run --gpus --limit --log --mask --memory --model --name --no-wait --optional --pass-env
+    --pool --priority --time --timeout --timeout-status
 """.split()  # noqa: SIM905
 
 

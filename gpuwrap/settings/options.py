@@ -34,7 +34,11 @@ TABLE = (
         " (default: the command's own GPU flags, else 1)",
         "request",
     ),
-    Entry("memory SIZE", "a share of each GPU, by memory: 20G", "memory"),
+    Entry(
+        "memory SIZE",
+        "a share of each GPU, by memory: 20G, or auto for what earlier jobs of its name have used",
+        "memory",
+    ),
     Entry(
         "model NAME",
         "words of the GPU's name, or a MIG profile; commas separate alternatives: a100,h100",
@@ -75,8 +79,20 @@ TABLE = (
     Entry(
         "name TEXT", "what status and history call it (default: its container or script)", "name"
     ),
+    Entry("limit N", "wait while N of your jobs with this name run", "limit"),
+    Entry(
+        "after JOB",
+        "start once this job has succeeded, and never if it fails: an ID, or a name for all your"
+        " jobs that have it; repeatable",
+        "after",
+    ),
+    Entry("after-any JOB", "start once this job has ended, however it did", "after_any"),
     Entry("detach", "join the queue, print the job's ID and return; the job outlives a logout"),
-    Entry("log FILE", "with --detach, add the job's output to this file (default: gpuwrap-ID.out)"),
+    Entry(
+        "log FILE",
+        "with --detach, add the job's output to this file; %j is its ID and %x its name"
+        " (default: gpuwrap-%j.out)",
+    ),
     Entry("ignore-type", "ignore the GPU type that a pipeline's task names", "ignore_type"),
     Entry("cdi", "have Docker attach GPUs by their CDI names", "cdi"),
     Entry(
@@ -97,7 +113,10 @@ TABLE = (
 
 REQUESTING = "gpus", "memory", "model", "compute-capability", "cuda-version"
 """The options that ask for cards."""
+CONDITIONS = "limit", "after", "after-any"
+"""The options that hold a whole job back. A pipeline's tasks and a project's services lack them."""
 _OF_OTHER_TOOLS = {
+    "--dependency": "Write: gpuwrap --after JOB ..., or --after-any JOB",
     "--gres": "Give Slurm's spelling to -n: gpuwrap -n gpu:2 ...",
     **dict.fromkeys(
         ["--gpu-ids", "--gpu_indices", "--device", "--devices"],

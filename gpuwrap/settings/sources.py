@@ -12,7 +12,7 @@ from gpuwrap.console import quoted
 from gpuwrap.errors import Refusal
 from gpuwrap.flags import Option
 from gpuwrap.settings import config, request, units
-from gpuwrap.settings.options import OFF, REQUESTING, TABLE, Entry, is_true
+from gpuwrap.settings.options import CONDITIONS, OFF, REQUESTING, TABLE, Entry, is_true
 from gpuwrap.settings.values import PoolChoice, Settings
 
 TASK_VARIABLE = "GPUWRAP_TASK"
@@ -20,10 +20,14 @@ PIPELINE_LIST = "GPUWRAP_PIPELINE_LIST"
 """A copy of the list of cards that `pipeline` has put in CUDA_VISIBLE_DEVICES or its like."""
 
 _ENTRIES = {entry.name: entry for entry in TABLE if entry.variable}
+_MOST_JOBS = 1000
+_LISTS = "patterns", "after", "after_any"
+"""The settings whose values add up."""
+_NOT_PASSED_ON = "dry-run", *CONDITIONS
 # A container may be given these, though they set no option: a gpuwrap inside it reads them.
 OTHER_VARIABLES = (
     *("GPUWRAP_COUNT", "GPUWRAP_GRANTED", "GPUWRAP_LEASE", "GPUWRAP_LIMITS", "GPUWRAP_SHARE"),
-    *("GPUWRAP_STATE_DIR", "GPUWRAP_WAITS", PIPELINE_LIST, TASK_VARIABLE),
+    *("GPUWRAP_OUTER", "GPUWRAP_STATE_DIR", "GPUWRAP_WAITS", PIPELINE_LIST, TASK_VARIABLE),
 )
 
 
@@ -114,19 +118,22 @@ class Sources:
         With `as_defaults`, the explicit choices give way to a container's own GPU flags.
         """
         moved = {each.entry.variable for each in self.explicit} if as_defaults else set()
-        moved.add(_ENTRIES["dry-run"].variable)
+        moved.update(_ENTRIES[name].variable for name in _NOT_PASSED_ON)
         other = Sources(
             {name: text for name, text in self.environment.items() if name not in moved}
         )
         choices = [*self.defaults, *self.explicit] if as_defaults else self.defaults
         other.system = self.system
-        other.defaults = [each for each in choices if each.entry.name != "dry-run"]
+        other.defaults = [each for each in choices if each.entry.name not in _NOT_PASSED_ON]
         return other
 
     def to_store(self) -> dict[str, str]:
         """The explicit choices as GPUWRAP_* variables, which is how a shim stores them."""
-        choices = strongest(self.explicit).values()
-        return {each.entry.variable: each.text for each in choices if each.entry.name != "dry-run"}
+        return {
+            each.entry.variable: each.text
+            for each in strongest(self.explicit).values()
+            if each.entry.name not in _NOT_PASSED_ON
+        }
 
     def settings(self, task: Iterable[Choice] = (), container: Iterable[Choice] = ()) -> Settings:
         """Apply each source in turn, the weakest first.
@@ -172,9 +179,9 @@ def strongest(choices: Iterable[Choice]) -> dict[str, Choice]:
     found: dict[str, Choice] = {}
     for choice in choices:
         entry = choice.entry
-        if entry.setting == "patterns" and (earlier := found.get(entry.name)):
+        if entry.setting in _LISTS and (earlier := found.get(entry.name)):
             text, origin = f"{earlier.text},{choice.text}", f"{earlier.origin}, {choice.origin}"
-            choice = _parse(entry, text, origin)  # noqa: PLW2901 (patterns add up)
+            choice = _parse(entry, text, origin)  # noqa: PLW2901 (the values add up)
         elif entry.value or choice.value:  # So --timeout also overrides --no-wait.
             found = {name: c for name, c in found.items() if c.entry.setting != entry.setting}
         found[entry.name] = choice
@@ -183,8 +190,8 @@ def strongest(choices: Iterable[Choice]) -> dict[str, Choice]:
 
 def _apply(choices: Iterable[Choice], fields: dict[str, Any]) -> None:
     for entry, value, _, _ in choices:
-        if entry.setting == "patterns":
-            fields["patterns"] = fields.get("patterns", ()) + value
+        if entry.setting in _LISTS:
+            fields[entry.setting] = fields.get(entry.setting, ()) + value
         elif entry.value:
             fields[entry.setting] = value
         elif value:
@@ -230,6 +237,26 @@ def _parse_tolerance(text: str, origin: str) -> int | None:
     return None if word in OFF else units.parse_size(text, origin)
 
 
+def _parse_memory(text: str, origin: str) -> int | str:
+    return "auto" if text.strip().lower() == "auto" else units.parse_size(text, origin)
+
+
+def _parse_limit(text: str, origin: str) -> int:
+    if not re.fullmatch("0*[1-9][0-9]{0,5}", text.strip()):
+        raise Refusal(f"{origin}: {quoted(text)} is not a number of jobs", "Give one such as 4.")
+    return int(text)
+
+
+def _parse_jobs(text: str, origin: str) -> tuple[str, ...]:
+    jobs = tuple(request.parse_name(each, origin) for each in text.split(",") if each.strip())
+    if not 0 < len(jobs) <= _MOST_JOBS:
+        raise Refusal(
+            f"{origin} takes from 1 to {_MOST_JOBS:,} jobs",
+            "Give IDs or names, with commas between them. One name can stand for any number.",
+        )
+    return jobs
+
+
 def _parse_status(text: str, origin: str) -> int:
     if text.strip() not in map(str, range(1, 256)):
         raise Refusal(f"{origin}: {quoted(text)} is not an exit status from 1 to 255")
@@ -250,7 +277,7 @@ def _parse_patterns(text: str, origin: str) -> tuple[str, ...]:
 _PARSERS: dict[str, Callable[[str, str], object]] = {
     "request": request.parse_count,
     "pool": PoolChoice,
-    "memory": units.parse_size,
+    "memory": _parse_memory,
     "models": request.parse_models,
     "capability": request.parse_capability,
     "cuda": request.parse_cuda_version,
@@ -261,4 +288,7 @@ _PARSERS: dict[str, Callable[[str, str], object]] = {
     "name": request.parse_name,
     "priority": request.parse_priority,
     "patterns": _parse_patterns,
+    "limit": _parse_limit,
+    "after": _parse_jobs,
+    "after_any": _parse_jobs,
 }

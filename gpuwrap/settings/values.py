@@ -1,7 +1,7 @@
 """The settings of one call. `sources` works them out from options, variables and files."""
 
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from gpuwrap.console import NORMAL
 from gpuwrap.errors import OutOfTime
@@ -32,7 +32,7 @@ class Settings(NamedTuple):
     request: Request | None = None
     fallback: Request = DEFAULT
     """The request of a config file or a shim. The command's own GPU flags override it."""
-    memory: int = 0
+    memory: int | Literal["auto"] = 0
     models: tuple[str, ...] = ()
     capability: Capability | None = None
     cuda: Version | None = None
@@ -45,6 +45,9 @@ class Settings(NamedTuple):
     """The seconds that the job expects to run, or 0 if it does not say."""
     priority: int = NORMAL_PRIORITY
     name: str = ""
+    limit: int = 0
+    after: tuple[str, ...] = ()
+    after_any: tuple[str, ...] = ()
     ignore_type: bool = False
     cdi: bool = False
     mask: bool = False
@@ -54,6 +57,11 @@ class Settings(NamedTuple):
 
     @property
     def criteria(self) -> Criteria:
+        memory = 0 if self.memory == "auto" else self.memory
         return Criteria(
-            models=self.models, capability=self.capability, cuda=self.cuda, memory=self.memory
+            models=self.models, capability=self.capability, cuda=self.cuda, memory=memory
         )
+
+    @property
+    def has_conditions(self) -> bool:
+        return bool(self.limit or self.after or self.after_any)

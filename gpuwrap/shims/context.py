@@ -25,7 +25,7 @@ def of_call(shim: Shim, environment: dict[str, str], task: Task = NO_TASK) -> Co
         borrows=shim.borrows,
         # `pipeline` rewrites the caller's list as UUIDs. A copy may be from before or after that.
         pool_copies=(shim.pool.uuids, *shim.pool.lists.values()) if shim.pool else (),
-        pipeline=os.path.basename(os.path.dirname(shim.notices)),  # Its folder has a random name.
+        pipeline=os.path.basename(os.path.dirname(shim.notices)).removeprefix(".gpuwrap-"),
     )
 
 

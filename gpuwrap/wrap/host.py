@@ -6,7 +6,7 @@ import re
 from gpuwrap.console import quoted
 from gpuwrap.docker_api import job_socket
 from gpuwrap.errors import Refusal
-from gpuwrap.launch import run
+from gpuwrap.launch import outer, run
 from gpuwrap.launch.context import Context
 from gpuwrap.launch.decide import Serve
 from gpuwrap.runtimes import Command
@@ -36,7 +36,9 @@ def prepare(
             socket.listen_without_keeper(prepared.grant)
         variables["DOCKER_HOST"] = socket.address
     invocation = prepared.rewritten
-    return invocation._replace(variables={**invocation.variables, **variables})
+    changed = {**invocation.variables, **variables}
+    undoing = outer.record(command.environment, changed, decision.want.settings.pool)
+    return invocation._replace(variables={**changed, **undoing})
 
 
 def check_user_switch(command: Command, decision: Serve, context: Context) -> Context:

@@ -10,7 +10,8 @@ from gpuwrap.settings.options import TABLE
 EVERY = {entry.name: entry for entry in TABLE if entry.name not in ("help", "version")}
 ASKING = "gpus memory model compute-capability cuda-version"
 WAITING = "pool busy-above timeout no-wait timeout-status"
-START = f"{WAITING} time priority name detach log dry-run"
+CONDITIONS = "limit after after-any"
+START = f"{WAITING} {CONDITIONS} time priority name detach log dry-run"
 
 
 def all_but(names):
@@ -20,12 +21,15 @@ def all_but(names):
 TAKES = {
     "exec true": all_but("ignore-type"),
     "pipeline engine": all_but("dry-run"),
-    "shim folder": all_but("detach log"),
-    "cancel --all": "dry-run",
-    "wait 1234": "timeout no-wait",
-    "status": "pool busy-above",
-    "history": "",
-    "doctor": all_but("detach log dry-run"),
+    "shim folder": all_but(f"detach log {CONDITIONS}"),
+    "cancel --all": "dry-run name",
+    "kill 1234": "dry-run name",
+    "logs 1234": "name",
+    "rerun 1234": "dry-run name",
+    "wait 1234": "timeout no-wait name",
+    "status": "pool busy-above name",
+    "history": "name",
+    "doctor": all_but(f"detach log dry-run {CONDITIONS}"),
     "reserve --for 1h": f"{ASKING} {WAITING} priority dry-run",
     "release": "dry-run",
     "drain 0": "dry-run",
@@ -33,13 +37,13 @@ TAKES = {
     "help": "",
     "docker run image": all_but("ignore-type"),
     "podman run image": all_but("ignore-type"),
-    "docker create image": all_but("ignore-type time priority name"),
+    "docker create image": all_but(f"ignore-type time priority name {CONDITIONS}"),
     "docker exec box true": all_but("ignore-type cdi mask"),
     "apptainer exec image true": all_but("ignore-type cdi"),
     "apptainer instance start image box": all_but("ignore-type cdi"),
-    "apptainer pull image": all_but("ignore-type detach log"),
+    "apptainer pull image": all_but(f"ignore-type detach log {CONDITIONS}"),
     "docker compose up": all_but("ignore-type"),
-    "docker compose create": all_but("ignore-type time priority name"),
+    "docker compose create": all_but(f"ignore-type time priority name {CONDITIONS}"),
     "docker compose start": START,
     "docker start box": START,
     "podman container restart box": START,
@@ -64,13 +68,6 @@ def test_a_command_refuses_each_option_that_it_does_not_take(line, monkeypatch):
         except Refusal as refusal:
             assert "would be ignored" in refusal.fault or "cannot be detached" in refusal.fault
     assert accepted == {*TAKES[line].split(), "quiet", "verbose"}
-
-
-def test_a_name_does_not_widen_to_all_waiters(one_card):
-    one_card.hold()
-    waiter = one_card.queue()
-    assert "--name would be ignored" in one_card.refusal("cancel", "--all", "--name", "sweep")
-    one_card.still_waits(waiter)
 
 
 def test_a_variable_is_only_a_default(machine):
