@@ -11,14 +11,18 @@ import stat
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from gpuwrap.ledger import files
 from gpuwrap.ledger.files import HISTORY
 from gpuwrap.ledger.folder import SPARED, Folder
 from gpuwrap.ledger.records import Caller, Lease, Waiter
+from gpuwrap.placement.need import MOST_CARDS
 from gpuwrap.settings.request import WHOLE
 from gpuwrap.system.ending import FINISHED, KILLED, OUTCOMES, UNKNOWN, Ending
+
+if TYPE_CHECKING:
+    from gpuwrap.ledger.measurements import Measured
 
 FORMAT = 1
 FILE_BYTES = 8 << 20
@@ -63,7 +67,14 @@ def record_unlocked(folder: Folder, row: Row) -> bool:
     return False
 
 
-def of_lease(lease: Lease, ending: Ending | None, *, has_keeper: bool, at: int = 0) -> Row:
+def of_lease(
+    lease: Lease,
+    ending: Ending | None,
+    *,
+    has_keeper: bool,
+    at: int = 0,
+    measured: "Measured | None" = None,
+) -> Row:
     """The line for a lease that was found ended `at` that time, or just now.
 
     Without an `ending`, that of the caller's own process counts, if it is also the work's.
@@ -83,17 +94,25 @@ def of_lease(lease: Lease, ending: Ending | None, *, has_keeper: bool, at: int =
         "waited_for": lease.wanted,
         "follows": lease.follows,
         "project": lease.project[:_LONGEST_TEXT],
+        "requested_memory_bytes": lease.memory,
+        "packed": lease.is_packed,
+        "time_ms": max(lease.due - lease.since, 0) // 10**6 if lease.due else 0,
     }
     cards = {uuid: share / WHOLE for uuid, share in lease.cards.items()}
     times = lease.since, max(ended, lease.since), lease.waited
-    return _row(lease.caller, cards, times, ending or Ending(), occasional)
+    row = _row(lease.caller, cards, times, ending or Ending(), occasional)
+    return row | (_measured_fields(measured) if measured else {})
 
 
 def of_waiter(waiter: Waiter, ending: Ending, why: str = "", *, last_seen: int = 0) -> Row:
     """The line for a launch that never got its cards. One that was killed was `last_seen`."""
     left = max(last_seen or time.time_ns(), waiter.since)
     waited_for = ": ".join(filter(None, [waiter.need.describe(), why[:_LONGEST_TEXT]]))
-    occasional = {"estimated": bool(last_seen), "waited_for": waited_for}
+    occasional = {
+        "estimated": bool(last_seen),
+        "waited_for": waited_for,
+        "time_ms": (waiter.need.time or 0) // 10**6,
+    }
     return _row(waiter.caller, {}, (left, left, left - waiter.since), ending, occasional)
 
 
@@ -188,8 +207,20 @@ def _row(
     caller: Caller, cards: dict[str, float], times: tuple[int, int, int], ending: Ending, more: Row
 ) -> Row:
     """Empty optional fields are left out."""
-    texts = {"name": caller.name, "task": caller.task, "folder": caller.folder}
-    occasional = {key: text[:_LONGEST_TEXT] for key, text in texts.items()} | more
+    texts = {
+        "name": caller.name,
+        "task": caller.task,
+        "folder": caller.folder,
+        "pipeline": caller.pipeline,
+        "part_of": caller.part_of,
+        "host": caller.boot.host,
+    }
+    occasional: Row = {
+        **{key: text[:_LONGEST_TEXT] for key, text in texts.items()},
+        "detached": caller.is_detached,
+        "sudo_uid": caller.user if caller.user != caller.uid else None,
+        **more,
+    }
     started, ended, waited = (nanoseconds // 10**6 for nanoseconds in times)
     return {
         "format": FORMAT,
@@ -203,6 +234,26 @@ def _row(
         **ending_fields(ending),
         **{key: value for key, value in occasional.items() if value},
     }
+
+
+def _measured_fields(measured: "Measured") -> Row:
+    """A figure of zero is written, and one that is unknown is left out."""
+    utilization, energy, computed = measured.utilization, measured.energy, measured.last_computed
+    figures = {
+        "peak_memory_bytes": measured.peak_memory,
+        "mean_utilization_percent": None if utilization is None else round(utilization, 1),
+        "energy_joules": None if energy is None else round(energy, 1),
+        "last_computed_ms": None if computed is None else computed // 10**6,
+    }
+    notes = {
+        "memory_trace": measured.memory_trace,
+        "utilization_trace": measured.utilization_trace,
+        "above_share": measured.is_above_share,
+        "other_cards": [card[:_LONGEST_TEXT] for card in measured.other_cards[:MOST_CARDS]],
+        "card_fault": measured.card_fault[:_LONGEST_TEXT],
+    }
+    known: Row = {key: value for key, value in figures.items() if value is not None}
+    return known | {key: value for key, value in notes.items() if value}
 
 
 def names(folder: Folder) -> list[str]:

@@ -232,7 +232,7 @@ class _Keeper:
 
     def _is_withdrawn(self) -> bool:
         ended = self._ledger.find(self._lease.id, Kind.ENDED)
-        return bool(ended and not ended.cards)
+        return bool(ended and ended.is_withdrawn)
 
     def _read_record(self) -> None:
         """Take over what the lease's own user has changed, so that a restored record has it too."""

@@ -69,6 +69,28 @@ def loads(strangers: list[GpuProcess]) -> dict[str, float]:
     return totals
 
 
+def leases_of(pid: int, leases: list[Lease]) -> list[Lease]:
+    """The leases whose work a process is certain to be part of. This can block on /proc."""
+    family = set(processes.ancestry(pid))
+    return [e for e in leases if not e.is_reservation and _is_part_of(pid, family, e)]
+
+
+def lease_of(stranger: GpuProcess, leases: list[Lease]) -> Lease | None:
+    """The job that a stranger belongs to, which thus computes on a card that it was not granted.
+
+    Of jobs inside each other, this is the innermost. It can block on /proc: never hold the lock.
+    """
+    found = leases_of(stranger.pid, leases) if stranger.name else []
+    innermost = max(found, key=lambda lease: lease.since, default=None)
+    return innermost if innermost and stranger.card not in innermost.cards else None
+
+
+def cannot_tell(lease: Lease) -> bool:
+    """Whether the lease's own processes are unknown, so that any on its card may be one."""
+    process = lease.container.process if lease.container else lease.caller.process
+    return process is None or not process.in_view
+
+
 def _is_real(pid: int) -> bool:
     """Whether a PID from the driver means that process. Under gVisor, it gives 1 for every one."""
     if pid == 1:
@@ -87,30 +109,27 @@ def _opened_by(pid: int) -> Iterator[str]:
 def _owners(pid: int, holders: list[Lease]) -> Iterator[str]:
     family = set(processes.ancestry(pid)) if holders else set()
     for lease in holders:
-        caller = lease.caller
-        if (
-            descendants.has_tag(pid, caller.id)
-            or descendants.has_variable(pid, caller.id)
-            or (caller.process.pid in family and caller.process.life().alive)
-            or _in_container(family, lease)
-            or _cannot_tell(lease)
-        ):
-            yield caller.id
+        if _is_part_of(pid, family, lease) or _in_cgroup(family, lease) or cannot_tell(lease):
+            yield lease.id
 
 
-def _in_container(family: set[int], lease: Lease) -> bool:
+def _is_part_of(pid: int, family: set[int], lease: Lease) -> bool:
+    """`family` is the process and its ancestors."""
+    caller, container = lease.caller, lease.container
+    for process in filter(None, [caller.process, container and container.process]):
+        if process.pid in family and process.life().alive:
+            return True
+    if descendants.has_tag(pid, caller.id) or descendants.has_variable(pid, caller.id):
+        return True
+    # The cgroup of a command that `exec` runs is that of the whole container.
+    return bool(container and not container.is_entered) and _in_cgroup(family, lease)
+
+
+def _in_cgroup(family: set[int], lease: Lease) -> bool:
+    """What `docker exec` starts has another parent, but shares the container's own cgroup."""
     first = lease.container and lease.container.process
     if not (first and first.life().alive and (found := processes.stat(first.pid))):
         return False
-    if first.pid in family:
-        return True
-    # What `docker exec` starts has another parent, but shares the container's own cgroup, if any.
     group = processes.read(first.pid, "cgroup")
     is_own = group != processes.read(found.parent, "cgroup")
     return is_own and any(processes.read(pid, "cgroup") == group for pid in family)
-
-
-def _cannot_tell(lease: Lease) -> bool:
-    """Whether the lease's own processes are unknown, so that any on its card may be one."""
-    process = lease.container.process if lease.container else lease.caller.process
-    return process is None or not process.in_view

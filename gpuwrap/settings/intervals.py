@@ -32,3 +32,10 @@ RESTORE: float = 2
 """A keeper checks its lease's record this often, and restores it if it is damaged or deleted."""
 KEEPER_RETRY: float = 2
 """A keeper's pause after a fault, and its longest between questions that have settled nothing."""
+
+FIRST_SAMPLE: float = 1
+"""A lease's age when its keeper asks for a sample, and the pause between a young job's samples."""
+SAMPLE: float = 5
+"""The pause between samples once every job on the card is older."""
+SURVEY: float = 60
+"""One sampler looks this often for jobs that compute on cards without any lease."""

@@ -21,6 +21,7 @@ _MOST_LISTINGS = 100
 # Linux keeps 15 characters of a name.
 _HELPERS = {
     *("gpuwrap-agent", "gpuwrap-keeper", "gpuwrap-parent", "gpuwrap-socket"),
+    "gpuwrap-sampler",
     "gpuwrap-standby",  # An older gpuwrap's.
     *("ssh-agent", "gpg-agent", "dirmngr", "dbus-daemon", "dbus-launch"),
     *("catatonit", "podman pause"),

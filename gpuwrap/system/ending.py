@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 from gpuwrap.errors import Cancelled, OutOfTime, Refusal
 
-OUTCOMES = FINISHED, FAILED, KILLED, GAVE_UP, CANCELLED, UNKNOWN = (
-    *("finished", "failed", "killed"),
+OUTCOMES = FINISHED, STOPPED, FAILED, KILLED, GAVE_UP, CANCELLED, UNKNOWN = (
+    *("finished", "stopped", "failed", "killed"),
     *("gave up", "cancelled", "unknown"),
 )
 FAILURES = FAILED, KILLED, GAVE_UP
+"""STOPPED is none: it is a container that its runtime's `stop`, `down` or `restart` has ended."""
 _FATAL = signal.SIGHUP, signal.SIGINT, signal.SIGKILL, signal.SIGTERM
 
 

@@ -15,6 +15,7 @@ from rig.processes import PATIENCE, Running, eventually, kill, state, stop
 
 GPUWRAP = str(Path(sys.executable).with_name("gpuwrap"))
 KEEPER = "gpuwrap-keeper"
+SAMPLER = "gpuwrap-sampler"
 STANDBY = "gpuwrap-standby"
 """A helper process of the first release in test_upgrade.py."""
 HOLD = ["sh", "-c", 'echo "$GPUWRAP_GRANTED"; read line; exit 0']
@@ -25,7 +26,7 @@ SHOW = ["sh", "-c", 'echo "$GPUWRAP_GRANTED"']
 def job_files(state_folder):
     """The names in a state folder, apart from the files that outlast every job."""
     names = os.listdir(state_folder) if state_folder.exists() else []
-    lasting = r"lock|history.*|ties\.json|.*\.cards|.*\.trial"
+    lasting = r"lock|history.*|(ties|estimates|standings)\.json|.*\.(cards|trial|use|sampler)"
     return [name for name in names if not re.fullmatch(lasting, name)]
 
 
@@ -176,9 +177,10 @@ class Machine:
     def close(self):
         for process in self._started:
             process.end()
-        for keeper in [*self.keepers(), *self.keepers(STANDBY)]:
-            with suppress(ProcessLookupError):
-                kill(keeper)
+        for name in KEEPER, STANDBY, SAMPLER:  # A keeper could start another sampler.
+            for helper in self.keepers(name):
+                with suppress(ProcessLookupError):
+                    kill(helper)
 
     def _gpuwrap(self, options):
         if not self.prefix or "user" not in options:
