@@ -10,22 +10,20 @@ import time
 from contextlib import ExitStack, suppress
 from hashlib import sha256
 from pathlib import Path
-from typing import BinaryIO, NoReturn
+from typing import NoReturn
 
 from gpuwrap import console
 from gpuwrap.engines import ENGINES, NEXTFLOW_BY_PATH
+from gpuwrap.engines.helper import Helper
 from gpuwrap.errors import Refusal
 from gpuwrap.gpus import schedulers, vendors
 from gpuwrap.gpus.pool import Pool
 from gpuwrap.settings.sources import PIPELINE_LIST
 from gpuwrap.shims import run_folder, script
 from gpuwrap.shims.stored import Shim
-from gpuwrap.system import children, programs, signals
-from gpuwrap.system.watch import Watch, wait_for_any
+from gpuwrap.system import programs, signals
 
 _UNUSED_SECONDS = 90 * 86400
-# Tasks on other nodes may write to the notices file, and inotify would not report that.
-_POLL_SECONDS = 0.5
 
 
 class Pipeline:
@@ -105,7 +103,8 @@ class Pipeline:
         if self.shim.pool and not schedulers.job(environment):
             pool = self.shim.pool._replace(source="", remedy="")
             shim = shim._replace(pool=pool, host_and_job=self.shim.host_and_job)
-        files = script.texts(names, shim, environment)
+        self._fallback_shims = script.texts(names, shim, environment)
+        files = dict(self._fallback_shims)
         if for_script:
             own = environment.get("BASH_ENV", "")
             path = shlex.quote(os.path.expandvars(own))
@@ -138,27 +137,11 @@ class Pipeline:
         """Fork the helper that shows the tasks' notices and cleans up, and exec the engine."""
         path = programs.require(self.words[0], self.environment)
         run_folder.note_engine(self.shim.notices)
-        engine, terminal = Watch.on_self(), os.dup(2)
-        with open(self.shim.notices, "a+b") as notices:
-            keep = [terminal, notices.fileno(), *engine.descriptors]
-            notices.seek(0)
-            children.detach(lambda: self._show_then_clean_up(engine, terminal, notices), keep)
+        Helper(self.shim.notices, self._fallback_shims).start()
         programs.execute(path, self.words, self.environment)
 
     def _delete_folder(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
-
-    def _show_then_clean_up(self, engine: Watch, terminal: int, notices: BinaryIO) -> None:
-        os.dup2(terminal, 2)
-        try:
-            while not engine.ended():
-                wait_for_any([engine], _POLL_SECONDS)
-                _show_new_lines(notices)
-            _show_new_lines(notices)
-        finally:
-            while not engine.ended():  # Even after an error here, the engine needs its shims.
-                wait_for_any([engine], 60)
-            self._delete_folder()
 
 
 def _remove_unused(cache: str) -> None:
@@ -167,10 +150,3 @@ def _remove_unused(cache: str) -> None:
         with suppress(OSError):
             if time.time() - os.stat(folder).st_mtime > _UNUSED_SECONDS:
                 shutil.rmtree(folder)
-
-
-def _show_new_lines(notices: BinaryIO) -> None:
-    text, _, unfinished = notices.read().rpartition(b"\n")
-    notices.seek(-len(unfinished), os.SEEK_CUR)
-    for line in text.decode(errors="replace").splitlines():
-        console.say(line)

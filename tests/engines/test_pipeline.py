@@ -105,6 +105,15 @@ def test_a_task_that_starts_as_its_engine_ends_never_runs(one_card):
     assert not (one_card.folder / "ran").exists()
 
 
+def test_a_shim_that_was_found_as_the_run_ended_can_still_be_read(machine):
+    """As when a script ends with `nohup PROGRAM &`, but with a longer gap before sh opens it."""
+    late = f'(while kill -0 $$; do sleep 0.01; done; sleep 0.1; sh "$shim" {shlex.join(SHOW)})'
+    engine = f"shim=$(command -v gpuwrap-exec); {late} 2>&- &"
+    run = machine.start("--pool=2", "pipeline", "sh", "-c", engine)
+    assert run.wait() == 0 and run.line() == uuid(2)
+    eventually(lambda: not folders(machine))
+
+
 def test_git_leaves_the_shims_alone(machine):
     engine = "git init -q && git clean -fdq && ls .gpuwrap-*/gpuwrap-exec"
     (machine.folder / ".gitignore").write_text("/[a-z]*\n/.gitignore\n")
