@@ -1,6 +1,7 @@
 """The config files: the administrator's, and each user's own."""
 
 import os
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -60,6 +61,27 @@ def read(path: str) -> dict[str, str]:
             raise Refusal(f"{path} sets {quoted(key)} twice", "Keep one.")
         values[key] = _text(value, origin(key, path))
     return values
+
+
+def state_dir() -> str | None:
+    """The system file's state_dir, if it has one, even where a typo makes the file invalid.
+
+    No launch gets past such a typo, but `status` and `docker stop` must still find the jobs.
+    """
+    try:
+        return read(SYSTEM).get("state_dir")
+    except Refusal:
+        if not os.path.isfile(SYSTEM) or not os.access(SYSTEM, os.R_OK):
+            raise
+        with open(SYSTEM, encoding="utf-8-sig", errors="replace") as file:
+            text = file.read(_LARGEST).replace("\0", "")  # UTF-16 has those between the letters.
+        lines = re.findall(r"(?im)^[^#\n]*state[-_]dir(.*)", text)
+        if not lines:
+            return None
+        path = re.fullmatch(r"""["'\s:=]*(/[^"'#]*)["']?\s*(#.*)?""", lines[0])
+        if not path or len(set(lines)) > 1:  # Another folder would show the wrong jobs.
+            raise
+        return path[1]
 
 
 def origin(key: str, path: str) -> str:

@@ -3,14 +3,15 @@
 Each value is parsed once, into a `Choice`. docs/usage.md gives the precedence.
 """
 
+import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from gpuwrap.console import quoted
+from gpuwrap.console import quoted, say
 from gpuwrap.errors import Refusal
-from gpuwrap.flags import Option
+from gpuwrap.flags import Option, last
 from gpuwrap.settings import config, request, units
 from gpuwrap.settings.options import CONDITIONS, OFF, REQUESTING, TABLE, Entry, is_true
 from gpuwrap.settings.values import PoolChoice, Settings
@@ -67,10 +68,12 @@ class Sources:
     @cached_property
     def defaults(self) -> list[Choice]:
         """What the config files and the shim choose. A command's own GPU flags override it."""
-        own_file = config.user_file(self.environment)
+        return self._defaults(self.system, config.read(config.user_file(self.environment)))
+
+    def _defaults(self, system: dict[str, str], own: dict[str, str]) -> list[Choice]:
         choices = [
-            *_from_file(config.SYSTEM, self.system),
-            *_from_file(own_file, config.read(own_file)),
+            *_from_file(config.SYSTEM, system),
+            *_from_file(config.user_file(self.environment), own),
             *from_variables(self._shim_options, "the shim's "),
         ]
         if pool := self._shim_pool:
@@ -81,6 +84,9 @@ class Sources:
     def explicit(self) -> list[Choice]:
         """What the caller's variables choose, and then its options."""
         choices = from_variables(self.environment, "")
+        if is_true(last(list(self._options), "detach") or "0", "--detach"):
+            # A config file's timeout is for someone who watches, and can try again.
+            choices.insert(0, _parse(_ENTRIES["timeout"], "never", "--detach"))
         for option in self._options:
             if entry := _ENTRIES.get(option.name):
                 flag = f"-{entry.letter}" if entry.letter else f"--{entry.name}"
@@ -100,7 +106,7 @@ class Sources:
     def is_dry_run(self) -> bool:
         """For a command that no mistake in another setting may hold up, such as `docker stop`."""
         try:
-            return self.settings().dry_run
+            return self.lenient_settings().dry_run
         except Refusal:
             if self.is_typed("dry-run") or self.environment.get(_ENTRIES["dry-run"].variable):
                 raise
@@ -150,6 +156,21 @@ class Sources:
             task = [choice for choice in task if choice.entry.name != "model"]
         _apply([*task, *container], fields)
         return Settings(self.environment, config.policy(self.system), **fields)
+
+    def lenient_settings(self) -> Settings:
+        """The settings without the mistakes in config files, of which one line names the first.
+
+        This is for commands that launch nothing, and that are needed most when something is wrong.
+        """
+        own_file = config.user_file(self.environment)
+        system, system_faults = _sound_values(config.SYSTEM)
+        own, own_faults = _sound_values(own_file)
+        if faults := [*system_faults, *own_faults]:
+            say(f"launches are refused until this is corrected: {faults[0].fault}")
+        other = Sources(self.environment, self._options)
+        other.system = system
+        other.defaults = self._defaults(system, own)
+        return other.settings()
 
 
 def from_variables(variables: Mapping[str, str], origin_prefix: str) -> list[Choice]:
@@ -214,6 +235,23 @@ def _from_file(path: str, values: dict[str, str]) -> list[Choice]:
     return choices
 
 
+def _sound_values(path: str) -> tuple[dict[str, str], list[Refusal]]:
+    """The values in a config file that can be used, and what is wrong with the rest."""
+    try:
+        values = config.read(path)
+    except Refusal as fault:
+        return {}, [fault]
+    sound, faults = {}, []
+    for key, text in values.items():
+        try:
+            _from_file(path, {key: text})
+            config.policy({key: text})
+            sound[key] = text
+        except Refusal as fault:
+            faults.append(fault)
+    return sound, faults
+
+
 def _unknown_key(key: str, path: str) -> Refusal:
     from difflib import get_close_matches
 
@@ -257,6 +295,16 @@ def _parse_jobs(text: str, origin: str) -> tuple[str, ...]:
     return jobs
 
 
+def _parse_timeout(text: str, origin: str) -> float:
+    if text.strip().lower() == "never":
+        return math.inf
+    try:
+        return units.parse_duration(text, origin)
+    except Refusal as refusal:
+        refusal.suggest("Or give never.")
+        raise
+
+
 def _parse_status(text: str, origin: str) -> int:
     if text.strip() not in map(str, range(1, 256)):
         raise Refusal(f"{origin}: {quoted(text)} is not an exit status from 1 to 255")
@@ -282,7 +330,7 @@ _PARSERS: dict[str, Callable[[str, str], object]] = {
     "capability": request.parse_capability,
     "cuda": request.parse_cuda_version,
     "tolerance": _parse_tolerance,
-    "timeout": units.parse_duration,
+    "timeout": _parse_timeout,
     "timeout_status": _parse_status,
     "time": request.parse_time,
     "name": request.parse_name,
