@@ -20,6 +20,8 @@ SERVED = {
     *("rm", "run", "runlabel", "scale", "shell", "start", "stop", "test", "up", "watch"),
 }
 """Every subcommand with which any runtime may start or stop a container."""
+EXEC_LAUNCHES = "apptainer", "singularity"
+"""The programs whose `exec` starts a container."""
 REQUEST_VARIABLES = (
     *("GPUWRAP_GPUS", "GPUWRAP_MEMORY", "GPUWRAP_MODEL"),
     *("GPUWRAP_COMPUTE_CAPABILITY", "GPUWRAP_CUDA_VERSION"),
@@ -35,7 +37,7 @@ def run_if_plain(words: list[str], environment: dict[str, str], *, serves_exec: 
     program = os.path.basename(words[0]) if words else ""
     if program not in PROGRAMS or environment.get("GPUWRAP_DRY_RUN"):
         return
-    is_docker_exec = words[1:2] == ["exec"] and program not in ("apptainer", "singularity")
+    is_docker_exec = words[1:2] == ["exec"] and program not in EXEC_LAUNCHES
     if is_docker_exec:
         is_plain = not (serves_exec or _may_have_request(words, environment))
     else:

@@ -28,15 +28,21 @@ def run(call: Call) -> None:
     paths = [os.path.join(folder, name) for name in names]
     for path in filter(os.path.lexists, paths):
         if os.path.islink(path) or not programs.is_shim(path):
-            raise Refusal(f"{quoted(path)} exists and is not a shim", "Choose an empty folder.")
+            raise Refusal(
+                f"{quoted(path)} exists and is not a shim",
+                "Choose an empty folder, or move that program to one that comes later on PATH.",
+            )
     # Shims that store no pool use each caller's own, which includes cards that are added later.
     has_pool = settings.pool or pool.is_restricted(environment)
     allowed = script.pool_to_store(settings) if has_pool else None
     shim = script.for_caller(call.sources.to_store(), allowed, environment)
     if not settings.dry_run:
+        if os.geteuid() == 0:  # Users' shells would silently skip a shim that only root can run.
+            os.umask(0o022)
         script.save(folder, script.texts(names, shim, environment))
         write_config(folder, shim, environment)
     for path in paths:
         console.report(console.printable(path))
-    hint = f'to use them: export PATH={shlex.quote(folder)}:"$PATH"'
-    console.Console(settings.verbosity).note(hint)
+    if folder not in map(os.path.normpath, environment.get("PATH", "").split(":")):
+        hint = f'to use them: export PATH={shlex.quote(folder)}:"$PATH"'
+        console.Console(settings.verbosity).note(hint)

@@ -8,6 +8,7 @@ import re
 import shlex
 import sys
 
+from gpuwrap import passthrough
 from gpuwrap.console import Console, quoted
 from gpuwrap.errors import Refusal
 from gpuwrap.gpus import probe, vendors
@@ -25,7 +26,7 @@ HOST_SHIM = "gpuwrap-exec"
 # import path, and its LD_LIBRARY_PATH for callers that have none.
 _SCRIPT = """{mark} To change it, run `gpuwrap shim` again.
 if ! [ -x {python} ] || ! [ -f {entry} ]; then
-    printf '%s\\n' {gone} 'Run `gpuwrap shim` again, or delete this file:' "$0" >&2
+{pass_on}    printf '%s\\n' {gone} 'Run `gpuwrap shim` again, or delete this file:' "$0" >&2
     exit 125
 fi
 lent=
@@ -38,6 +39,19 @@ exec {start} \\
     {stored} \\
     -- {program} "$@"
 """
+# Without gpuwrap no line can be read, and any container may get a GPU from its image or its
+# runtime's settings. So only a line that starts none is passed on. As in `passthrough`, any word
+# may be the subcommand after an option or a group.
+_PASS_ON = """\
+    gpuwrap_words=${{1-}}
+    case ${{1-}} in -*|{groups}) gpuwrap_words=$* ;; esac
+    case " $gpuwrap_words " in
+    {starting}) ;;
+    *" exec "*) case {variables}$* in *GPUWRAP_*|*--env-file*) ;; *) {run} ;; esac ;;
+    *) {run} ;;
+    esac
+"""
+_STOPPING = {"down", "kill", "remove", "rm", "stop"}
 _ENTRY = "gpuwrap.cli.shimmed"
 _POOL = "GPUWRAP_POOL"
 
@@ -124,6 +138,21 @@ def library_path(environment: dict[str, str]) -> str:
     return ":".join(each for each in folders if os.path.isabs(each) and os.path.isdir(each))
 
 
+def _pass_on(program: str, shim: Shim) -> str:
+    """The lines with which a shim whose gpuwrap is gone still runs `docker ps` and its like."""
+    if program not in RUNTIMES or not shim.real:
+        return ""
+    starting = passthrough.SERVED - _STOPPING
+    if not shim.borrows and program not in passthrough.EXEC_LAUNCHES:
+        starting.remove("exec")  # It gets cards only if it has a request.
+    return _PASS_ON.format(
+        groups="|".join(passthrough.GROUPS),
+        starting="|".join(f'*" {word} "*' for word in sorted(starting)),
+        variables="".join(f"${{{name}:+{name}}}" for name in passthrough.REQUEST_VARIABLES),
+        run=f'exec {shlex.quote(shim.real)} "$@"',
+    )
+
+
 def _text(program: str, shim: Shim, environment: dict[str, str]) -> str:
     if real := programs.locate(program, environment):
         shim = shim._replace(real=os.path.abspath(real))
@@ -137,6 +166,7 @@ def _text(program: str, shim: Shim, environment: dict[str, str]) -> str:
     }
     return _SCRIPT.format(
         mark=programs.SHIM_MARK.decode(),
+        pass_on=_pass_on(program, shim),
         start=shlex.join(programs.own_python(_ENTRY)),
         stored=" \\\n    ".join(map(shlex.quote, shim.words())),
         **{name: shlex.quote(word) for name, word in words.items()},

@@ -1,6 +1,7 @@
 """Lasting shims: `gpuwrap shim DIR`."""
 
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -205,15 +206,42 @@ def test_a_real_program_is_never_overwritten(machine, echo):
     assert echo.read_text() == before
 
 
-def test_a_shim_whose_gpuwrap_has_gone_says_so(machine, echo):
+def test_a_shim_whose_gpuwrap_has_gone_passes_on_only_what_starts_nothing(machine, echo):
+    shutil.copy(echo, echo.with_name("apptainer"))
     copy = machine.folder / "copy/gpuwrap"
     shutil.copytree(os.path.dirname(gpuwrap.__file__), copy)
     shims(machine, env={"PYTHONPATH": copy.parent})
     assert machine.command(["docker", "ps"]).returncode == 3
     shutil.rmtree(copy)
-    result = machine.command(["docker", "ps"])
-    assert (result.returncode, result.stdout) == (125, "")
-    assert f"no longer at {copy}" in result.stderr and "`gpuwrap shim` again" in result.stderr
+    for line in [
+        "docker",
+        "docker ps --format '{{.ID}} *' ''",
+        "docker logs run",
+        "docker stop up",
+        "docker --context here container rm -f box",
+        "docker compose -f x.yaml down",
+        "docker exec box ls",
+        "apptainer instance list",
+    ]:
+        words = shlex.split(line)
+        result = machine.command(words)
+        assert (result.returncode, result.stderr) == (3, ""), line
+        assert result.stdout.splitlines()[0] == f"[{']['.join(words[1:])}]"
+    for line in [
+        "docker run --gpus all img",
+        "docker run img",
+        "docker --context here container create img",
+        "docker start box",
+        "docker compose -f x.yaml up",
+        "docker exec -e GPUWRAP_GPUS=1 box train",
+        "/usr/bin/env GPUWRAP_MEMORY=1G docker exec box train",
+        "apptainer exec --nv img train",
+        "apptainer instance start img box",
+        f"{machine.folder}/shims/.gpuwrap-nextflow/gpuwrap-exec /bin/true",
+    ]:
+        result = machine.command(shlex.split(line))
+        assert (result.returncode, result.stdout) == (125, ""), line
+        assert f"no longer at {copy}" in result.stderr and "`gpuwrap shim` again" in result.stderr
 
 
 @pytest.mark.parametrize(
