@@ -35,6 +35,10 @@ def card(index, **changes):
         "used": 0,
         "reserved": 600 * MIB,
         "utilisation": 0,
+        "process_utilisation": 1,
+        "idle_watts": 50,
+        "full_watts": 300,
+        "energy": 1,
         "mode": 0,
         "display": 0,
         "persistent": 1,
@@ -106,6 +110,16 @@ def touched(folder):
     indices = list(map(int, log.read_text().split()))
     log.write_text("")
     return indices
+
+
+def sampled(folder):
+    """The samplers' calls since the last call of this, which starts the log: (index, its kind)."""
+    log = folder / "sampled.txt"
+    log.touch()
+    log.chmod(0o666)
+    calls = [(int(index), kind) for index, kind in map(str.split, log.read_text().splitlines())]
+    log.write_text("")
+    return calls
 
 
 def _lines(prefix, facts):

@@ -11,6 +11,7 @@ from importlib import import_module
 from pathlib import Path
 
 from rig import driver
+from rig.loads import Load
 from rig.processes import PATIENCE, Running, eventually, kill, state, stop
 
 GPUWRAP = str(Path(sys.executable).with_name("gpuwrap"))
@@ -69,6 +70,11 @@ class Machine:
         folder = self.folder / ("other-driver" if library else "driver")
         driver.install(library or self._library(), folder, cards, **facts)
         self.environment["LD_LIBRARY_PATH"] = str(folder)
+
+    @property
+    def load(self):
+        """Jobs that really use the stand-in's cards. See `rig.loads`."""
+        return Load(self.folder / "driver")
 
     def command(self, words, env=None, **options):
         """Run any command on this node to its end. A variable given as None is unset."""
