@@ -87,6 +87,14 @@ class Tracker(ABC):
         """Remove an UNSTARTED container, without force, so that it stays if it has started."""
         raise Unreachable("its runtime cannot remove containers")
 
+    def stop(self, container_id: str, grace: int) -> None:
+        """Stop a container as `stop --time` does, so that no restart policy brings it back."""
+        raise Unreachable("its runtime cannot stop containers")
+
+    def execute(self, container_id: str, words: list[str]) -> None:
+        """Start a command as root in a running container."""
+        raise Unreachable("its runtime cannot enter containers")
+
     def set_policy(self, container_id: str, policy: str) -> None:
         """Change a restart policy. `policy` is as --restart takes it, such as on-failure:3."""
         raise Unreachable("it has no restart policies")

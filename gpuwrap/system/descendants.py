@@ -19,9 +19,9 @@ _MOST_LISTINGS = 100
 
 # These hold no card: programs start them on demand and leave them running, and none computes.
 # Linux keeps 15 characters of a name.
-_HELPERS = {
+HELPERS = {
     *("gpuwrap-agent", "gpuwrap-keeper", "gpuwrap-parent", "gpuwrap-socket"),
-    "gpuwrap-sampler",
+    *("gpuwrap-helper", "gpuwrap-sampler"),
     "gpuwrap-standby",  # An older gpuwrap's.
     *("ssh-agent", "gpg-agent", "dirmngr", "dbus-daemon", "dbus-launch"),
     *("catatonit", "podman pause"),
@@ -93,7 +93,7 @@ def _search(belongs: Callable[[int], bool | None]) -> dict[int, Stat]:
                 continue
             if not (answer and (stat := processes.stat(pid)) and stat.life.alive):
                 complete = False
-            elif stat.name not in _HELPERS:
+            elif stat.name not in HELPERS:
                 found[pid] = stat
         if found or complete:
             break

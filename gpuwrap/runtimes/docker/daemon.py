@@ -143,6 +143,14 @@ class Daemon:
         with self._sdk() as client:
             client.remove_container(container_id)
 
+    def stop(self, container_id: str, grace: int) -> None:
+        """Threads call this, so it does without `_sdk`, which edits the environment."""
+        self._request("POST", f"/containers/{container_id}/stop?t={grace}")
+
+    def execute(self, container_id: str, words: list[str]) -> None:
+        with self._sdk() as client:
+            client.exec_start(client.exec_create(container_id, words, user="0"), detach=True)
+
     def set_policy(self, container_id: str, name: str, retries: int) -> None:
         policy: Any = {"Name": name, "MaximumRetryCount": retries}
         with self._sdk() as client:
@@ -153,10 +161,13 @@ class Daemon:
 
     def _get(self, path: str) -> Any:
         """The JSON at a path of the API. None if the daemon has no such thing."""
+        return self._request("GET", path)
+
+    def _request(self, method: str, path: str) -> Any:
         try:
             with self._connected(self._seconds) as connection:
                 # In HTTP/1.0 an answer is not chunked, and ends with the connection.
-                connection.sendall(f"GET {path} HTTP/1.0\r\nHost: docker\r\n\r\n".encode())
+                connection.sendall(f"{method} {path} HTTP/1.0\r\nHost: docker\r\n\r\n".encode())
                 answer = b"".join(iter(lambda: connection.recv(1 << 16), b""))
             head, _, body = answer.partition(b"\r\n\r\n")
             status = int(head.split()[1])
@@ -164,7 +175,7 @@ class Daemon:
                 return json.loads(body)
         except (OSError, ValueError, IndexError) as error:
             raise self._silent() from error
-        if status == 404:
+        if status in (204, 304, 404):  # Done, nothing to do, or no such thing.
             return None
         complaint = f"status {status}"
         with suppress(ValueError, LookupError, TypeError):

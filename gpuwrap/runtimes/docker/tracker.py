@@ -33,6 +33,12 @@ class DockerTracker(OciTracker):
     def remove(self, container_id: str) -> None:
         self._daemon.remove(container_id)
 
+    def stop(self, container_id: str, grace: int) -> None:
+        Daemon(self.place, grace + ANSWER_SECONDS).stop(container_id, grace)
+
+    def execute(self, container_id: str, words: list[str]) -> None:
+        self._daemon.execute(container_id, words)
+
     def set_policy(self, container_id: str, policy: str) -> None:
         self._daemon.set_policy(container_id, policies.name_of(policy), policies.retries(policy))
 

@@ -41,6 +41,12 @@ class PodmanTracker(OciTracker):
     def remove(self, container_id: str) -> None:
         self._client.ask("rm", container_id, seconds=self._seconds)
 
+    def stop(self, container_id: str, grace: int) -> None:
+        short = container_id[:_SHORT_ID]
+        if (found := self.inspect(container_id)) and found["State"]["Status"] == "paused":
+            self._client.ask("unpause", short, seconds=self._seconds)  # Or `stop` would refuse.
+        self._client.ask("stop", f"--time={grace}", short, seconds=grace + _ANSWER_SECONDS)
+
     def set_policy(self, container_id: str, policy: str) -> None:
         if _is_shutting_down(self._client.environment):
             # podman-restart.service has stopped it, and will start it on the cards that it keeps.
