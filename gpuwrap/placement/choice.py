@@ -36,8 +36,10 @@ def choose(need: Need, rooms: dict[int, Share], capacities: dict[int, Share]) ->
         return (
             -sum(cards[at].preferred for at in chosen),
             sum(cards[at].is_minor for at in chosen),
+            # A job on a shared card slows its neighbours, so another user's card comes last.
+            sum(cards[at].has_others for at in chosen),
             sum(costs[one][other] for one, other in combinations(chosen, 2)),
-            # A share goes to a card in use, and to the tightest, so that whole cards stay whole.
+            # A share joins its owner's, on the tightest card, so that whole cards stay whole.
             sum(rooms[at] == capacities[at] for at in chosen),
             -len(shares),
             sum(cards[at].has_display for at in chosen),
