@@ -14,7 +14,7 @@ pass it while round 0 is in its way are round 1, and so on. Each lease records i
 
 import math
 from collections.abc import Callable, Collection
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from gpuwrap.placement.need import LeaseSummary, Need, WaiterSummary
@@ -26,6 +26,10 @@ _LAST_ROUND = 2
 # run this many times as long as the waiter had waited by its start, and at least six hours.
 _SERVICE_FACTOR = 4
 _SERVICE_NANOSECONDS = 6 * 3600 * 10**9
+# A job that stops itself at its time takes a moment more. Counting it as endless meanwhile would
+# give long jobs the cards that a waiter has gathered. So it has a tenth of its time as grace.
+_GRACE_DIVISOR = 10
+_LONGEST_GRACE = 5 * 60 * 10**9
 _Rooms = dict[str, Share]
 """The free share of each card, by UUID."""
 _Key = Callable[[LeaseSummary, str], float]
@@ -36,6 +40,8 @@ class Claim(NamedTuple):
     waiter: WaiterSummary
     until: int | None
     """When the waiter expects to start, if the leases in its way say when they end."""
+    doubts_time: bool = False
+    """Whether the later job's time would have let it pass, if its user had no overdue job."""
 
 
 class Backfill:
@@ -52,6 +58,13 @@ class Backfill:
         """By account, card and user. These hold only against that user's jobs of lower priority."""
         self._timed_claims: dict[tuple[str, str], Claim] = {}
         """By account and card. These hold only against jobs that state a time."""
+
+    @cached_property
+    def _overdue_users(self) -> set[int]:
+        """The users with a job that has outrun its time. Their times let them pass nobody."""
+        leases = (lease for holders in self._usage.holders.values() for lease in holders)
+        timed = (lease for lease in leases if lease.due and not lease.reserved)
+        return {lease.user for lease in timed if _expected_end(lease, self._now) == math.inf}
 
     def add(self, blocked: WaiterSummary, rooms: dict[int, Share]) -> None:
         """Note a blocked waiter. `settle` makes its claim later, since most plans never need it."""
@@ -77,7 +90,16 @@ class Backfill:
 
     def claim_against(self, waiter: WaiterSummary, account: str, card: str) -> Claim | None:
         """The claim that keeps this later job off the card, if one does."""
-        end = self._now + (waiter.need.time or math.inf)
+        claim = self._claim_until(self._now + (waiter.need.time or math.inf), waiter, account, card)
+        if claim or not waiter.need.time or waiter.user not in self._overdue_users:
+            return claim
+        claim = self._claim_until(math.inf, waiter, account, card)
+        return claim and claim._replace(doubts_time=True)
+
+    def _claim_until(
+        self, end: float, waiter: WaiterSummary, account: str, card: str
+    ) -> Claim | None:
+        """The claim that keeps a later job off the card, if that job would run until `end`."""
         for claims in (self.claims, self._timed_claims) if waiter.need.time else (self.claims,):
             if (claim := claims.get((account, card))) and end > (claim.until or 0):
                 return claim
@@ -93,6 +115,11 @@ class Backfill:
             for waiter, blocking_round in self._rounds
             if self._usage.account(waiter.need) == account and waiter.need.competes_for(cards)
         }
+
+    def passes_own_waiter(self, later: WaiterSummary, cards: Collection[str]) -> bool:
+        """Whether a grant of these cards to `later` passes a waiter of the same user."""
+        own = {waiter.id for waiter, _ in self._rounds if waiter.user == later.user}
+        return not own.isdisjoint(self.passed_by(self._usage.account(later.need), cards))
 
     def _claim(self, waiter: WaiterSummary, rooms: dict[int, Share]) -> None:
         """Record which cards a blocked waiter keeps from later jobs, and until when."""
@@ -135,8 +162,8 @@ class Backfill:
         return self._now - lease.since > max(limit, _SERVICE_NANOSECONDS)
 
     def _end(self, lease: LeaseSummary, card: str) -> float:
-        """When a lease leaves the card. Infinite if it states no time, or is overdue."""
-        own_end = lease.due if lease.due and lease.due > self._now else math.inf
+        """When a lease leaves the card. Infinite if it states no time, or is well past it."""
+        own_end = _expected_end(lease, self._now)
         # A job that was started inside a reservation keeps its card after the reservation ends.
         outlasting = self._usage.holders[lease.id, card] if lease.reserved else []
         return max([own_end, *(self._end(inner, card) for inner in outlasting)])
@@ -168,6 +195,14 @@ class Backfill:
             if (lack := lack - share) <= 0:
                 return lease_key
         return math.inf
+
+
+def _expected_end(lease: LeaseSummary, now: int) -> float:
+    """When a lease is due or, if that has just passed, when its grace ends. Otherwise infinite."""
+    if not lease.due:
+        return math.inf
+    grace = min((lease.due - lease.since) // _GRACE_DIVISOR, _LONGEST_GRACE)
+    return next((end for end in (lease.due, lease.due + grace) if end > now), math.inf)
 
 
 def _needed(need: Need, start: float, ends: dict[str, float]) -> list[str]:

@@ -87,11 +87,28 @@ def test_a_long_job_takes_a_card_that_the_waiter_will_not_need():
     assert not starts(history, need("1"))
 
 
-def test_an_overdue_lease_counts_as_having_no_time():
-    history, _, large = with_blocked([timed("1", 2)], need("all"))
-    history.now += 2 * HOUR
+@pytest.mark.parametrize(("hours", "grace"), [(2, HOUR // 12), (0.5, HOUR // 20)])
+def test_an_overdue_lease_counts_as_having_no_time_after_a_grace(hours, grace):
+    history, _, large = with_blocked([timed("1", hours)], need("all"))
+    history.now += int(hours * HOUR) + grace - 1
+    assert not starts(history, need("1"))
+    history.now += 1
     assert history.expected_start(large) is None
     assert starts(history, need("1"))
+
+
+def test_a_user_with_an_overdue_job_passes_nobody_on_a_stated_time():
+    history = History()
+    starts(history, timed("1", 9, CARDS[:1]))
+    liar = starts(history, timed("1", 0.1, CARDS[5:]), user=1)
+    history.now += HOUR
+    history.arrive(need("5", CARDS[:5]))
+    short = history.arrive(timed("1", 0.1), user=1)
+    assert history.whole_plan().kept_from[short.id].doubts_time
+    assert starts(history, timed("1", 0.1), user=2)
+    del history.running[liar]
+    short = history.arrive(timed("1", 0.1, CARDS[:5]), user=1)
+    assert short in history.plan()
 
 
 def test_a_waiter_for_a_named_card_does_not_cost_the_next_one_its_claim():
