@@ -4,23 +4,26 @@ from gpuwrap import console
 from gpuwrap.cli.commands import Call
 from gpuwrap.errors import Refusal
 from gpuwrap.ledger import by_hand, folder
+from gpuwrap.ledger.selection import Selection
 
 
 def run(call: Call) -> None:
-    chosen = call.sources.settings()
-    if bool(call.switch("all")) == bool(call.operands):
-        raise Refusal("`cancel` takes either ids or --all", "`gpuwrap status` shows the ids.")
+    chosen = call.sources.lenient_settings()
+    selection = Selection.of(call.operands, call.options.get("name"))
+    if bool(call.switch("all")) != selection.is_empty:
+        raise Refusal("`cancel` takes either IDs, --name or --all", "`gpuwrap status` shows them.")
     state = folder.locate(call.environment)
-    done = by_hand.cancel(state, call.operands, console.say, dry_run=chosen.dry_run)
+    done = by_hand.cancel(state, selection, console.say, dry_run=chosen.dry_run)
 
     for waiter in done.waiters:
         console.report(f"{'would cancel' if chosen.dry_run else 'cancelled'} {waiter.id}")
-    if not call.operands:
+    if not selection.typed_ids:
         output = console.Console(chosen.verbosity)
         if not done.waiters:
-            output.note("you have no launch in the queue")
+            such = "such " if selection.pattern else ""
+            output.note(f"you have no {such}launch in the queue")
         if done.has_running_jobs:
-            output.note("your running jobs are left alone")
+            output.note("your running jobs are left alone; `gpuwrap kill` ends them")
     for refusal in done.refusals[:-1]:
         console.fail(refusal)
     if done.refusals:

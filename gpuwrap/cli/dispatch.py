@@ -11,9 +11,10 @@ from gpuwrap.cli.commands import SUBCOMMANDS, Call
 from gpuwrap.errors import Refusal
 from gpuwrap.flags import Option
 from gpuwrap.launch.context import Context
-from gpuwrap.runtimes import Command
+from gpuwrap.runtimes import Action, Command, scripts
 from gpuwrap.settings import options
 from gpuwrap.settings.sources import Sources
+from gpuwrap.system import programs
 from gpuwrap.wrap import command as wrap
 
 
@@ -32,10 +33,14 @@ def run(arguments: list[str], environment: dict[str, str]) -> None:
         console.report(f"gpuwrap {__version__}")
     elif not words:
         raise Refusal("no command given", "For example: gpuwrap docker run ... See gpuwrap --help.")
+    elif _detaches(given) and "GPUWRAP_LEASE" in environment:
+        from gpuwrap.launch import detach
+
+        detach.start_outside_job(programs.own_python(__package__), arguments, environment)
     elif call:
         _run_own_command(call)
     else:
-        _wrap(runtimes.read(words, environment, *SUBCOMMANDS), given)
+        _wrap(runtimes.read(words, environment, *SUBCOMMANDS), given, words)
 
 
 def _run_own_command(call: Call) -> None:
@@ -47,22 +52,35 @@ def _run_own_command(call: Call) -> None:
         call.job = job
         import_module(f"gpuwrap.cli.{name}").run(call)
 
-    _run_as_job(run_as, call.given, call.sources, call.operands)
+    operands = call.operands
+    end_of_options = ["--"] if operands and operands[0].startswith("-") else []
+    line = [name, *end_of_options, *operands]
+    _run_as_job(run_as, call.given, call.sources, line, lambda: _title(operands))
 
 
-def _wrap(command: Command, given: list[Option]) -> None:
+def _wrap(command: Command, given: list[Option], line: list[str]) -> None:
     taken.refuse_others(given, taken.by_runtime(command), command.name.strip())
     sources = Sources(command.environment, given)
 
     def run_as(job: Job) -> None:
         wrap.run(command, Context(sources, job, is_prefix=True, wants_cards=job.is_detached))
 
-    _run_as_job(run_as, given, sources, command.words)
+    def title() -> str:
+        is_launch = command.action in (Action.LAUNCH, Action.ENTER)
+        own = command.runtime.launch(command).title if is_launch else ""
+        return own or os.path.basename(command.words[0])
+
+    _run_as_job(run_as, given, sources, line, title)
 
 
 def _run_as_job(
-    run_as: Callable[[Job], None], given: list[Option], sources: Sources, words: list[str]
+    run_as: Callable[[Job], None],
+    given: list[Option],
+    sources: Sources,
+    line: list[str],
+    title: Callable[[], str],
 ) -> None:
+    """`line` is what follows gpuwrap's options, and `title` gives the job's name if it has none."""
     if flags.values(given, "log") and not _detaches(given):
         raise Refusal("--log is for a job that has --detach", "Add that, or use the shell's >.")
     if not _detaches(given) or (settings := sources.settings()).dry_run:
@@ -70,10 +88,14 @@ def _run_as_job(
         return
     from gpuwrap.launch import detach
 
-    job_id, log = detach.start(run_as, flags.last(given, "log"), settings, words)
+    job_id, log = detach.start(run_as, given, line, settings.name or title(), settings)
     console.report(job_id)
     if os.isatty(2):
         console.Console(settings.verbosity).note(f"its output goes to {log}")
+
+
+def _title(words: list[str]) -> str:
+    return scripts.name(words) or os.path.basename(words[0])
 
 
 def _detaches(given: list[Option]) -> bool:

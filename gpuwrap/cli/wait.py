@@ -1,4 +1,4 @@
-"""`gpuwrap wait ID...`: return when those jobs have ended, with the first failure's status."""
+"""`gpuwrap wait`: return when the selected jobs have ended, with the first failure's status."""
 
 import math
 import time
@@ -7,20 +7,22 @@ from gpuwrap import console
 from gpuwrap.cli.commands import Call
 from gpuwrap.errors import Refusal
 from gpuwrap.ledger import folder, jobs
-from gpuwrap.system.ending import FINISHED, UNKNOWN
+from gpuwrap.ledger.selection import Selection
+from gpuwrap.system.ending import FINISHED, STOPPED, UNKNOWN
 
 
 def run(call: Call) -> None:
-    chosen = call.sources.settings()
+    chosen = call.sources.lenient_settings()
+    selection = Selection.of(call.operands, call.options.get("name")).require("wait")
     # A config file's timeout is meant for the queue, and must not cut this wait short.
     is_limited = any(option.name in ("no-wait", "timeout") for option in call.given)
     deadline = time.monotonic() + (chosen.timeout if is_limited else math.inf)
-    endings = jobs.wait(folder.locate(call.environment), call.operands, deadline, call.environment)
+    ended = jobs.wait(folder.locate(call.environment), selection, deadline, call.environment)
 
-    failed = [each for each in endings if endings[each].outcome not in (FINISHED, UNKNOWN)]
-    for job_id in failed:
-        console.Console(chosen.verbosity).note(f"{job_id} {endings[job_id]}")
+    failed = [job for job in ended if job.ending.outcome not in (FINISHED, STOPPED, UNKNOWN)]
+    for job in failed:
+        console.Console(chosen.verbosity).note(f"{job.id} {job.ending}{job.packing_note}")
     if failed:
-        raise SystemExit(endings[failed[0]].status or 1)
-    if unknown := [each for each in endings if endings[each].outcome == UNKNOWN]:
+        raise SystemExit(failed[0].ending.status or 1)
+    if unknown := [job.id for job in ended if job.ending.outcome == UNKNOWN]:
         raise Refusal(f"{', '.join(unknown)} ended, with a status that is unknown")

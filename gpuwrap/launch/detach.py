@@ -12,50 +12,105 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
-from gpuwrap import console
+from gpuwrap import console, flags
 from gpuwrap.acquire.job import Job
 from gpuwrap.acquire.waiting import new_caller
 from gpuwrap.console import quoted
 from gpuwrap.errors import Refusal, as_refusal
-from gpuwrap.ledger import folder, history, lifecycle, recovery
+from gpuwrap.flags import Option
+from gpuwrap.launch import log_names
+from gpuwrap.ledger import folder, history, known_jobs, lifecycle, recovery
+from gpuwrap.ledger.known_jobs import KnownJob
 from gpuwrap.ledger.ledger import Ledger
-from gpuwrap.ledger.records import Caller
-from gpuwrap.runtimes import scripts
+from gpuwrap.ledger.submissions import Submission, Submissions
+from gpuwrap.settings import options
 from gpuwrap.settings.request import LONGEST_NAME
 from gpuwrap.settings.values import Settings
-from gpuwrap.system import children
+from gpuwrap.system import children, descendants, programs
 from gpuwrap.system.ending import Ending
 
 
 def start(
-    run: Callable[[Job], None], log: str, settings: Settings, words: list[str]
+    run: Callable[[Job], None], given: list[Option], line: list[str], name: str, settings: Settings
 ) -> tuple[str, str]:
     """Call `run` in a child, which becomes the job. Returns the job's id and the path of its log.
 
-    Until it has joined the queue, the child has the caller's stderr. If it ends before that, this
-    process exits with its status.
+    `given` has gpuwrap's options, and `line` the words after them. Until the child has joined the
+    queue, it has the caller's stderr. If it ends before that, this process exits with its status.
     """
-    caller = new_caller(os.path.basename(words[0]), name=settings.name or scripts.name(words))
-    state, path = folder.locate(settings.environment), log or f"gpuwrap-{caller.id}.out"
+    descendants.untag()
+    job_id, state = folder.new_id(), folder.locate(settings.environment)
+    path = log_names.expand(flags.last(given, "log") or log_names.DEFAULT, job_id, name)
     is_new, descriptor = not os.path.lexists(path), _open(path)
+    submissions = Submissions(state, settings.environment)
+    submission = Submission(
+        id=job_id,
+        options=_spelled(given, settings),
+        words=tuple(line),
+        folder=os.path.realpath("/proc/self/cwd"),
+        log=os.path.realpath(path),
+        since=time.time_ns(),
+        name=name,
+    )
     accepted, accept = os.pipe()
+    trouble = _try_saving(submissions, submission)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it were ignored, no status could be had.
     if not (child := os.fork()):
         os.close(accepted)
-        _Detached(caller, state, descriptor, accept).run(run)
+        _Detached(submission, submissions, state, descriptor, accept).run(run)
     os.close(accept)
     if os.read(accepted, 1):
-        return caller.id, path
+        if trouble:
+            console.Console(settings.verbosity).note(trouble)
+        submissions.prune()
+        return job_id, path
+    submissions.remove(job_id)
     if is_new:
         with suppress(OSError):
             os.unlink(path)
     raise SystemExit(Ending.of_process(os.waitpid(child, 0)[1]).status)
 
 
-def _open(path: str) -> int:
-    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY
+def start_outside_job(
+    gpuwrap: list[str], arguments: list[str], environment: dict[str, str]
+) -> NoReturn:
+    """Start gpuwrap again, with the variables that it would have outside the enclosing job.
+
+    A detached job is a job of its own. It takes a new program to change what /proc shows of the
+    variables, by which some jobs find their processes.
+    """
+    from gpuwrap.launch import outer
+
+    programs.execute(gpuwrap[0], [*gpuwrap, *arguments], outer.restore(environment))
+
+
+def _spelled(given: list[Option], settings: Settings) -> tuple[str, ...]:
+    """gpuwrap's options, each as one word. A rerun keeps its name, wherever that came from."""
+    words = []
+    for option in given:
+        is_bare = option.value == "true" and not options.GRAMMAR.takes_value[option.name]
+        words.append(f"--{option.name}" if is_bare else f"--{option.name}={option.value}")
+    if settings.name and not flags.values(given, "name"):
+        words.append(f"--name={settings.name}")
+    return tuple(words)
+
+
+def _try_saving(submissions: Submissions, submission: Submission) -> str:
+    """Save the job's record. Returns what to tell the user if that fails: the job goes on."""
     try:
-        descriptor = os.open(path, flags | os.O_NONBLOCK, 0o666)  # A FIFO may have no reader.
+        submissions.save(submission)
+    except OSError as error:
+        return (
+            f"`logs` and `rerun` will not know this job: cannot write to {submissions.path}:"
+            f" {error.strerror}; XDG_STATE_HOME can name another folder"
+        )
+    return ""
+
+
+def _open(path: str) -> int:
+    mode = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY
+    try:
+        descriptor = os.open(path, mode | os.O_NONBLOCK, 0o666)  # A FIFO may have no reader.
         os.set_blocking(descriptor, True)
         os.write(descriptor, b"")
     except OSError as error:
@@ -68,8 +123,12 @@ def _open(path: str) -> int:
 class _Detached(Job):
     is_detached = True
 
-    def __init__(self, caller: Caller, state: str, log: int, accept: int) -> None:
-        self.id, self._caller, self._state = caller.id, caller, state
+    def __init__(
+        self, submission: Submission, submissions: Submissions, state: str, log: int, accept: int
+    ) -> None:
+        self.id, self._submissions, self._state = submission.id, submissions, state
+        program = next(word for word in submission.words if word not in ("exec", "pipeline", "--"))
+        self._caller = new_caller(os.path.basename(program), job_id=self.id, name=submission.name)
         self._log, self._accept = log, accept
         self._ledger: Ledger | None = None
         self._is_accepted = self._has_ended = self._has_forked = False
@@ -108,6 +167,7 @@ class _Detached(Job):
         if self._is_accepted and not self._has_ended:
             self._has_ended = True
             self._say(f"never ran: {ending}")
+            self._note_ending(ending)
         if self._ledger:
             self._ledger.remove_parent_fifo(self.id)
 
@@ -134,25 +194,33 @@ class _Detached(Job):
             end = os.waitid(os.P_PID, job, os.WEXITED | os.WNOWAIT)
             assert end
             ending = Ending.of_process(end.si_status << (8 if end.si_code == os.CLD_EXITED else 0))
+            ended = KnownJob(id=self.id, uid=os.geteuid(), ending=ending)
             with suppress(Refusal, OSError):
                 ledger = self._ledger = Ledger(folder.Folder(self._state, create=True))
                 lifecycle.record_ending(ledger, self._caller, began, ending)
-                ending = self._await_work(ledger, ending)
-            status = "" if ending.status is None else f", with status {ending.status}"
-            self._say(f"ended: {ending.outcome}{status}")
+                ended = self._await_work(ledger, ended)
+            status = "" if ended.ending.status is None else f", with status {ended.ending.status}"
+            self._say(f"ended: {ended.ending.outcome}{status}{ended.packing_note}")
+            self._note_ending(ended.ending)
             assert self._ledger
             self._ledger.remove_parent_fifo(self.id)
         finally:
             os.waitpid(job, 0)
             os._exit(0)
 
-    def _await_work(self, ledger: Ledger, own: Ending) -> Ending:
-        """Wait for the work and return its ending. A container can outlive the job's process."""
+    def _await_work(self, ledger: Ledger, own: KnownJob) -> KnownJob:
+        """Wait for the work and return how it ended. A container can outlive the job's process."""
         recovery.await_keepers(ledger, [self.id], math.inf)
         if row := history.latest(ledger.folder, self.id):
-            return history.ending_of(row)
+            return known_jobs.of_row(row)
         lease = ledger.find(self.id)  # Its keeper was killed.
-        return Ending() if lease and lease.container and not lease.container.is_attached else own
+        may_still_run = lease and lease.container and not lease.container.is_attached
+        return own._replace(ending=Ending()) if may_still_run else own
+
+    def _note_ending(self, ending: Ending) -> None:
+        """Tell `rerun --failed` that no reboot has ended the job. One may erase the history too."""
+        if submission := self._submissions.find(self.id):
+            _try_saving(self._submissions, submission._replace(ending=ending))
 
     def _say(self, text: str) -> None:
         console.say(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}")

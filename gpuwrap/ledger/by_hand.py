@@ -5,11 +5,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from gpuwrap.errors import Refusal
-from gpuwrap.ledger import files, ids, recovery
+from gpuwrap.ledger import files, ids, known_jobs, recovery
 from gpuwrap.ledger.files import Kind
+from gpuwrap.ledger.known_jobs import KnownJob
 from gpuwrap.ledger.ledger import Ledger, open_ledger, read_snapshot
 from gpuwrap.ledger.liveness import State
-from gpuwrap.ledger.records import Waiter
+from gpuwrap.ledger.records import Caller, Lease, Waiter
+from gpuwrap.ledger.selection import Selection
 from gpuwrap.ledger.snapshot import Snapshot
 from gpuwrap.system.processes import user_name
 
@@ -17,61 +19,48 @@ from gpuwrap.system.processes import user_name
 class Cancellations(NamedTuple):
     waiters: list[Waiter]
     refusals: list[Refusal]
-    """One for each id that could not be cancelled. Such an id does not spare the others."""
+    """One for each job named by its id that no longer waits. It does not spare the others."""
     has_running_jobs: bool
-    """Whether this user has jobs that run, which are left alone."""
+    """Whether this user has jobs that run and are left alone, among those of the name if given."""
 
 
 def cancel(
-    state: str, typed_ids: list[str], tell: Callable[[str], None], *, dry_run: bool
+    state: str, selection: Selection, tell: Callable[[str], None], *, dry_run: bool
 ) -> Cancellations:
-    """Cancel the waiters with these ids or, if there are none, all of this user's."""
+    """Cancel the selected waiters or, if the selection is empty, all of this user's."""
     with open_ledger(state) as ledger:
+        jobs = None if selection.is_empty else known_jobs.select_to_change(ledger, selection)
         if not ledger:
-            return _choose(Snapshot.blank(), typed_ids)
+            return Cancellations(waiters=[], refusals=[], has_running_jobs=False)
         # Under the lock, no waiter can be granted its cards between our look and our change.
         with ledger.change(tell=tell) as change:
-            chosen = _choose(ledger.read(), typed_ids)
+            chosen = _choose(ledger.read(), jobs)
             if not dry_run:
                 change.cancel(chosen.waiters)
-        return chosen
+        return chosen._replace(refusals=[]) if selection.pattern else chosen
 
 
-def _choose(snapshot: Snapshot, typed_ids: list[str]) -> Cancellations:
-    me = os.geteuid()
-    waiters, refusals = {}, []
-    for text in typed_ids:
-        try:
-            waiter = _cancellable(text, snapshot)
-            waiters[waiter.id] = waiter
-        except Refusal as refusal:
-            refusals.append(refusal)
-    if not typed_ids:
-        waiters = {waiter.id: waiter for waiter in snapshot.queue if waiter.caller.uid == me}
-    jobs = [lease for lease in snapshot.leases if not lease.is_reservation]
+def _choose(snapshot: Snapshot, jobs: list[KnownJob] | None) -> Cancellations:
+    owners = {job.id: job.uid for job in jobs or ()}
+
+    def is_chosen(caller: Caller) -> bool:
+        return caller.uid == (os.geteuid() if jobs is None else owners.get(caller.id))
+
+    waiters = {waiter.id: waiter for waiter in snapshot.queue if is_chosen(waiter.caller)}
+    leases = {lease.id: lease for lease in snapshot.leases if is_chosen(lease.caller)}
     return Cancellations(
         waiters=list(waiters.values()),
-        refusals=refusals,
-        has_running_jobs=any(job.caller.uid == me for job in jobs),
+        refusals=[_not_waiting(each, leases.get(each)) for each in owners if each not in waiters],
+        has_running_jobs=any(not lease.is_reservation for lease in leases.values()),
     )
 
 
-def _cancellable(text: str, snapshot: Snapshot) -> Waiter:
-    waiters = {waiter.id: waiter for waiter in snapshot.queue}
-    running = {status.lease.id: status for status in snapshot.statuses}
-    job_id = ids.complete(text, [*waiters, *running], "waiting launch")
-    status = running.get(job_id)
-    if status and status.lease.is_reservation:
-        raise Refusal(f"{job_id} is a reservation", f"To end it: gpuwrap release {job_id}")
-    if status:
-        raise Refusal(
-            f"{job_id} is running, and is left alone",
-            f"gpuwrap never kills work. Stop its container, or its process {status.process.pid}.",
-        )
-    owner = waiters[job_id].caller.uid
-    if os.geteuid() not in (0, owner):
-        raise Refusal(f"{job_id} is {user_name(owner)}'s", "Only they or root may cancel it.")
-    return waiters[job_id]
+def _not_waiting(job_id: str, lease: Lease | None) -> Refusal:
+    if not lease:
+        return Refusal(f"{job_id} has ended", f"To see how: gpuwrap history {job_id}")
+    if lease.is_reservation:
+        return Refusal(f"{job_id} is a reservation", f"To end it: gpuwrap release {job_id}")
+    return Refusal(f"{job_id} is running, and is left alone", f"To end it: gpuwrap kill {job_id}")
 
 
 def release(
@@ -120,6 +109,7 @@ def _releasable(ledger: Ledger, text: str, environment: dict[str, str]) -> str:
         may_end = status.lease.is_reservation or status.verdict.survivor
         if status.verdict.state is State.BUSY and not may_end:
             raise Refusal(
-                f"the work of lease {lease_id} is still running", "Stop it to free its GPUs."
+                f"the work of lease {lease_id} is still running",
+                f"To end it and free its GPUs: gpuwrap kill {lease_id}",
             )
     return lease_id

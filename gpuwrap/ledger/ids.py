@@ -12,6 +12,11 @@ def prefix(text: str) -> str:
     return text.strip().lower()
 
 
+def is_possible(start: str) -> bool:
+    """Whether this is enough of an id to name a job."""
+    return SHORTEST <= len(start) <= 16 and not start.strip("0123456789abcdef")
+
+
 def complete(text: str, known: Iterable[str], what: str) -> str:
     """The one id among `known` that starts with `text`. `what` says what those are the ids of."""
     start = prefix(text)

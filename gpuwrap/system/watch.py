@@ -100,3 +100,10 @@ def ready(descriptors: list[int], seconds: float) -> set[int]:
         poll.register(descriptor, select.POLLIN)
     timeout = None if seconds == math.inf else max(seconds, 0) * 1000
     return {descriptor for descriptor, _ in poll.poll(timeout)}
+
+
+def has_no_reader(descriptor: int) -> bool:
+    """Whether the other end of a pipe or a terminal that we write to is gone."""
+    poll = select.poll()
+    poll.register(descriptor, 0)  # With no events asked for, it reports only that.
+    return bool(poll.poll(0))

@@ -57,12 +57,14 @@ def test_only_root_cancels_anothers_waiter(one_card, user):
     assert never_ran(waiter)
 
 
-def test_an_id_that_cannot_be_cancelled_does_not_spare_the_others(one_card):
+def test_a_job_that_has_started_does_not_spare_the_others(one_card):
     holder, waiter = one_card.hold(), one_card.queue()
     running = one_card.status()["leases"][0]["id"]
-    result = one_card.run("cancel", running, "nonsense", *ids(one_card))
+    assert "'nonsense' is not" in one_card.refusal("cancel", "nonsense", *ids(one_card))
+    assert one_card.still_waits(waiter)  # An unknown ID changes nothing.
+    result = one_card.run("cancel", running, *ids(one_card))
     assert result.returncode == 125 and never_ran(waiter)
-    assert "is running, and is left alone" in result.stderr and "'nonsense' is not" in result.stderr
+    assert "is running, and is left alone" in result.stderr and "gpuwrap kill" in result.stderr
     assert holder.finish() == 0
 
 

@@ -1,0 +1,86 @@
+"""What `--after` and `--after-any` name, and how far those jobs have got."""
+
+import os
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from gpuwrap.console import quoted
+from gpuwrap.errors import Refusal
+from gpuwrap.ledger import ids, jobs, known_jobs
+from gpuwrap.ledger.known_jobs import KnownJob
+from gpuwrap.ledger.ledger import Ledger
+from gpuwrap.ledger.records import Dependency
+from gpuwrap.ledger.selection import Selection
+from gpuwrap.ledger.submissions import Submissions
+from gpuwrap.system.ending import FINISHED
+
+# Any one live job holds a waiter back, so more would only bring the news of a failure sooner.
+_MOST_WATCHED = 32
+
+
+class Progress(NamedTuple):
+    live_ids: list[str]
+    """The jobs that have not ended, and their tasks."""
+    failed: KnownJob | None
+    """The first job that had to succeed, and has ended in another way."""
+
+
+def find(ledger: Ledger, text: str, uid: int) -> Dependency | None:
+    """Read an id or its start, or else the exact name of some of a user's live or past jobs."""
+    live, start, name = known_jobs.live(ledger), ids.prefix(text), text.strip()
+    if ids.is_possible(start):
+        found = [e for e in known_jobs.with_ids(ledger, live, [start]) if e.startswith(start)]
+        if len(found) == 1:
+            return Dependency(job=found[0], is_name=False, needs_success=False)
+    is_live = any((job.uid, job.name) == (uid, name) for job in live.values())
+    if name and (is_live or known_jobs.with_name(ledger, live, _named(name), uid)):
+        return Dependency(job=name, is_name=True, needs_success=False)
+    return None
+
+
+def resolve(ledger: Ledger, text: str, uid: int, needs_success: bool) -> Dependency:
+    """Read one job of an --after or an --after-any, as `find` does, or refuse it."""
+    if found := find(ledger, text, uid):
+        return found._replace(needs_success=needs_success)
+    option = "--after" if needs_success else "--after-any"
+    raise Refusal(
+        f"{option}: {quoted(text)} is neither the id of one job nor the name of a job of yours",
+        "Submit that job first. `gpuwrap status` and `history` show IDs and names.",
+    )
+
+
+def progress(
+    ledger: Ledger, dependencies: Iterable[Dependency], own_id: str, environment: dict[str, str]
+) -> Progress:
+    """See how far the dependencies of this user's job `own_id` have got. Call it without the lock.
+
+    An id stands for that job's last rerun, if it has one.
+    """
+    submissions = Submissions(ledger.folder.path, environment)
+    live_ids: list[str] = []
+    failures: list[KnownJob] = []
+    for each in dependencies:
+        if each.is_name:
+            followed = jobs.follow_name(
+                ledger, _named(each.job), os.geteuid(), environment, but=own_id
+            )
+        else:
+            followed = jobs.follow_ids(ledger, [submissions.last_rerun(each.job)], environment)
+        live_ids += [job_id for job_id in followed.live_ids if job_id != own_id]
+        if each.needs_success:
+            failures += [job for job in followed.ended if job.ending.outcome != FINISHED]
+    return Progress(live_ids=list(dict.fromkeys(live_ids)), failed=next(iter(failures), None))
+
+
+def open_ends(ledger: Ledger, live_ids: list[str]) -> list[int]:
+    """Descriptors of which one becomes ready when one of the first of these jobs ends or starts.
+
+    The caller closes them. There is none for a job that has no process left to tell: it has just
+    ended, or only another look will show when it does.
+    """
+    ends = (jobs.open_end(ledger, job_id) for job_id in live_ids[:_MOST_WATCHED])
+    return [end for end in ends if end is not None]
+
+
+def _named(name: str) -> Selection:
+    return Selection(pattern=name, is_exact=True)
