@@ -149,7 +149,8 @@ class Daemon:
 
     def execute(self, container_id: str, words: list[str]) -> None:
         with self._sdk() as client:
-            client.exec_start(client.exec_create(container_id, words, user="0"), detach=True)
+            created = client.exec_create(container_id, words, user="0")
+            client.exec_start(created["Id"], detach=True)
 
     def set_policy(self, container_id: str, name: str, retries: int) -> None:
         policy: Any = {"Name": name, "MaximumRetryCount": retries}
