@@ -99,7 +99,9 @@ def _check_folder(record: Submission) -> None:
             )
 
 
-def _check_dependencies(record: Submission, chosen: list[Submission], ledger: Ledger | None) -> None:
+def _check_dependencies(
+    record: Submission, chosen: list[Submission], ledger: Ledger | None
+) -> None:
     """Refuse a job whose --after names one that is neither still known nor about to be rerun."""
     for text in _after(record):
         if _named(text, chosen):
