@@ -9,23 +9,28 @@ from gpuwrap.cli import users
 from gpuwrap.cli.commands import Call
 from gpuwrap.errors import Refusal
 from gpuwrap.ledger import folder
-from gpuwrap.reports import status_data, status_json
+from gpuwrap.ledger.selection import Selection
+from gpuwrap.reports import status_data, status_json, status_selection
 from gpuwrap.reports.status_data import NodeStatus
 from gpuwrap.settings import units
 
 
 def run(call: Call) -> None:
     form = call.switch("json", "prometheus")
-    chosen = call.sources.settings()
+    chosen = call.sources.lenient_settings()
     idle_after = units.parse_duration(call.options.get("idle-after", "5m"), "--idle-after")
     interval = units.parse_duration(call.options.get("interval", "2s"), "--interval")
     state = folder.locate(call.environment)
     uid = users.uid(call.options["user"]) if "user" in call.options else None
     if uid is not None and form == "prometheus":
         raise Refusal("--prometheus is for all users", "Leave --user out.")
+    selection = Selection.of(call.operands, call.options.get("name"))
+    if not selection.is_empty and form == "prometheus":
+        raise Refusal("--prometheus is for all jobs", "Leave the IDs or --name out.")
 
     def read() -> NodeStatus:
-        return status_data.read(state, chosen, idle_after)._replace(uid=uid)
+        now = status_data.read(state, chosen, idle_after)._replace(uid=uid)
+        return now if selection.is_empty else status_selection.narrowed(now, selection)
 
     if call.switch("watch") or "interval" in call.options:
         _watch(read, form, interval)

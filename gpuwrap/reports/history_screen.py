@@ -1,142 +1,151 @@
-"""The screen of `gpuwrap history`: a timeline, the totals, and the latest leases."""
-
-import re
-import time
+"""The screens of `gpuwrap history`: the list of jobs, and the totals with their timeline."""
 
 from rich.text import Text
 
 from gpuwrap import phrases
 from gpuwrap.gpus.device import Device
-from gpuwrap.phrases import count, duration
-from gpuwrap.reports import history_timeline, user_name
-from gpuwrap.reports.history_data import HOUR, History, PastLease, Total
-from gpuwrap.reports.terminal import Column, Screen, text
-from gpuwrap.system.ending import FAILURES, FINISHED
+from gpuwrap.phrases import count
+from gpuwrap.reports import figures, history_timeline, history_totals, incidents, user_name
+from gpuwrap.reports.figures import date, duration
+from gpuwrap.reports.history_data import History
+from gpuwrap.reports.history_rows import PastLease
+from gpuwrap.reports.history_totals import Total
+from gpuwrap.reports.terminal import SHORT_ID, Column, Screen, text
+from gpuwrap.system.ending import FINISHED
 
-_USER, _HOURS = Column("USER", may_shrink=True), Column("GPU-HOURS", "right")
-_TOTALS = Column("LEASES", "right"), _HOURS, Column("MEAN WAIT", "right")
-_USERS = [_USER, *_TOTALS, Column("LONGEST WAIT", "right")]
+_USER = Column("USER", may_shrink=True)
+_TOTALS = [Column(title, "right") for title in ("LEASES", "HELD", "USED", "MEAN WAIT")]
+_USERS = [_USER, *_TOTALS, Column("LONGEST WAIT", "right"), Column("OVERRUNS", "right")]
 _CARDS = [Column("GPU"), Column("UUID", may_shrink=True), *_TOTALS]
-_WHAT = Column("GPU", may_shrink=True), Column("JOB", may_shrink=True)
-_TIMES = Column("WAITED", "right"), Column("HELD", "right")
-_LEASES = [Column("ID"), Column("ENDED"), _USER, *_WHAT, Column("OUTCOME"), *_TIMES, _HOURS]
-_WIDE = 100  # Below this width, a job's row has neither the year nor its GPU-hours.
+_JOBS = [
+    Column("ID"),
+    Column("ENDED"),
+    _USER,
+    Column("GPU", may_shrink=True),
+    Column("JOB", may_shrink=True),
+    Column("OUTCOME"),
+    *(Column(title, "right") for title in ("WAITED", "RAN", "UTIL", "PEAK", "ASKED", "GPU-HOURS")),
+]
+_WIDE = 110  # Below this width, a job's row has a short id, and no year, request or GPU-hours.
+_MOST_INCIDENTS = 5
+
+_Devices = tuple[Device, ...]
+"""The history has only UUIDs, so these supply the labels that the cards have today."""
 
 
-def draw(history: History, devices: tuple[Device, ...], last: int) -> Screen:
-    """The history has only UUIDs, so `devices` supply the labels that the cards have today."""
-    screen, finished, running = Screen(), history.finished, history.running
-    period = f"since {_date(history.since)}" if history.since else "on record"
-    if history.uid is not None:
-        period = f"of {user_name(history.uid)} {period}"
-    if not finished and not running:
-        screen.say(f"No finished leases {period}.")
+def draw_jobs(history: History, devices: _Devices, last: int, *, only_failed: bool) -> Screen:
+    screen, finished = Screen(), history.finished
+    listed = finished[-last:] if last else []
+    is_wide = screen.width >= _WIDE
+    # A narrow screen has no room for the waits beside the measurements.
+    has_waits = is_wide or all(each.use.peak_memory is None for each in listed)
+    screen.table(_JOBS, (_job(e, devices, is_wide=is_wide, has_waits=has_waits) for e in listed))
+
+    screen.gap()
+    _incidents(screen, listed, devices)
+    _estimates(screen, listed, " (<)")
+    if only_failed and (not finished or len(listed) < len(finished)):
+        more = " For more, use --last." if finished else ""
+        screen.say(f"{count(len(finished), 'job')} failed.{more}")
+    elif not finished:
+        screen.say(f"No finished jobs {_period(history)}.")
+    elif len(listed) < len(finished):
+        which = f"These are the last {len(listed):,} of {len(finished):,}"
+        screen.say(f"{which}. For more, use --last; for the hours, --totals.", "dim")
+    return screen
+
+
+def draw_totals(history: History, devices: _Devices) -> Screen:
+    screen, leases = Screen(), history.leases
+    if not leases:
+        screen.say(f"No jobs {_period(history)}.")
         return screen
 
-    users, cards = history.totals()
-    labels = _labels(devices, {*cards, *(card for lease in running for card in lease.cards)})
-    hours = sum(total.gpu_time for total in users.values()) / HOUR
-    held = sum(total.leases for total in users.values())
-    others = ""
-    if held < len(finished):
-        others = f", and {count(len(finished) - held, 'job')} with no GPU"
-    screen.say(f"{count(held, 'finished lease')} {period}: {hours:,.2f} GPU-hours{others}")
+    total = history_totals.of(leases)
+    users, cards = history_totals.by_user(leases), history_totals.by_card(leases)
+    labels = figures.labels(devices, cards)
+    without_cards = total.jobs - total.leases
+    others = f", and {count(without_cards, 'job')} with no GPU" if without_cards else ""
+    screen.say(f"{count(total.leases, 'lease')} {_period(history)}{others}")
+    screen.say(_hours(total))
     screen.gap()
-    history_timeline.draw(screen, history, labels, [*users, *(lease.uid for lease in running)])
+    history_timeline.draw(screen, history, labels, list(users))
 
-    screen.table(_USERS, (_user(uid, total) for uid, total in users.items()))
+    screen.table(_USERS, (_user(uid, each) for uid, each in users.items()))
     used = [card for card in labels if card in cards]
     screen.table(_CARDS, ([text(labels[u][:8]), text(u), *_cells(cards[u])] for u in used))
-    screen.table(
-        _LEASES, (_lease(screen, each, labels) for each in (finished[-last:] if last else []))
-    )
 
     screen.gap()
-    if 0 < last < len(finished):
-        screen.say(f"These are the last {last}. For more, use --last, --csv or --json.", "dim")
-    if estimated := sum(lease.estimated for lease in finished if lease.cards):
-        which = f"{count(estimated, 'lease')} (<)"
-        screen.say(f"{which} ended unobserved, as in a reboot, and may have been shorter.", "dim")
-    if running:
-        which = count(len(running), "live lease")
-        screen.say(f"The timeline also has {which}, which the totals leave out.", "dim")
+    _incidents(screen, leases, devices)
+    _estimates(screen, leases, "")
+    if total.running:
+        screen.say(f"This includes {count(total.running, 'job')} still running.", "dim")
     return screen
 
 
-def draw_failures(history: History, devices: tuple[Device, ...], last: int) -> Screen:
-    screen, failed = Screen(), history.finished
-    labels = _labels(devices, {card for lease in failed for card in lease.cards})
-    screen.table(
-        _LEASES, (_lease(screen, each, labels) for each in (failed[-last:] if last else []))
-    )
-    if not failed or last < len(failed):
-        more = " For more, use --last." if failed else ""
-        screen.say(f"{count(len(failed), 'job')} failed.{more}")
-    return screen
+def _period(history: History) -> str:
+    limits = [f"since {date(history.since)}"] if history.since else []
+    if history.until is not None:
+        limits.append(f"until {date(history.until)}")
+    whose = "" if history.uid is None else f"of {user_name(history.uid)} "
+    return whose + (" ".join(limits) or "on record")
 
 
-def draw_job(job: PastLease, devices: tuple[Device, ...]) -> Screen:
-    screen, status = Screen(), job.ending.status
-    has_run = job.cards or job.ended > job.started
-    facts = {
-        "id": job.id,
-        "name": job.name,
-        "user": user_name(job.uid),
-        "outcome": job.ending.outcome,
-        "status": "unknown" if status is None else str(status),
-        "queued": _date(job.started - job.waited, ":%S"),
-        "waited": " for ".join(filter(None, [duration(job.waited / 1000), job.waited_for])),
-        "GPU": _cards(job, _labels(devices, set(job.cards))) or "none",
-        "ran": duration((job.ended - job.started) / 1000) if has_run else "",
-        "ended": _date(job.ended, ":%S") + (", estimated" if job.estimated else ""),
-        "program": job.program,
-        "container": job.container,
-        "folder": job.folder,
-    }
-    for key in filter(facts.get, facts):
-        screen.say(text(f"{key:11}", "bold") + text(facts[key]))
-    return screen
-
-
-def _labels(devices: tuple[Device, ...], cards: set[str]) -> dict[str, str]:
-    labels = {device.uuid: device.label for device in devices if device.uuid}
-    gone = sorted(cards - labels.keys())
-    return labels | {card: re.sub("^(GPU|MIG)-(.{8}).*", r"\2", card) for card in gone}
+def _hours(total: Total) -> str:
+    held = f"{figures.hours(total.gpu_hours)} GPU-hours held"
+    if total.used is None:
+        return f"{held}; their use was not measured"
+    used, measured = figures.hours(total.used_gpu_hours), figures.hours(total.measured_gpu_hours)
+    return f"{held}; {used} used, of the {measured} that were measured"
 
 
 def _cells(total: Total) -> list[Text]:
-    mean_wait = duration(total.waited / total.jobs / 1000)
-    return [text(f"{total.leases:,}"), text(f"{total.gpu_time / HOUR:,.2f}"), text(mean_wait)]
-
-
-def _user(uid: int, total: Total) -> list[Text]:
-    return [text(user_name(uid)), *_cells(total), text(duration(total.longest_wait / 1000))]
-
-
-def _lease(screen: Screen, lease: PastLease, labels: dict[str, str]) -> list[Text]:
-    is_wide, outcome = screen.width >= _WIDE, lease.ending.outcome
-    held = ("<" if lease.estimated else "") + duration((lease.ended - lease.started) / 1000)
     return [
-        text(lease.id if is_wide else lease.id[:8], "dim"),
-        text(_date(lease.ended)[0 if is_wide else 5 :]),
-        text(user_name(lease.uid)),
-        text(_cards(lease, labels)),
-        text(phrases.short_name(lease.name) if lease.kind == "job" else lease.kind),
-        text(
-            str(lease.ending),
-            "red" if outcome in FAILURES else "" if outcome == FINISHED else "dim",
-        ),
-        text(duration(lease.waited / 1000)),
-        text(held if lease.cards else ""),
-        text(f"{lease.gpu_hours:,.2f}" if is_wide and lease.cards else ""),
+        text(f"{total.leases:,}"),
+        text(figures.hours(total.gpu_hours)),
+        text(figures.hours(total.used_gpu_hours)),
+        text(duration(total.waited / total.jobs)),
     ]
 
 
-def _cards(lease: PastLease, labels: dict[str, str]) -> str:
-    cards = phrases.runs(label for card, label in labels.items() if card in lease.cards)
-    share = min(lease.cards.values(), default=1)
-    return cards if share == 1 else f"{phrases.share(share)} of {cards}"
+def _user(uid: int, total: Total) -> list[Text]:
+    overruns = text(f"{total.overruns:,}" if total.overruns else "")
+    return [text(user_name(uid)), *_cells(total), text(duration(total.longest_wait)), overruns]
 
 
-def _date(milliseconds: int, seconds: str = "") -> str:
-    return time.strftime(f"%Y-%m-%d %H:%M{seconds}", time.localtime(milliseconds / 1000))
+def _job(job: PastLease, devices: _Devices, *, is_wide: bool, has_waits: bool) -> list[Text]:
+    use, asked = job.use, job.requested_memory
+    style = "red" if job.has_failed else "" if job.ending.outcome == FINISHED else "dim"
+    ran = ("<" if job.estimated else "") + duration(job.ended - job.started)
+    return [
+        text(job.id if is_wide else job.id[:SHORT_ID], "dim"),
+        text(date(job.ended)[0 if is_wide else 5 :]),
+        text(user_name(job.uid)),
+        text(figures.grant(job.cards, devices)),
+        text(phrases.short_name(job.name) if job.kind == "job" else job.kind),
+        text(str(job.ending), style),
+        text(duration(job.waited) if has_waits else ""),
+        text(ran if job.has_run else "", "yellow" if job.overrun else ""),
+        text("" if use.utilization is None else figures.percent(use.utilization)),
+        text("" if use.peak_memory is None else figures.memory(use.peak_memory)),
+        text(figures.memory(asked) if is_wide and asked else ""),
+        text(figures.hours(job.gpu_hours) if is_wide and job.cards else ""),
+    ]
+
+
+def _incidents(screen: Screen, jobs: list[PastLease], devices: _Devices) -> None:
+    """Name the latest jobs that went beyond their grants or their times, or lost a card."""
+    found = [(job, texts) for job in jobs if (texts := incidents.describe(job, devices))]
+    for job, texts in found[-_MOST_INCIDENTS:]:
+        screen.say(incidents.sentence(job, texts), "yellow")
+    if len(found) > _MOST_INCIDENTS:
+        earlier = count(len(found) - _MOST_INCIDENTS, "earlier job")
+        screen.say(f"For {earlier} with such notes, use --csv or --json.", "dim")
+    if late := [job.id[:SHORT_ID] for job in reversed(jobs) if job.overrun]:
+        screen.say(f"{count(len(late), 'job')} ran past the stated --time: {phrases.few(late)}.")
+
+
+def _estimates(screen: Screen, jobs: list[PastLease], mark: str) -> None:
+    if estimated := sum(job.estimated for job in jobs if job.cards and not job.is_running):
+        which = count(estimated, "lease") + mark
+        screen.say(f"{which} ended unobserved, as in a reboot, and may have been shorter.", "dim")

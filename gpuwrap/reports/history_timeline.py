@@ -9,7 +9,8 @@ from rich.text import Text
 
 from gpuwrap.phrases import duration
 from gpuwrap.reports import user_name
-from gpuwrap.reports.history_data import History, PastLease
+from gpuwrap.reports.history_data import History
+from gpuwrap.reports.history_rows import PastLease
 from gpuwrap.reports.terminal import Screen, text
 
 _COLOURS = "cyan", "yellow", "magenta", "green", "blue", "red"
@@ -24,10 +25,11 @@ _Held = dict[str, dict[int, list[float]]]
 def draw(screen: Screen, history: History, labels: dict[str, str], uids: list[int]) -> None:
     """`labels` has the cards to show, by UUID. `uids` has the users, the heaviest first."""
     margin = min(max(map(len, ["GPU", *labels.values()])), _LONGEST_LABEL) + 2
-    columns, leases = screen.width - margin, history.finished + history.running
+    columns, leases = screen.width - margin, history.leases
     start = history.since or min(lease.started for lease in leases)
-    start = min(start, history.until - columns * _SHORTEST_COLUMN_MS)
-    step = (history.until - start) / columns
+    end = history.now if history.until is None else min(history.until, history.now)
+    start = min(start, end - columns * _SHORTEST_COLUMN_MS)
+    step = (end - start) / columns
     held, marks = _held(leases, start, step, columns), _marks(uids)
 
     screen.say("GPU".ljust(margin) + _axis(start, step, columns), "bold")

@@ -8,6 +8,7 @@ from gpuwrap.ledger.records import Caller, Drain, Waiter
 from gpuwrap.ledger.snapshot import LeaseStatus
 from gpuwrap.ledger.strangers import GpuProcess
 from gpuwrap.reports import user_name, wait_reasons
+from gpuwrap.reports.history_rows import Use
 from gpuwrap.reports.status_data import CardStatus, NodeStatus
 from gpuwrap.reports.wait_reasons import Reason
 from gpuwrap.settings.request import PRIORITIES, WHOLE
@@ -28,13 +29,11 @@ def render(now: NodeStatus, indent: int | None) -> str:
         "cuda": now.node.cuda and show_version(now.node.cuda),
         "pool": now.pool.source,
         "devices": list(map(_device, now.cards)),
-        "leases": [
-            _lease(e, now.time) for e in now.snapshot.statuses if now.shows(e.lease.caller.uid)
-        ],
+        "leases": [_lease(e, now) for e in now.snapshot.statuses if now.shows(e.lease.caller)],
         "queue": [
             _waiter(place, *pair)
             for place, pair in enumerate(waiting, start=1)
-            if now.shows(pair[0].caller.uid)
+            if now.shows(pair[0].caller)
         ],
         "unleased": [
             {"runtime": e.runtime, "name": e.name, "devices": e.cards} for e in now.unleased
@@ -64,6 +63,7 @@ def _device(card: CardStatus) -> _Object:
         "drain": card.drain and _drain(card.drain),
         "leases": [status.lease.id for status in card.statuses],
         "strangers": list(map(_stranger, card.strangers)),
+        "idle_seconds": card.idle_seconds and round(card.idle_seconds, 3),
     }
 
 
@@ -80,9 +80,10 @@ def _stranger(stranger: GpuProcess) -> _Object:
     }
 
 
-def _lease(status: LeaseStatus, now: int) -> _Object:
+def _lease(status: LeaseStatus, now: NodeStatus) -> _Object:
     lease, verdict, has_keeper = status
     container = lease.container
+    use = now.so_far[lease.id].use if lease.id in now.so_far else Use()
     return {
         **_caller(lease.caller),
         "name": lease.name,
@@ -100,10 +101,19 @@ def _lease(status: LeaseStatus, now: int) -> _Object:
         "until": lease.until and _seconds(lease.until),
         "waited_seconds": _seconds(lease.waited),
         "expected_end": lease.summary.due and _seconds(lease.summary.due),
-        "overdue": bool(lease.overdue_by(now)),
+        "overdue": bool(lease.overdue_by(now.time)),
         "unsure": verdict.why if verdict.state is State.UNSURE else None,
         "survivor": status.survivor_name if verdict.survivor else None,
         "has_keeper": has_keeper,
+        "requested_memory_bytes": lease.memory or None,
+        "peak_memory_bytes": use.peak_memory,
+        "mean_utilization_percent": use.utilization,
+        "energy_joules": use.energy,
+        "last_computed": use.last_computed and use.last_computed / 1000,
+        "above_share": use.is_above_share,
+        "other_devices": use.other_cards,
+        "device_fault": use.card_fault or None,
+        "packed": lease.is_packed,
     }
 
 
@@ -121,18 +131,23 @@ def _waiter(place: int, waiter: Waiter, reason: Reason) -> _Object:
         "expected_start": reason.start and _seconds(reason.start),
         "cause": reason.cause,
         "why": reason.text,
+        "limit": need.limit or None,
+        "after": [{"job": e.job, "needs_success": e.needs_success} for e in waiter.after],
     }
 
 
 def _caller(caller: Caller) -> _Object:
     return {
         "id": caller.id,
-        **_user(caller.uid),
+        **_user(caller.user),
         "pid": caller.process.pid,
         "program": caller.program,
         "name": caller.title(),
         "task": caller.task or None,
         "folder": caller.folder or None,
+        "pipeline": caller.pipeline or None,
+        "part_of": caller.part_of or None,
+        "detached": caller.is_detached,
     }
 
 

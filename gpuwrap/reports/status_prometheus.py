@@ -1,6 +1,7 @@
 """`gpuwrap status --prometheus`, for node_exporter's textfile collector.
 
 No label holds a PID, a lease or a task: Prometheus would keep a time series for each new value.
+Only the few jobs that go beyond their grants are named.
 """
 
 from collections import Counter
@@ -8,10 +9,11 @@ from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, Metric, generate_latest
 
+from gpuwrap import phrases
 from gpuwrap.console import printable
 from gpuwrap.ledger.liveness import State
 from gpuwrap.reports import user_name, wait_reasons
-from gpuwrap.reports.status_data import STATES, NodeStatus
+from gpuwrap.reports.status_data import STATES, NodeStatus, held_part
 from gpuwrap.settings.request import WHOLE
 
 GAUGES = {
@@ -23,6 +25,10 @@ GAUGES = {
     "gpu_state": "1 for the state that the GPU is in, and 0 for the others.",
     "gpu_held_ratio": "The part of the GPU that leases and reservations hold.",
     "gpu_idle": "1 if the GPU is held but idle.",
+    "gpu_idle_seconds": "How long the GPU has been held without computing.",
+    "gpu_user_held_ratio": "The part of the GPU that a user holds.",
+    "gpu_jobs_above_share": "Jobs on the GPU that have used more memory than their share.",
+    "gpu_jobs_without_grant": "Jobs that have computed on the GPU, which they were not granted.",
     "gpu_strangers": "Processes without a lease that make the GPU busy.",
     "gpu_memory_bytes": "The GPU's total memory.",
     "gpu_memory_used_bytes": "The GPU's memory that is in use.",
@@ -41,7 +47,7 @@ class _Metrics(CollectorRegistry):
 
     def __init__(self, now: NodeStatus) -> None:
         super().__init__()
-        self._samples = [*_node(now), *_cards(now), *_users(now)]
+        self._samples = [*_node(now), *_cards(now), *_users(now), *_incidents(now)]
 
     def collect(self) -> Iterator[Metric]:
         # Keyed by labels, since node_exporter drops a whole file that has one series twice.
@@ -81,6 +87,7 @@ def _cards(now: NodeStatus) -> Iterator[_Sample]:
             yield "gpu_state", labels | {"state": state}, state == card.state
         yield "gpu_held_ratio", labels, card.held / WHOLE
         yield "gpu_idle", labels, card.idle
+        yield "gpu_idle_seconds", labels, card.idle_seconds and round(card.idle_seconds, 3)
         yield "gpu_strangers", labels, len(card.strangers)
         yield "gpu_memory_bytes", labels, card.device.memory
         yield "gpu_memory_used_bytes", labels, card.memory_used
@@ -88,12 +95,29 @@ def _cards(now: NodeStatus) -> Iterator[_Sample]:
 
 
 def _users(now: NodeStatus) -> Iterator[_Sample]:
-    live = {lease.id for lease in now.snapshot.leases}
     held: Counter[str] = Counter()
-    for lease in now.snapshot.leases:
-        if live.isdisjoint(lease.within):  # A lease inside another takes nothing more.
-            held[user_name(lease.caller.uid)] += sum(lease.cards.values())
+    for card in now.cards:
+        leases = [status.lease for status in card.statuses]
+        for uid in dict.fromkeys(lease.caller.user for lease in leases):
+            part = held_part((e for e in leases if e.caller.user == uid), card.device.uuid)
+            held[user_name(uid)] += part
+            labels = {"gpu": card.device.label, "uuid": card.device.uuid, "user": user_name(uid)}
+            yield "gpu_user_held_ratio", labels, part / WHOLE
     for user, shares in held.items():
         yield "user_held_gpus", {"user": user}, shares / WHOLE
-    for user, waiting in Counter(user_name(each.caller.uid) for each in now.snapshot.queue).items():
+    for user, waiting in Counter(user_name(e.caller.user) for e in now.snapshot.queue).items():
         yield "user_waiters", {"user": user}, waiting
+
+
+def _incidents(now: NodeStatus) -> Iterator[_Sample]:
+    found: Counter[tuple[str, str, str, str]] = Counter()
+    for job in now.so_far.values():
+        who = user_name(job.uid), phrases.process_name(job.name) if job.task else job.name
+        for card in job.cards if job.use.is_above_share else ():
+            found["gpu_jobs_above_share", card, *who] += 1
+        for card in job.use.other_cards:
+            found["gpu_jobs_without_grant", card, *who] += 1
+    labels = {device.uuid: device.label for device in now.devices}
+    for (metric, card, user, name), jobs in found.items():
+        about = {"gpu": labels.get(card, card), "uuid": card, "user": user, "name": name}
+        yield metric, about, jobs

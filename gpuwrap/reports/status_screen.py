@@ -1,25 +1,26 @@
-"""The screen of `gpuwrap status`: the cards, the queue, and notes beneath them."""
+"""The screen of `gpuwrap status`: the cards, the jobs, the queue, and notes beneath them."""
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 
-from rich.segment import Segment
 from rich.text import Text
 
 from gpuwrap import phrases
 from gpuwrap.gpus import names
 from gpuwrap.gpus.device import Device
 from gpuwrap.ledger.liveness import State
-from gpuwrap.ledger.records import Caller, Drain, Lease, Waiter
+from gpuwrap.ledger.records import Drain, Lease
 from gpuwrap.ledger.snapshot import LeaseStatus
 from gpuwrap.ledger.work import Reservation
 from gpuwrap.phrases import duration
-from gpuwrap.placement.need import Need
-from gpuwrap.reports import user_name, wait_reasons
-from gpuwrap.reports.status_data import CardStatus, NodeStatus
-from gpuwrap.reports.terminal import Column, Screen, text
-from gpuwrap.settings.request import NORMAL_PRIORITY, PRIORITIES, WHOLE
+from gpuwrap.reports import incidents, status_cells, status_jobs, status_queue, user_name
+from gpuwrap.reports.likeness import Likeness
+from gpuwrap.reports.status_cells import WHO, WIDE
+from gpuwrap.reports.status_data import CardStatus, NodeStatus, held_part
+from gpuwrap.reports.terminal import SHORT_ID, Column, Screen, text
+from gpuwrap.settings.request import WHOLE, Share
 from gpuwrap.settings.units import GIB, show_version
 
 _STYLES = {
@@ -33,27 +34,20 @@ _STYLES = {
     "failed": "bold red",
     "not in pool": "dim",
 }
-_WIDE = 110  # From this width there is room for each lease's id, and for a longer memory bar.
 _NARROW = 70  # Below this width the model and the memory are left out.
+_ROOMY = 100  # Below this width a model that every card has makes way for the jobs' ids.
 _LONGEST_LABEL = 13
-_ROOM_FOR_WHY = 24
+_MOST_ALIKE = 4  # More like jobs than this on one card share a row.
 
-_WHO = [
-    Column("USER", may_shrink=True),
-    Column("PID", "right"),
-    Column("JOB", may_shrink=True),
-    Column("FOR", "right"),
-]
 _CARDS = [
     Column("GPU"),
     Column("MODEL", may_shrink=True),
     Column("MEMORY"),
     Column("UTIL", "right"),
     Column("STATE"),
-    *_WHO,
-    Column("LEASE"),
+    *WHO,
+    Column("ID"),
 ]
-_QUEUE = [Column("QUEUE", "right"), Column("ID"), Column("WANTS", may_shrink=True), *_WHO]
 
 _Row = tuple[list[Text], str]
 """Cells, and a remark to go beneath them."""
@@ -62,13 +56,25 @@ _Row = tuple[list[Text], str]
 def draw(now: NodeStatus) -> Screen:
     screen = Screen()
     screen.say(_heading(now))
+    model = _common_model(screen, now)
     if now.cards:
-        _cards(screen, now)
-    if any(now.shows(waiter.caller.uid) for waiter in now.snapshot.queue):
-        _queue(screen, now)
+        _cards(screen, now, has_models=not model)
+    is_tree_folded = status_jobs.draw(screen, now)
+    is_queue_folded = status_queue.draw(screen, now)
     screen.gap()
+    if is_tree_folded or is_queue_folded or any(_folded(now, card) for card in now.cards):
+        screen.say("Like jobs share a row. To list each: gpuwrap status --name PATTERN", "dim")
+    if model:
+        screen.say(f"Each GPU is of the model {model}.", "dim")
     _notes(screen, now)
     return screen
+
+
+def _common_model(screen: Screen, now: NodeStatus) -> str:
+    """The model of all the cards, if the table needs the room of its column."""
+    models = {_short_model(card.device) for card in now.cards if card.device.model}
+    is_tight = _NARROW <= screen.width < _ROOMY and any(card.statuses for card in now.cards)
+    return models.pop() if is_tight and len(models) == 1 else ""
 
 
 def _heading(now: NodeStatus) -> Text:
@@ -85,16 +91,16 @@ def _heading(now: NodeStatus) -> Text:
     return Text.assemble(text(now.host, "bold"), text(f"  {summary}"))
 
 
-def _cards(screen: Screen, now: NodeStatus) -> None:
+def _cards(screen: Screen, now: NodeStatus, *, has_models: bool) -> None:
     sizes = [_memory_figures(card) for card in now.cards]
     rows: list[_Row] = []
     for card, size in zip(now.cards, sizes, strict=True):
         label = text(card.device.label, "bold")
         label.truncate(_LONGEST_LABEL, overflow="ellipsis")
         memory = _bar(screen, card) + text(f" {size:>{max(map(len, sizes))}}") if size else Text()
-        about = [text(_short_model(card.device)), memory]
+        about = [text(_short_model(card.device) if has_models else ""), memory]
         facts = [label, *(about if screen.width >= _NARROW else [Text()] * 2), _utilisation(card)]
-        for cells, remark in _occupants(now, card, wide=screen.width >= _WIDE):
+        for cells, remark in _occupants(now, card, wide=screen.width >= WIDE):
             rows.append(([*facts, *cells], remark))
             facts = [Text()] * len(facts)
 
@@ -111,15 +117,24 @@ def _occupants(now: NodeStatus, card: CardStatus, *, wide: bool) -> Iterator[_Ro
     if card.state == "failed":
         yield [_state("failed")], card.device.fault
     if drain := card.drain:
-        who = [text(user_name(drain.uid)), Text(), Text(), _age(now, drain.since)]
+        who = [text(user_name(drain.uid)), Text(), Text(), status_cells.age(now, drain.since)]
         yield [_state("drained"), *who], _drain_remark(now, card, drain)
-    statuses = [status for status in card.statuses if now.shows(status.lease.caller.uid)]
-    strangers = [stranger for stranger in card.strangers if now.shows(stranger.uid)]
+    statuses = [status for status in card.statuses if now.shows(status.lease.caller)]
+    strangers = [stranger for stranger in card.strangers if now.shows_stranger(stranger)]
     if card.state in ("held", "reserved", "stranger") and not (statuses or strangers):
         yield [_state(card.state)], ""
+    groups = _folded(now, card)
+    folded = {status.lease.id for group in groups for status in group}
     for status in statuses:
-        yield _lease(now, card, status, wide=wide)
+        if status.lease.id not in folded:
+            yield _lease(now, card, status, wide=wide)
+    for group in groups:
+        yield _like_jobs(now, card, group)
     for stranger in strangers:
+        if lease := now.trespassers.get(stranger.pid):
+            who = status_cells.who(lease.caller, stranger.pid, lease.name)
+            yield [_state("stranger"), *who, Text(), _id(lease, wide=wide)], ""
+            continue
         user = "?" if stranger.uid is None else user_name(stranger.uid)
         cells = user, str(stranger.pid or "?"), stranger.name or "(unseen)"
         yield [_state("stranger"), *map(text, cells)], ""
@@ -136,58 +151,52 @@ def _drain_remark(now: NodeStatus, card: CardStatus, drain: Drain) -> str:
     return f"GPU {labels}: {drain.reason}" if card is alike[0] else ""
 
 
+def _folded(now: NodeStatus, card: CardStatus) -> list[list[LeaseStatus]]:
+    """The groups of like jobs on a card that share a row."""
+    groups = defaultdict(list)
+    for status in card.statuses if now.selected is None else []:
+        lease = status.lease
+        if now.shows(lease.caller) and status.verdict.state is State.BUSY:
+            groups[Likeness.of(lease.caller, lease.name)].append(status)
+    return [group for group in groups.values() if len(group) > _MOST_ALIKE]
+
+
+def _like_jobs(now: NodeStatus, card: CardStatus, group: list[LeaseStatus]) -> _Row:
+    leases = [status.lease for status in group]
+    first = leases[0]
+    state = _held("held", held_part(leases, card.device.uuid))
+    who = status_cells.several(Likeness.of(first.caller, first.name), len(leases))
+    return [state, *who, status_cells.age(now, first.since)], ""
+
+
 def _lease(now: NodeStatus, card: CardStatus, status: LeaseStatus, *, wide: bool) -> _Row:
     lease, caller = status.lease, status.lease.caller
     unsure = status.verdict.state is State.UNSURE
-    state = _state("unsure" if unsure else "reserved" if lease.is_reservation else "held")
-    if (share := lease.cards[card.device.uuid]) < WHOLE:
-        state.append(f" {phrases.share(share / WHOLE)}")
+    name = "unsure" if unsure else "reserved" if lease.is_reservation else "held"
     work = lease.work
     if not isinstance(work, Reservation):
-        who = _who(caller, status.process.pid, lease.container.name if lease.container else "")
-        remark = "; ".join(filter(None, [_time_remark(lease, now.time), _task_remark(caller)]))
+        who = status_cells.who(caller, status.process.pid, lease.name)
+        remarks = _time_remark(lease, now.time), status_cells.task_remark(caller)
+        remark = "; ".join(filter(None, remarks))
     else:
         left = f"{duration((work.until - now.time) / 10**9)} left"
-        who = [text(user_name(caller.uid)), Text(), text(left)]
+        who = [text(user_name(caller.user)), Text(), text(left)]
         remark = "" if wide else f"reservation {caller.id}"  # `gpuwrap release` takes this id.
     first_card = next(each for each in now.cards if each.device.uuid in lease.cards)
-    cells = [state, *who, _age(now, lease.since), text(caller.id if wide else "", "dim")]
+    state = _held(name, lease.cards[card.device.uuid])
+    cells = [state, *who, status_cells.age(now, lease.since), _id(lease, wide=wide)]
     return cells, remark if card is first_card else ""
 
 
-def _queue(screen: Screen, now: NodeStatus) -> None:
-    def cells(place: int, waiter: Waiter) -> list[Text]:
-        who = _who(waiter.caller, waiter.caller.process.pid)
-        its_id, wants = text(waiter.id, "dim"), text(_wants(waiter.need))
-        return [text(f"#{place}"), its_id, wants, *who, _age(now, waiter.since)]
-
-    # The reason can take several lines, so it is laid out apart from the table.
-    every = enumerate(zip(now.snapshot.queue, wait_reasons.of_queue(now), strict=True), start=1)
-    queue = [(place, *pair) for place, pair in every if now.shows(pair[0].caller.uid)]
-    spare = _ROOM_FOR_WHY + 2 if screen.width >= _WIDE else 0
-    heading, *lines = screen.rows(_QUEUE, (cells(place, w) for place, w, _ in queue), spare)
-    margin = Segment.get_line_length(heading) + 2 if spare else 7
-
-    def add(line: list[Segment], why: Text) -> None:
-        first, *rest = screen.layout(why, margin)
-        if spare:  # Beside the row. On a narrow terminal it goes beneath.
-            _, beside = Segment.divide(first, [margin - 2, screen.width])
-            screen.lines += [line + beside, *rest]
-        else:
-            screen.lines += [line, first, *rest]
-
-    screen.gap()
-    add(heading, text("WHY", "bold"))
-    for line, (_, waiter, reason) in zip(lines, queue, strict=True):
-        add(line, text(reason.text))
-        if remark := _task_remark(waiter.caller):
-            screen.say(remark, "dim", indent=7)
+def _held(state: str, share: Share) -> Text:
+    cell = _state(state)
+    if share < WHOLE:
+        cell.append(f" {phrases.share(share / WHOLE)}")
+    return cell
 
 
-def _wants(need: Need) -> str:
-    length = f" for {duration(need.time / 10**9)}" if need.time else ""
-    level = f", {PRIORITIES[need.priority]}" if need.priority != NORMAL_PRIORITY else ""
-    return need.describe() + length + level
+def _id(lease: Lease, *, wide: bool) -> Text:
+    return text(lease.id if wide else lease.id[:SHORT_ID], "dim")
 
 
 def _notes(screen: Screen, now: NodeStatus) -> None:
@@ -199,10 +208,15 @@ def _notes(screen: Screen, now: NodeStatus) -> None:
         screen.say(f"{now.pool.cut}.", "yellow")
     if pairs := now.snapshot.confusable(card.device.uuid for card in now.cards):
         screen.say(f"{names.explain(pairs)}.", "yellow")
-    if idle := [card.device.label for card in now.cards if card.idle]:
-        screen.say(f"Held but idle: GPU {phrases.runs(idle)}.", "yellow")
-    for status in (each for each in now.snapshot.statuses if now.shows(each.lease.caller.uid)):
+    if idle := _idle_cards(now):
+        screen.say(f"Held but idle: {idle}.", "yellow")
+    for job in now.ended:
+        screen.say(f"{job.id} ({job.name}) has ended: {job.ending}. See `gpuwrap history`.")
+    for status in (each for each in now.snapshot.statuses if now.shows(each.lease.caller)):
         lease_id, verdict = status.lease.id, status.verdict
+        so_far = now.so_far.get(lease_id)
+        if so_far and (texts := incidents.describe(so_far, now.devices)):
+            screen.say(incidents.sentence(so_far, texts), "yellow")
         if verdict.survivor:
             left = f"{status.survivor_name} (PID {verdict.survivor.pid})"
             screen.say(f"The job of lease {lease_id} has ended, and left {left} running.", "yellow")
@@ -221,28 +235,24 @@ def _notes(screen: Screen, now: NodeStatus) -> None:
         screen.say(f"A{now.crash[1:]}.", "yellow")
 
 
+def _idle_cards(now: NodeStatus) -> str:
+    """The idle cards with their times. Those whose times read alike are listed together."""
+    by_time = defaultdict(list)
+    for card in now.cards:
+        if card.idle:
+            how_long = "" if card.idle_seconds is None else f" for {duration(card.idle_seconds)}"
+            by_time[how_long].append(card.device.label)
+    return "; ".join(f"GPU {phrases.runs(cards)}{how_long}" for how_long, cards in by_time.items())
+
+
 def _state(name: str) -> Text:
     return text(name, _STYLES[name])
-
-
-def _who(caller: Caller, pid: int, container: str = "") -> list[Text]:
-    job = phrases.short_name(caller.title(container))
-    return [text(user_name(caller.uid)), text(str(pid)), text(job)]
 
 
 def _time_remark(lease: Lease, now: int) -> str:
     if late := lease.overdue_by(now):
         return f"overdue by {duration(late / 10**9)}"
     return f"expected to end in {duration((lease.due - now) / 10**9)}" if lease.due else ""
-
-
-def _task_remark(caller: Caller) -> str:
-    """A pipeline task's folder, and its full name, which is often too long for the column."""
-    return caller.folder and f"{caller.task} in {caller.folder}".lstrip()
-
-
-def _age(now: NodeStatus, since: int) -> Text:
-    return text(duration(now.seconds_since(since)))
 
 
 def _utilisation(card: CardStatus) -> Text:
@@ -268,7 +278,7 @@ def _memory_figures(card: CardStatus) -> str:
 
 
 def _bar(screen: Screen, card: CardStatus) -> Text:
-    length = 12 if screen.width >= _WIDE else 5
+    length = 12 if screen.width >= WIDE else 5
     part = min((card.memory_used or 0) / (card.device.memory or 1), 1)
     filled = math.ceil(part * length - 0.05)  # An idle card's few MiB should show no block.
     full, empty = "■·" if screen.unicode else "#."

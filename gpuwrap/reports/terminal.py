@@ -15,6 +15,9 @@ from gpuwrap.console import printable
 
 Line = list[Segment]
 
+SHORT_ID = 8
+"""How many characters of an id a narrow table shows. Every command takes so few."""
+
 _NARROWEST = 40
 _LONGEST_TEXT = 2000
 
@@ -49,6 +52,17 @@ class Screen:
 
     def say(self, words: str | Text, style: str = "", indent: int = 0) -> None:
         self.lines += self.layout(text(words, style) if isinstance(words, str) else words, indent)
+
+    def unbroken(self, label: Text, words: str) -> None:
+        """Add one line of any length, which the terminal itself wraps."""
+        whole = Text.assemble(label, printable(words))
+        self.lines.append(list(whole.render(self.terminal)))
+
+    def beside(self, line: Line, words: Text, margin: int) -> None:
+        """Add a table's row, and to the right of it a text that wraps at `margin`."""
+        first, *rest = self.layout(words, margin)
+        _, right = Segment.divide(first, [Segment.get_line_length(line), self.width])
+        self.lines += [line + right, *rest]
 
     def gap(self) -> None:
         if self.lines and self.lines[-1]:

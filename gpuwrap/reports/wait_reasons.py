@@ -8,6 +8,7 @@ from gpuwrap.acquire import outlook
 from gpuwrap.gpus import names
 from gpuwrap.ledger.records import Waiter
 from gpuwrap.phrases import gpus
+from gpuwrap.placement.usage import LIMIT, QUOTA
 from gpuwrap.reports import user_name
 from gpuwrap.reports.status_data import CardStatus, NodeStatus
 from gpuwrap.settings.request import WHOLE, Share
@@ -20,7 +21,17 @@ _OBSTACLES = {
     "drained": "drained",
     "failed": "failed",
 }
-CAUSES = "stopped", "damage", "starting", "quota", "queue", "ambiguous", *_OBSTACLES
+CAUSES = (
+    "stopped",
+    "damage",
+    "after",
+    "starting",
+    "limit",
+    "quota",
+    "queue",
+    "ambiguous",
+    *_OBSTACLES,
+)
 
 
 class Reason(NamedTuple):
@@ -45,9 +56,15 @@ def of_queue(now: NodeStatus) -> list[Reason]:
             reason = Reason("stopped", "stopped, so others go first")
         elif snapshot.damage:
             reason = Reason("damage", "a lease is damaged")
+        elif waiter.after:
+            reason = Reason("after", _after(waiter))
         elif waiter_id in plan.grants:
             reason = Reason("starting", "about to start")
-        elif parked.get(waiter_id) == "quota":
+        elif parked.get(waiter_id) == LIMIT:
+            reason = Reason("limit", f"--limit allows {need.limit} with this name at once")
+        elif not need.candidates:
+            reason = Reason("starting", "about to start")
+        elif parked.get(waiter_id) == QUOTA:
             reason = Reason("quota", f"a user may hold {gpus(need.quota or 0)}")
         elif pairs := {card: confusable[card] for card in need.uuids if card in confusable}:
             reason = Reason("ambiguous", names.explain(pairs))
@@ -66,6 +83,14 @@ def of_queue(now: NodeStatus) -> list[Reason]:
         )
         reasons.append(Reason(reason.cause, "; ".join(map(str, filter(None, parts))), start))
     return reasons
+
+
+def _after(waiter: Waiter) -> str:
+    parts = []
+    for needs_success, verb in (True, "succeed"), (False, "end"):
+        jobs = [each.job for each in waiter.after if each.needs_success == needs_success]
+        parts += [f"{phrases.few(jobs)} to {verb}"] if jobs else []
+    return f"waits for {', and for '.join(parts)}"
 
 
 def _blocked(now: NodeStatus, waiter: Waiter, behind: int) -> Reason:
@@ -98,8 +123,8 @@ def _obstacle(
         return card.state, []
     leases = [each.lease for each in card.statuses if not need.ignores(each.lease.job)]
     reservations = [lease for lease in leases if lease.is_reservation]
-    if others := [each for each in reservations if each.caller.uid != waiter.caller.uid]:
-        return "reserved", [each.caller.uid for each in others]
+    if others := [each for each in reservations if each.caller.user != waiter.caller.user]:
+        return "reserved", [each.caller.user for each in others]
 
     # The waiter's own reservation, and the leases that enclose it, are its to divide.
     outer = [each for each in leases if each.id in need.within or each in reservations]
@@ -108,7 +133,7 @@ def _obstacle(
     taken = sum(lease.cards[uuid] for lease in rivals if ids.isdisjoint(lease.within))
     capacity = min((lease.cards[uuid] for lease in outer), default=WHOLE)
     if rivals and taken + share > capacity:
-        return "held", [lease.caller.uid for lease in rivals]
+        return "held", [lease.caller.user for lease in rivals]
     if need.is_too_busy(uuid, now.loads.get(uuid, 0)):
         return "stranger", [each.uid for each in card.strangers] or [None]
     return "", []

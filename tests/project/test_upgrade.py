@@ -233,7 +233,16 @@ def test_leases_reservations_drains_and_history_read_the_same(machine, upgrade, 
 
     upgrade()
     assert_includes(report(machine, "status"), status)
-    assert_includes(report(machine, "history"), history)
+    counted = report(machine, "history")
+    # The totals now count the running jobs too, which the old release left out.
+    (old_total,), (total,) = history.pop("users"), counted["users"]
+    assert total["leases"] - total["running"] == old_total["leases"]
+    running_hours = sum(lease["gpu_hours"] for lease in counted["running"])
+    assert total["gpu_hours"] - running_hours == pytest.approx(old_total["gpu_hours"])
+    assert {card["uuid"] for card in history.pop("devices")} <= {
+        card["uuid"] for card in counted["devices"]
+    }
+    assert_includes(counted, history)
 
     assert machine.output("exec", *SHOW) == uuid(2)
     machine.output("release", reservation)

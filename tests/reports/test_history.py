@@ -10,6 +10,7 @@ import time
 import pytest
 from rich.cells import cell_len
 from rig.driver import uuid
+from rig.past import FIRST, SECOND, document, line, write
 from rig.processes import eventually, kill
 
 from gpuwrap.acquire.waiting import new_caller
@@ -17,28 +18,6 @@ from gpuwrap.ledger import history
 from gpuwrap.ledger.folder import Folder
 from gpuwrap.ledger.records import Lease
 from gpuwrap.settings.request import WHOLE
-
-HOUR = 3_600_000
-FIRST, SECOND = 61001, 61002
-
-
-def document(machine, *options, **more):
-    return json.loads(machine.output("history", "--json", *options, **more))
-
-
-def line(key, start, end, cards=None, uid=FIRST, now=None, **more):
-    """A lease from `start` to `end` hours ago, in the format that the manual gives."""
-    now = now or int(time.time() * 1000)
-    shares = {uuid(index): share for index, share in (cards or {0: 1}).items()}
-    times = {"started_ms": now - int(start * HOUR), "ended_ms": now - int(end * HOUR)}
-    facts = {"format": 1, "id": key, "uid": uid, "program": "sh", "cards": shares, "waited_ms": 0}
-    return facts | times | more
-
-
-def write(machine, *lines):
-    machine.state.mkdir(exist_ok=True)
-    text = "".join(each if isinstance(each, str) else json.dumps(each) + "\n" for each in lines)
-    (machine.state / "history.jsonl").write_text(text)
 
 
 def test_each_lease_is_recorded_once_with_its_cards_and_its_wait(machine):
@@ -189,20 +168,33 @@ def test_since_cuts_a_lease_at_the_start_of_the_period(week):
     assert hours(document(week, f"--user={SECOND}"), "users", "uid") == {SECOND: 13}
 
 
-def test_the_screen(week):
+def test_the_totals_and_the_timeline(week):
     week.hold("--pool=3")
-    shown = week.output("history", "--since=150h", "--last=2")
+    shown = week.output("history", "--since=150h", "--totals")
     rows = [" ".join(row.split()) for row in shown.splitlines()]
-    assert re.fullmatch(r"5 finished leases since .*: 35.00 GPU-hours", rows[0])
+    assert re.fullmatch(r"6 leases since .*", rows[0])
+    assert rows[1] == "35.00 GPU-hours held; their use was not measured"
     # 75 columns of two hours each. Each lease starts a moment before a column does.
     patterns = r"0 \.{24}aAAAAA\.{30}a{5}\.{10}", r"1 \.{24}aAAAAA\.{45}", r"2 \.{54}bB{6}b\.{13}"
-    assert all(map(re.fullmatch, patterns, rows[3:6])), shown
-    assert re.fullmatch(r"3 \.{74}[a-z]", rows[6])
-    assert rows[7].startswith(f"A=uid {FIRST} B=uid {SECOND}")
-    assert f"uid {FIRST} 2 22.00 2m00s 3m00s" in rows
-    assert f"2 {uuid(2)} 3 13.00 0s" in rows
-    assert any(row.endswith(f"{FIRST} 0.25 of 0 ALIGN (a) unknown 3m00s 8h00m") for row in rows)
-    assert "These are the last 2" in shown and "1 live lease" in shown
+    assert all(map(re.fullmatch, patterns, rows[4:7])), shown
+    assert re.fullmatch(r"3 \.{74}[a-z]", rows[7])
+    assert rows[8].startswith(f"A=uid {FIRST} B=uid {SECOND}")
+    assert f"uid {FIRST} 2 22.00 ? 2m00s 3m00s" in rows
+    assert f"2 {uuid(2)} 3 13.00 ? 0s" in rows
+    assert "includes 1 job still running" in shown and "ALIGN" not in shown
+
+
+def test_the_default_is_the_list_of_jobs(week):
+    shown = week.output("history", "--last=2")
+    rows = [" ".join(row.split()) for row in shown.splitlines()]
+    assert rows[0] == "ID ENDED USER GPU JOB OUTCOME WAITED RAN"
+    assert rows[2].endswith(f"{FIRST} 0.25 of 0 ALIGN (a) unknown 3m00s 8h00m")
+    assert rows[4:] == ["These are the last 2 of 5. For more, use --last; for the hours, --totals."]
+
+
+def test_the_list_fits_a_terminal_of_24_lines(machine):
+    write(machine, *(line(f"{n:016x}", 2, 1, uid=FIRST + n % 7) for n in range(99)))
+    assert len(machine.output("history").splitlines()) <= 23
 
 
 def test_the_screen_fits_with_56_cards_and_long_names(machine):
@@ -210,25 +202,27 @@ def test_the_screen_fits_with_56_cards_and_long_names(machine):
     everything = dict.fromkeys(range(0, 56, 3), 1)
     lines = [line(str(n), 900 - n, 1, {n: 1}, FIRST + n, task="名前" * 99) for n in range(56)]
     write(machine, *lines, line("all", 9000, 1, everything, estimated=True))
-    shown = machine.output("history")
-    assert max(map(cell_len, shown.splitlines())) <= 80
+    shown = machine.output("history", "--totals")
+    assert max(map(cell_len, [*shown.splitlines(), *machine.output("history").splitlines()])) <= 80
     assert all(uuid(index) in shown for index in range(56)) and "+=others" in shown
 
 
 def test_names_with_the_same_start_stay_apart(driverless):
     for name in "stand-in-a", "stand-in-b":
         driverless.output(f"--pool={name}", "exec", "true")
-    rows = [row.split()[0] for row in driverless.output("history").splitlines()[3:5]]
+    rows = [row.split()[0] for row in driverless.output("history", "--totals").splitlines()[4:6]]
     assert rows == ["stand-in-a", "stand-in-b"]
 
 
 def test_a_timeline_of_a_moment_has_columns_of_a_second(one_card):
     one_card.output("exec", "true")
-    assert "A column is 1s;" in one_card.output("history")
+    assert "A column is 1s;" in one_card.output("history", "--totals")
 
 
 def test_an_empty_history(machine):
-    assert machine.output("history") == "No finished leases on record."
+    assert machine.output("history") == "No finished jobs on record."
+    assert machine.output("history", "--totals") == "No jobs on record."
+    assert machine.output("history", "--totals", "--csv").count("\n") == 0
     assert f"of uid {FIRST} on record" in machine.output("history", f"--user={FIRST}")
     assert machine.output("history", "--csv").count("\n") == 0
     assert document(machine)["users"] == []
@@ -254,6 +248,11 @@ def test_other_peoples_text_is_neither_an_escape_nor_a_formula(machine):
         ("--user=no-such-login", "has no user"),
         ("--last=-1", "not a number"),
         ("--last=5 --csv", "lists every lease"),
+        ("--last=5 --totals", "counts every lease"),
+        ("--until=soon", "--until: 'soon' is neither a duration nor a date"),
+        ("--since=2026-03-01 --until=2026-03-01", "is not after --since"),
+        ("--name=absent", "no job has a name that matches"),
+        ("abcd --name=a", "both --name and the ID"),
         ("--json --csv", "exclude each other"),
     ],
 )

@@ -63,23 +63,27 @@ def busy(machine):
 def test_the_screen(busy):
     jobs, waiters, stranger = busy.pids
     ids = [waiter["id"] for waiter in document(busy)["queue"]]
+    held = [lease["id"][:8] for lease in document(busy)["leases"]]
     assert lines(busy, "--pool=0,1,3,4,5,6", env={"COLUMNS": 109}) == [
         f"{os.uname().nodename} 1 of 6 GPUs free, 5 waiting, driver 535.161.08, CUDA 12.2",
         "",
-        "GPU MODEL MEMORY UTIL STATE USER PID JOB FOR",
-        f"0 A100-SXM4 ####. 30/40G 97% held {ME} {jobs[0]} sh AGE",
+        "GPU MODEL MEMORY UTIL STATE USER PID JOB FOR ID",
+        f"0 A100-SXM4 ####. 30/40G 97% held {ME} {jobs[0]} sh AGE {held[0]}",
         "expected to end in AGE",
-        f"1 A100-SXM4 ..... 0/40G 0% held 0.5 {ME} {jobs[1]} sh AGE",
-        f"held 0.25 {ME} {jobs[2]} sh AGE",
+        f"1 A100-SXM4 ..... 0/40G 0% held 0.5 {ME} {jobs[1]} sh AGE {held[1]}",
+        f"held 0.25 {ME} {jobs[2]} sh AGE {held[2]}",
         "2 failed",
         "GPU is lost",
         f"3 A100-SXM4 #.... 8/40G 5% stranger {ME} {stranger} sleep",
         f"4 A100-SXM4 ..... 0/40G 0% drained {ME} AGE",
         "new fan",
-        f"5 A100-SXM4 ..... 0/40G 0% reserved {ME} AGE left AGE",
+        f"5 A100-SXM4 ..... 0/40G 0% reserved {ME} AGE left AGE {held[3]}",
         f"reservation {busy.reservation}",
         "6 A100-SXM4 ..... 0/40G 0% free",
         "7 A100-SXM4 ..... 0/40G 0% not in pool",
+        "",
+        "USER FOR JOB",
+        f"{ME} AGE sh: 3 running, 5 waiting",
         "",
         "QUEUE ID WANTS USER PID JOB FOR",
         "WHY",
@@ -156,7 +160,7 @@ def test_a_task_has_its_short_name_in_the_row_and_its_folder_beneath(one_card):
     task = {"task": "NFCORE_FOLD:ALPHAFOLD2:PREDICT (a:1)", "folder": "/work/3f/9a2c"}
     one_card.edit_lease(lambda lease: lease["caller"].update(task))
     row, beneath = lines(one_card, env={"COLUMNS": 100})[3:5]
-    assert row.endswith(f"{holder.pid} PREDICT (a:1) AGE")
+    assert f" {holder.pid} PREDICT (a:1) AGE " in row
     assert beneath == "NFCORE_FOLD:ALPHAFOLD2:PREDICT (a:1) in /work/3f/9a2c"
 
 
@@ -182,7 +186,9 @@ def test_idle_means_held_for_a_while_and_doing_nothing(machine):
     for name in "0", "1", "2:0":
         machine.hold(f"--pool={name}")
     assert not any(each["idle"] for each in document(machine)["devices"])
-    assert "Held but idle: GPU 0,2:0." in lines(machine, "--idle-after=0")
+    devices = document(machine, "--idle-after=0")["devices"]
+    assert [each["label"] for each in devices if each["idle"]] == ["0", "2:0"]
+    assert any(line.startswith("Held but idle: GPU 0") for line in lines(machine, "--idle-after=0"))
 
 
 def test_an_unused_node_is_left_without_a_state_folder(machine):
@@ -280,6 +286,9 @@ def test_with_a_broken_driver_the_leases_are_still_shown(machine):
     [
         ("--json --prometheus", "exclude each other"),
         ("--watch --prometheus", "cannot be watched"),
+        ("--prometheus --name=a", "is for all jobs"),
+        ("--name=absent", "no job has a name that matches"),
+        ("abcd", "is not the id of one job"),
         ("--interval 0", "out of range"),
         ("--idle-after soon", "not a duration"),
         ("--json=maybe", "neither true nor false"),
@@ -306,7 +315,7 @@ def test_watching_follows_the_node_and_scrolls(machine):
     terminal.press("Space", "PageDown")
     terminal.shows("held")
     terminal.tmux("resize-window", "-x", "120", "-y", "70")
-    terminal.shows("LEASE")
+    terminal.shows(machine.status()["leases"][0]["id"])
     terminal.shows("55 of 56")
 
 
