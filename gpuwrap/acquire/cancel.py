@@ -2,13 +2,14 @@
 
 Engines cancel a task by stopping its container, or by ending its shell. A waiter has no container
 yet and gets no signal, so it listens on a FIFO named after its container, and watches the shell.
+It also leaves when its ssh connection drops.
 """
 
 import os
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from gpuwrap.acquire import arrivals
 from gpuwrap.acquire.cidfile import Placeholder
@@ -21,6 +22,9 @@ from gpuwrap.ledger.ledger import Ledger
 from gpuwrap.ledger.records import Lease
 from gpuwrap.system.processes import Process
 from gpuwrap.system.watch import Watch, wait_for_events
+
+if TYPE_CHECKING:
+    from gpuwrap.acquire.connection import Connection
 
 # How long `stop` waits for a launch that it has caught between its grant and its container's start.
 _START_SECONDS = 30
@@ -58,6 +62,8 @@ class Cancellation:
         self._fifos: list[_NameFifo] = []
         self._listener: tuple[Ledger, str, float, Console] | None = None
         """The arguments of the last `listen`."""
+        self._connection = _connection_without_terminal()
+        self._has_waited = False
 
     def __enter__(self) -> "Cancellation":
         return self
@@ -98,14 +104,16 @@ class Cancellation:
 
     def announce(self) -> None:
         """Once the launch has to wait, give its --cidfile a name by which to cancel it."""
+        self._has_waited = True
         if self._placeholder:
             self._placeholder.write()
 
     @property
     def descriptors(self) -> list[int]:
         """These become readable when there is something for `check` to find."""
+        over_ssh = self._connection.descriptors if self._connection else []
         pidfds = [watch.pidfd for watch in self._parents if watch and watch.pidfd is not None]
-        return [*pidfds, *self._callers, *(each.descriptor for each in self._fifos)]
+        return [*pidfds, *self._callers, *over_ssh, *(each.descriptor for each in self._fifos)]
 
     def check(self) -> None:
         if self.cancel_file and os.path.exists(self.cancel_file):
@@ -115,6 +123,11 @@ class Cancellation:
             raise Cancelled("the task's shell ended while it waited, so it will not run")
         if self._callers and wait_for_events(self._callers, 0):
             raise Cancelled("the program no longer waits")
+        if self._has_waited and self._connection and self._connection.has_dropped():
+            raise Cancelled(
+                "the ssh connection dropped while this launch waited, so it will not run",
+                "To outlive a connection, use --detach.",
+            )
 
     def _check_fifos(self) -> None:
         if self._fifos and wait_for_events([each.descriptor for each in self._fifos], 0):
@@ -124,6 +137,14 @@ class Cancellation:
     def _with_placeholder(self, names: Iterable[str]) -> list[str]:
         in_cidfile = self._placeholder.name if self._placeholder else ""
         return list(dict.fromkeys(filter(None, [*names, in_cidfile])))
+
+
+def _connection_without_terminal() -> "Connection | None":
+    if "SSH_CONNECTION" not in os.environ or "SSH_TTY" in os.environ:
+        return None
+    from gpuwrap.acquire.connection import Connection
+
+    return Connection()
 
 
 @contextmanager
