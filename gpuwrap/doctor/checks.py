@@ -1,10 +1,11 @@
 """Run every check. One that fails stops only those that depend on it."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from gpuwrap import runtimes
-from gpuwrap.doctor import cards, hiding, launches, logout, state
+from gpuwrap.doctor import cards, hiding, launches, logout, shims, state, users
 from gpuwrap.errors import Refusal
 from gpuwrap.finding import Finding, Level, error, ok, refused, warning
 from gpuwrap.gpus import pool, probe, vendors
@@ -59,6 +60,13 @@ class Checks:
             path = folder.locate(environment)
             found.extend(state.folder(path, environment))
             snapshot = read_snapshot(path)
+        if os.geteuid() == 0 and not self.failed("state"):
+            with self.step("users", "Run `gpuwrap doctor` as one of them.") as found:
+                found.extend(users.check(environment))
+        with self.step("shims", "Run `gpuwrap shim` again.") as found:
+            if lasting := shims.find(environment):
+                found.extend(shims.check(lasting, environment))
+            found.extend(shims.nextflow(lasting, environment))
         with self.step("logout", "See logind.conf(5).") as found:
             found.extend(logout.check())
         if node:

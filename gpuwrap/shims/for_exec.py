@@ -44,13 +44,16 @@ def install(shim: Shim, environment: dict[str, str]) -> dict[str, str]:
     Returns the variables with which the job finds them.
     """
     searched = {"PATH": programs.SYSTEM_PATH, **environment}
-    names = [n for n in script.installed_runtimes(searched) if not programs.has_shim(n, searched)]
+    # The machine's shims are not this user's choice, and must not make the containers take turns.
+    folders = [f for f in searched["PATH"].split(":") if f.rstrip("/") != script.FOR_ALL_USERS]
+    own = {"PATH": ":".join(folders)}
+    names = [n for n in script.installed_runtimes(searched) if not programs.has_shim(n, own)]
     if not names:
         return {}
     texts = script.texts(names, shim, searched)
     if "podman" in names:
-        own = shlex.quote(os.path.expandvars(environment.get("BASH_ENV", "")))
-        texts["bash-env"] = _BASH_ENV.format(own=own)
+        own_file = shlex.quote(os.path.expandvars(environment.get("BASH_ENV", "")))
+        texts["bash-env"] = _BASH_ENV.format(own=own_file)
     folder = _save(texts, environment)
     variables = {"PATH": f"{folder}:{searched['PATH']}"}
     if "bash-env" in texts:

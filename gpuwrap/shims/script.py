@@ -21,6 +21,8 @@ from gpuwrap.system import programs
 
 HOST_SHIM = "gpuwrap-exec"
 """The shim that runs its arguments on the host, as `gpuwrap exec` does."""
+FOR_ALL_USERS = "/usr/local/bin"
+"""Where an administrator puts shims, to make gpuwrap the machine's default."""
 
 # Engines clear the environment, or fill it with another Python's settings. So a shim stores its
 # import path, and its LD_LIBRARY_PATH for callers that have none.
@@ -130,6 +132,14 @@ def save(target: str, files: dict[str, str]) -> str:
 def texts(names: list[str], shim: Shim, environment: dict[str, str]) -> dict[str, str]:
     """The text of each shim, by its name."""
     return {name: _text("exec" if name == HOST_SHIM else name, shim, environment) for name in names}
+
+
+def needed_files(path: str) -> list[str]:
+    """The Python and the module without which the shim at `path` refuses every launch."""
+    test = re.search(
+        rb"(?s)\nif ! \[ -x (.+?) \] \|\| ! \[ -f (.+?) \]; then\n", programs.head(path)
+    )
+    return shlex.split(os.fsdecode(b" ".join(test.groups()))) if test else []
 
 
 def library_path(environment: dict[str, str]) -> str:

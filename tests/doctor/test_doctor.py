@@ -137,6 +137,37 @@ def test_a_state_folder_that_is_closed_to_others(node, user):
     assert "chmod 666" in said(examine(node), "state", "warning")
 
 
+def test_root_learns_what_ordinary_users_cannot_use(node, user, system_config):
+    def trouble():
+        found = examine(node)
+        works = node.run("exec", "true", **user(61001)).returncode == 0
+        assert found["ok"] == works
+        return said(found, "users", "error")
+
+    for name in "unshare", "setpriv":
+        (node.folder / "bin" / name).symlink_to(shutil.which(name))
+    del node.environment["GPUWRAP_STATE_DIR"]
+    parent = node.folder / "srv"
+    parent.mkdir()
+    system_config(f'state_dir = "{parent}/state"')
+    assert f"install -d -m 777 {parent}/state" in trouble()
+    node.output("exec", "true")
+    assert trouble() == ""
+    for path, closed, remedy in [
+        (node.folder / "etc/gpuwrap.toml", 0o640, "chmod a+r /etc/gpuwrap.toml"),
+        (parent, 0o750, f"chmod a+x {parent}"),
+        (parent / "state", 0o775, f"chmod a+rwx {parent}/state"),
+        (parent / "state/lock", 0o600, f"chmod a+rw {parent}/state/lock"),
+    ]:
+        mode = path.stat().st_mode
+        path.chmod(closed)
+        assert remedy in trouble()
+        path.chmod(mode)
+    os.chown(parent / "state", 0, 61001)
+    (parent / "state").chmod(0o2770)
+    assert trouble() == ""
+
+
 def test_a_damaged_lease(node):
     node.hold()
     kill(node.keeper())
