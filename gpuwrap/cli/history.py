@@ -25,11 +25,16 @@ from gpuwrap.settings import units
 def run(call: Call) -> None:
     form, given = call.switch("json", "csv"), call.options
     totals, only_failed = bool(call.switch("totals")), bool(call.switch("failed"))
+    last = _last(given, form or ("totals" if totals else ""))
+    if "host" in given:
+        from gpuwrap.cli import hosts
+
+        hosts.history(call, last)
+        return
     call.sources.lenient_settings()  # Only to point out a mistake in the settings.
     selection = Selection.of(call.operands, given.get("name"))
     since, until = period(given)
     uid = users.uid(given["user"]) if "user" in given else None
-    last = _last(given, form or ("totals" if totals else ""))
 
     gc.disable()  # It would scan a large history's million objects many times, and find no cycle.
     state = folder.locate(call.environment)

@@ -16,6 +16,11 @@ from gpuwrap.settings import units
 
 
 def run(call: Call) -> None:
+    if "host" in call.options:
+        from gpuwrap.cli import hosts
+
+        hosts.status(call)
+        return
     form = call.switch("json", "prometheus")
     chosen = call.sources.lenient_settings()
     idle_after = units.parse_duration(call.options.get("idle-after", "5m"), "--idle-after")
