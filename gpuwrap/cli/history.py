@@ -33,12 +33,22 @@ def run(call: Call) -> None:
         return
     call.sources.lenient_settings()  # Only to point out a mistake in the settings.
     selection = Selection.of(call.operands, given.get("name"))
-    since, until = period(given)
+    since, until = _period(given)
     uid = users.uid(given["user"]) if "user" in given else None
 
     gc.disable()  # It would scan a large history's million objects many times, and find no cycle.
     state = folder.locate(call.environment)
-    everything = found = history_data.read(state, since, until, uid)
+    is_list = not (form or totals)
+    is_in_full = is_list and bool(selection.typed_ids) and not only_failed
+    is_filtered = only_failed or not selection.is_empty or uid is not None or until is not None
+    everything = found = history_data.read(
+        state,
+        since,
+        until,
+        uid,
+        enough=last + 1 if is_list and not is_filtered else None,
+        typed_ids=selection.typed_ids if is_in_full else (),
+    )
     chosen = [] if selection.is_empty else history_data.choose(everything, selection)
     if chosen:
         with_tasks = bool(selection.typed_ids) and (totals or only_failed)
@@ -51,7 +61,7 @@ def run(call: Call) -> None:
     elif form == "csv":
         as_csv = history_export.users_as_csv if totals else history_export.jobs_as_csv
         console.report(as_csv(found))
-    elif selection.typed_ids and not (totals or only_failed):
+    elif is_in_full:
         console.report(_in_full(everything, chosen, state, call.environment))
     else:
         console.report(_screen(found, last, totals=totals, only_failed=only_failed))
@@ -59,7 +69,7 @@ def run(call: Call) -> None:
         console.say(f"left out {count(lost, 'record')}, damaged or from a newer gpuwrap")
 
 
-def period(given: dict[str, str]) -> tuple[int, int | None]:
+def _period(given: dict[str, str]) -> tuple[int, int | None]:
     """The moments of --since and --until, in milliseconds since the epoch."""
     since = _moment(given["since"], "--since") if "since" in given else 0
     until = _moment(given["until"], "--until") if "until" in given else None

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from gpuwrap.errors import Refusal
-from gpuwrap.ledger import jobs
+from gpuwrap.ledger import ids, jobs
 from gpuwrap.ledger.ledger import open_ledger
 from gpuwrap.ledger.selection import Selection
 from gpuwrap.reports import history_rows, history_totals
@@ -42,8 +42,20 @@ class History(NamedTuple):
         )
 
 
-def read(state: str, since: int, until: int | None, uid: int | None) -> History:
-    """The jobs that ended at `since` or later, or still run, and that started before `until`."""
+def read(
+    state: str,
+    since: int,
+    until: int | None,
+    uid: int | None,
+    *,
+    enough: int | None = None,
+    typed_ids: tuple[str, ...] = (),
+) -> History:
+    """The jobs that ended at `since` or later, or still run, and that started before `until`.
+
+    A screen that has no totals can spare most of the reading. It gives the number of the latest
+    jobs that are `enough`, or `typed_ids` for only the lines that mention those.
+    """
     running: list[PastLease] = []
     lines: list[PastLease | None] = []
     live_names: dict[str, str] = {}
@@ -55,7 +67,10 @@ def read(state: str, since: int, until: int | None, uid: int | None) -> History:
             live_names |= {each.id: each.name for each in snapshot.leases}
             with ledger.folder.explained():
                 running = history_rows.of_live(ledger.folder, snapshot.leases)
-                lines = history_rows.read(ledger.folder, since)
+                for start in map(ids.prefix, typed_ids):
+                    lines += reversed(list(history_rows.search(ledger.folder, start, since)))
+                if not typed_ids:
+                    lines = history_rows.read(ledger.folder, since, enough)
     # Keyed by id, since a file that is rotated during the reading can be read twice.
     finished = {each.id: each for each in lines if each and each.ended >= since}
     found = History(

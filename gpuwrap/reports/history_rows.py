@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gpuwrap.ledger import history, measurements
+from gpuwrap.ledger.files import HISTORY
 from gpuwrap.ledger.folder import Folder
 from gpuwrap.ledger.records import Lease
 from gpuwrap.system.ending import FAILURES, OUTCOMES, UNKNOWN, Ending
@@ -121,16 +122,16 @@ class PastLease:
         return self.ending.outcome == RUNNING
 
 
-def read(folder: Folder, since: int) -> list[PastLease | None]:
-    """The lines of the files that can reach `since`, with None for each that cannot be read."""
+def read(folder: Folder, since: int, enough: int | None = None) -> list[PastLease | None]:
+    """The lines of the files that can reach `since`, with None for each that cannot be read.
+
+    With `enough`, older files are left alone once that many jobs have been found.
+    """
     found: list[PastLease | None] = []
-    for name in history.names(folder):
-        try:
-            data = history.read_file(folder, name, not_before=(since - HOUR) / 1000)
-        except OSError:
-            found.append(None)
-        else:
-            found += map(_checked, _parse_file(data))
+    for data in _newest_first(folder, since):
+        found[:0] = [None] if data is None else map(_checked, _parse_file(data))
+        if enough is not None and len({each.id for each in found if each}) >= enough:
+            break
     return found
 
 
@@ -159,14 +160,24 @@ def of_live(folder: Folder, leases: Iterable[Lease]) -> list[PastLease]:
     return found
 
 
+def _newest_first(folder: Folder, since: int) -> Iterator[bytes | None]:
+    """The content of each file that can reach `since`, or None for one that cannot be read."""
+
+    def content(name: str) -> bytes | None:
+        try:
+            return history.read_file(folder, name, not_before=(since - HOUR) / 1000)
+        except OSError:
+            return None
+
+    yield content(HISTORY)
+    # The older ones are listed only now, in case the current one has just been set aside.
+    yield from map(content, reversed(history.names(folder)[:-1]))
+
+
 def _search(folder: Folder, needle: bytes, since: int) -> Iterator[PastLease]:
     seen: set[str] = set()  # A job's later line corrects its earlier one.
-    for name in reversed(history.names(folder)):
-        try:
-            data = history.read_file(folder, name, not_before=(since - HOUR) / 1000)
-        except OSError:
-            continue
-        for line in _lines_with(data, needle):
+    for data in _newest_first(folder, since):
+        for line in _lines_with(data or b"", needle):
             job = _checked(_parse(line.decode("utf-8-sig", "replace")))
             if not job or job.id in seen:
                 continue

@@ -50,7 +50,7 @@ def draw_jobs(history: History, devices: _Devices, last: int, *, only_failed: bo
     elif not finished:
         screen.say(f"No finished jobs {_period(history)}.")
     elif len(listed) < len(finished):
-        which = f"These are the last {len(listed):,} of {len(finished):,}"
+        which = f"These are the last {len(listed):,}"
         screen.say(f"{which}. For more, use --last; for the hours, --totals.", "dim")
     return screen
 

@@ -54,10 +54,10 @@ def draw(screen: Screen, now: NodeStatus) -> bool:
         with ledger.folder.explained():
             rows = list(tree.rows())
     if rows:
-        cells = (
-            [text("" if row.depth else user_name(row.user)), status_cells.age(now, row.since)]
-            for row in rows
-        )
+        cells = []
+        for above, row in zip([rows[0], *rows], rows, strict=False):
+            user = "" if row.depth and row.user == above.user else user_name(row.user)
+            cells.append([text(user), status_cells.age(now, row.since)])
         heading, *lines = screen.rows(_COLUMNS, cells, spare=screen.width * 2 // 3)
         margin = Segment.get_line_length(heading) + 2
         screen.gap()

@@ -109,6 +109,9 @@ def test_the_history_is_bounded_and_keeps_the_newest(machine, monkeypatch):
     assert len(sizes) == 8 and max(sizes) <= 1000
     kept = [each["id"] for each in document(machine)["leases"]]
     assert len(kept) > 35 and kept == [lease.caller.id for lease in leases[-len(kept) :]]
+    listed = machine.output("history", "--last=12").splitlines()[1:13]
+    assert [row[:8] for row in listed] == [key[:8] for key in kept[-12:]]
+    assert f"id         {kept[0]}" in machine.output("history", kept[0])
 
 
 def test_damage_costs_only_the_damaged_lines(machine):
@@ -189,7 +192,7 @@ def test_the_default_is_the_list_of_jobs(week):
     rows = [" ".join(row.split()) for row in shown.splitlines()]
     assert rows[0] == "ID ENDED USER GPU JOB OUTCOME WAITED RAN"
     assert rows[2].endswith(f"{FIRST} 0.25 of 0 ALIGN (a) unknown 3m00s 8h00m")
-    assert rows[4:] == ["These are the last 2 of 5. For more, use --last; for the hours, --totals."]
+    assert rows[4:] == ["These are the last 2. For more, use --last; for the hours, --totals."]
 
 
 def test_the_list_fits_a_terminal_of_24_lines(machine):
