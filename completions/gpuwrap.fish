@@ -64,7 +64,7 @@ complete -c gpuwrap -n _shtab_gpuwrap_using -l cuda-version -x -d 'the CUDA vers
 complete -c gpuwrap -n _shtab_gpuwrap_using -l optional -d 'run without a GPU if the request can never be met'
 complete -c gpuwrap -n _shtab_gpuwrap_using -l pool -x -d 'the GPUs to choose from, in place of CUDA_VISIBLE_DEVICES: indices, UUIDs or all'
 complete -c gpuwrap -n _shtab_gpuwrap_using -l busy-above -x -d 'a GPU is busy while processes without a lease have more than this of its memory; off ignores them (default: 128M)'
-complete -c gpuwrap -n _shtab_gpuwrap_using -l timeout -x -d 'give up with status 75 after this long: 90, 10m, 1h30m (default: wait for ever)'
+complete -c gpuwrap -n _shtab_gpuwrap_using -l timeout -x -d 'give up with status 75 after this long: 90, 10m, 1h30m or never (the default)'
 complete -c gpuwrap -n _shtab_gpuwrap_using -l no-wait -d 'give up at once if the GPUs are not free'
 complete -c gpuwrap -n _shtab_gpuwrap_using -l timeout-status -x -d 'the exit status for giving up, in place of 75; nf-core retries 175'
 complete -c gpuwrap -n _shtab_gpuwrap_using -l time -x -d 'how long the job expects to run, so that it can fill a gap in the queue; it is never killed for running over'

@@ -13,9 +13,10 @@ from gpuwrap.acquire.want import Want
 from gpuwrap.gpus.grant import GrantedCards
 from gpuwrap.ledger.folder import Vanished
 from gpuwrap.ledger.lifecycle import OwnedLease
-from gpuwrap.ledger.records import Lease, Waiter
+from gpuwrap.ledger.records import Dependency, Lease, Waiter
 from gpuwrap.ledger.snapshot import Snapshot
 from gpuwrap.ledger.transaction import Transaction
+from gpuwrap.placement.need import NO_CARDS, Need
 from gpuwrap.settings.request import LONGEST_NAME
 
 _MOST_RETRIES = 10
@@ -28,14 +29,21 @@ class Outdated(Exception):
 class Attempt:
     def __init__(self, waiting: Waiting) -> None:
         self._waiting = waiting
+        self.after: tuple[Dependency, ...] = ()
+        """The jobs that must end first. Set this before the wants."""
         self.wants: list[Want] = []
         self.view: NodeView | None = None
-        """Of the wants that must queue. None if each takes over a lease."""
+        """Of the wants that must queue. None if each takes over a lease, or needs no card."""
         self.entry: QueueEntry | None = None
-        """None until some want must queue."""
+        """None unless the call may have to wait."""
         self.offered: list[str] = []
         """The cards that are ours once the driver has confirmed that they are healthy and idle."""
         self._last_seen: object = None
+
+    @property
+    def need(self) -> Need:
+        need = self.view.need if self.view else NO_CARDS
+        return need._replace(limit=self._waiting.settings.limit)
 
     def set_wants(self, wants: list[Want]) -> bool:
         """Try for these from now on, in the same turn. Returns whether they need other cards."""
@@ -46,12 +54,20 @@ class Attempt:
             self.view = self._new_view(queueing) if queueing else None
             self.offered = []
         waiting.listen()
-        if self.view and not self.entry:
+        if wants and not self.entry and (self.view or waiting.settings.has_conditions):
             names = ", ".join(dict.fromkeys(filter(None, (want.name for want in queueing))))
             caller = waiting.caller._replace(name=waiting.caller.name or names[:LONGEST_NAME])
-            self.entry = QueueEntry(waiting.ledger, Waiter(caller, self.view.need, turn=0, since=0))
+            self.entry = QueueEntry(
+                waiting.ledger, Waiter(caller, self.need, turn=0, since=0, after=self.after)
+            )
         self.wants = wants
         return has_changed
+
+    def become_ready(self) -> None:
+        """Compete for the cards from now on, as a waiter that has just arrived."""
+        self.after = ()
+        if self.entry:
+            self.entry.waiter = self.entry.waiter._replace(after=(), since=0)
 
     def run(self, *, join: bool, may_grant: bool) -> list[OwnedLease] | Blockers:
         """Take the leases if it is our turn. If not, keep our place in the queue, or `join` it."""
@@ -75,9 +91,9 @@ class Attempt:
             waiting.cancellation.check()
             if self.entry:
                 self.entry.refresh()
-            if not (self.view and self.entry):
+            if not self.entry:
                 return self._grant(change, change.sweep(queue=False), iter(()))
-            outcome = self._try_in_queue(change, self.view, self.entry, join, may_grant)
+            outcome = self._try_in_queue(change, self.entry, join, may_grant)
         if isinstance(outcome, Blockers):
             with ledger.folder.explained():
                 wakeup.ping(ledger.folder, outcome)
@@ -87,31 +103,31 @@ class Attempt:
         return outcome
 
     def _try_in_queue(
-        self, change: Transaction, view: NodeView, entry: QueueEntry, join: bool, may_grant: bool
+        self, change: Transaction, entry: QueueEntry, join: bool, may_grant: bool
     ) -> list[OwnedLease] | Blockers:
-        is_new = entry.fifo is None
+        view, is_new = self.view, entry.fifo is None
         snapshot = change.sweep(up_to=None if is_new else entry.waiter.place)
         if is_new and (damage := snapshot.lasting_damage):
             raise damage
         stored = next((each for each in snapshot.queue if each.id == entry.waiter.id), None)
-        blockers, outranked = self._take_place(snapshot, view, entry)
+        blockers, outranked = self._take_place(snapshot, entry)
         plan = blockers.plan
-        cards = plan.cards(entry.waiter.id)
-        if cards and not may_grant:
+        planned = plan.grants.get(entry.waiter.id)
+        if planned and not may_grant:
             raise Outdated
-        if join or cards:
+        if join or planned:
             for waiter in outranked:
                 change.rewrite(waiter)
-        offered = _best_offer(list(cards), blockers, view)
-        if cards and not view.unchecked(offered):
-            queued = leases.from_queue(entry.waiter, plan.grants[entry.waiter.id], view.resolution)
+        offered = _best_offer(list(planned.cards), blockers, view) if planned and view else []
+        if planned and not (view and view.unchecked(offered)):
+            queued = leases.from_queue(entry.waiter, planned, view.resolution if view else None)
             owned = self._grant(change, snapshot, queued)
             change.wake_only(snapshot, plan.grants)
             return owned
         self.offered = offered
-        if join or cards:
-            entry.waiter = entry.waiter._replace(need=view.need.marked(blockers.busy, offered))
-            entry.save(change, stored, has_turn=bool(cards))
+        if join or planned:
+            entry.waiter = entry.waiter._replace(need=self.need.marked(blockers.busy, offered))
+            entry.save(change, stored, has_turn=bool(planned))
         else:
             snapshot.queue.remove(entry.waiter)
         return blockers
@@ -122,26 +138,25 @@ class Attempt:
         live = {lease.id: lease for lease in snapshot.leases}
         if any(want.takeover and want.takeover.lease_id not in live for want in self.wants):
             raise Outdated
-        owned = leases.write(change, self._waiting.caller, self.wants, queued, live)
+        waiter = self.entry.waiter if self.entry else None
+        owned = leases.write(change, self._waiting.caller, self.wants, waiter, queued, live)
         if self.entry:
             self.entry.remove()
         return owned
 
-    def _take_place(
-        self, snapshot: Snapshot, view: NodeView, entry: QueueEntry
-    ) -> tuple[Blockers, list[Waiter]]:
+    def _take_place(self, snapshot: Snapshot, entry: QueueEntry) -> tuple[Blockers, list[Waiter]]:
         """Put this waiter in the snapshot's queue, with all that it now knows about the cards.
 
         Also returns the waiters that its priority has moved back, whose records must be rewritten.
         """
-        me, now = entry.waiter._replace(need=view.need), time.time_ns()
+        me, now = entry.waiter._replace(need=self.need), time.time_ns()
         snapshot.stopped.discard(me.id)  # Our FIFO may be unread after a stop, but we run.
         if not me.since:
             me = me._replace(turn=Blockers(snapshot, me, []).next_turn(), since=now)
         outranked: list[Waiter] = []
         if entry.fifo is None:
             me, outranked = priority.step_ahead(me, snapshot.queue, now)
-        blockers = Blockers(snapshot, me, view.gpu_processes)
+        blockers = Blockers(snapshot, me, self.view.gpu_processes if self.view else [])
         me = entry.waiter = me._replace(need=me.need.marked(blockers.busy, self.offered))
         by_id = {waiter.id: waiter for waiter in (*snapshot.queue, *outranked, me)}
         snapshot.queue[:] = sorted(by_id.values(), key=lambda waiter: waiter.place)
@@ -163,7 +178,7 @@ class Attempt:
 
 
 def _queueing(wants: list[Want]) -> list[Want]:
-    return [want for want in wants if not want.takeover]
+    return [want for want in wants if not (want.takeover or want.is_cardless)]
 
 
 def _best_offer(cards: list[str], blockers: Blockers, view: NodeView) -> list[str]:

@@ -1,6 +1,5 @@
 """What stands between one waiter and its cards."""
 
-import os
 import time
 from collections.abc import Collection
 from functools import cached_property
@@ -15,7 +14,7 @@ from gpuwrap.ledger.strangers import GpuProcess
 from gpuwrap.phrases import duration, few, gpus
 from gpuwrap.placement.planner import Plan
 from gpuwrap.placement.turns import next_turn
-from gpuwrap.placement.usage import QUOTA
+from gpuwrap.placement.usage import LIMIT, PLANNED, QUOTA
 from gpuwrap.settings.request import WHOLE
 from gpuwrap.system.processes import user_name
 
@@ -28,7 +27,7 @@ class Blockers:
 
     @cached_property
     def statuses(self) -> list[LeaseStatus]:
-        """The leases on our cards, other than those that enclose us."""
+        """The leases on our cards, other than those that enclose us or are reserved for us."""
         need = self.me.need
         cards = {*need.uuids, *self.confusable.values()}
         return [
@@ -37,7 +36,13 @@ class Blockers:
             if cards & status.lease.cards.keys()
             and status.lease.id not in need.within
             and not need.ignores(status.lease.job)
+            and not self._is_reserved_for_us(status.lease)
         ]
+
+    def _is_reserved_for_us(self, lease: Lease) -> bool:
+        caller = self.me.caller
+        may_use = lease.is_reservation and not self.me.need.reserves
+        return may_use and lease.summary.admits(caller.user, caller.groups)
 
     @cached_property
     def confusable(self) -> dict[str, str]:
@@ -81,8 +86,8 @@ class Blockers:
     @cached_property
     def has_idle_room(self) -> bool:
         """Whether any of our cards is less than fully held."""
-        within = self.me.need.within
-        peers = [each.lease for each in self.statuses if each.lease.within == within]
+        ids = {each.lease.id for each in self.statuses}
+        peers = [each.lease for each in self.statuses if ids.isdisjoint(each.lease.within)]
         return any(sum(e.cards.get(card, 0) for e in peers) < WHOLE for card in self.me.need.uuids)
 
     @property
@@ -117,7 +122,14 @@ class Blockers:
     def describe(self, *, queue: bool = True) -> str:
         """What is in the way, with or without our place in the `queue`."""
         need, drains = self.me.need, self.snapshot.drains
-        if self.snapshot.parked.get(self.me.id) == QUOTA and need.quota:
+        if self.me.after:
+            return outlook.awaited(self.me)
+        parked = self.snapshot.parked.get(self.me.id)
+        if parked == LIMIT:
+            return outlook.limited(self.me)
+        if parked == PLANNED:
+            return outlook.booked(self.snapshot, self.me)
+        if parked == QUOTA and need.quota:
             return f"one user may hold {gpus(need.quota)} here, and yours are in use"
         inner = {status.lease.id for status in self.statuses}
         outermost = [each for each in self.statuses if inner.isdisjoint(each.lease.within)]
@@ -129,7 +141,7 @@ class Blockers:
         claim = self.plan.kept_from.get(self.me.id)
         unleased = [stranger.describe() for stranger in self.strangers]
         parts = [
-            outlook.confinement(self.snapshot, self.me, whose="your"),
+            outlook.booked(self.snapshot, self.me),
             claim and outlook.kept_for(self.snapshot, claim, self.me),
             holders and f"held by {few(holders)}",
             reservers and f"reserved by {few(reservers)}",
@@ -153,7 +165,7 @@ def _holder(status: LeaseStatus) -> str:
     is_doubtful = status.verdict.state is State.UNSURE and not status.has_keeper
     doubt = ", perhaps ended" if is_doubtful else ""
     late = ", overdue" if status.lease.overdue_by(time.time_ns()) else ""
-    return f"{user_name(caller.uid)} ({job}, PID {status.process.pid}{doubt}{late})"
+    return f"{user_name(caller.user)} ({job}, PID {status.process.pid}{doubt}{late})"
 
 
 def _own_containers(own: list[str]) -> str:
@@ -168,6 +180,4 @@ def _own_containers(own: list[str]) -> str:
 
 def _reserver(lease: Lease) -> str:
     left = ((lease.until or 0) - time.time_ns()) / 10**9
-    if lease.caller.uid == os.geteuid():
-        return f"you (your own reservation, {duration(left)} more; `gpuwrap release` ends it)"
-    return f"{user_name(lease.caller.uid)} ({duration(left)} more)"
+    return f"{outlook.holder_of(lease)} ({duration(left)} more)"

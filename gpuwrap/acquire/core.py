@@ -1,11 +1,12 @@
 """Get cards for a list of wants: `acquire` holds them, and `preview` only shows them."""
 
+import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from gpuwrap.acquire import notes
+from gpuwrap.acquire import auto, notes
 from gpuwrap.acquire.attempt import Attempt
 from gpuwrap.acquire.blockers import Blockers
 from gpuwrap.acquire.node_view import NodeView
@@ -24,6 +25,7 @@ from gpuwrap.ledger.lifecycle import OwnedLease
 from gpuwrap.ledger.records import Lease, Waiter
 from gpuwrap.ledger.transaction import Transaction
 from gpuwrap.placement.planner import Plan
+from gpuwrap.settings.request import WHOLE
 from gpuwrap.system import descendants
 from gpuwrap.system.processes import Process
 
@@ -36,7 +38,7 @@ class Held(NamedTuple):
     want: Want
     owned: OwnedLease
     grant: GrantedCards | None
-    """None after a takeover, for which the driver is not asked."""
+    """None after a takeover, for which the driver is not asked, and for a job with no card."""
 
     @property
     def lease(self) -> Lease:
@@ -49,17 +51,29 @@ def acquire(wants: Callable[[], list[Want]], waiting: Waiting) -> list[Held]:
     `wants` is asked again during the wait. If its answer changes, the waiter keeps its turn.
     Raises `Impossible` if the wants can never be met, and `OutOfTime` or `Cancelled`.
     """
-    attempt = Attempt(waiting)
+    if not (waiting.caller.part_of or waiting.job.is_detached):
+        waiting.caller = waiting.caller._replace(part_of=_enclosing_job(waiting))
     descendants.untag()  # As part of another job, this process could wait for itself.
+    if waiting.caller.kind:
+        auto.await_earlier_try(waiting.ledger, waiting.caller)
+    attempt = Attempt(waiting)
     owned = Wait(wants, attempt, waiting).run()
     parts = iter(attempt.view.resolution.parts if attempt.view else ())
     held = []
     for want, each in zip(attempt.wants, owned, strict=True):
         lease, grant = each.lease, None
         waiting.ledger.flush(lease)
-        if not want.takeover:
-            grant = notes.describe_grant(next(parts), lease.cards, waiting.console, lease.id)
+        if not (want.takeover or want.is_cardless):
+            part = next(parts)
+            # An estimate is no limit: a packed job may grow, and so may the containers inside one.
+            is_estimate = lease.is_packed or (
+                lease.borrows and part.match.parent and part.match.parent.is_packed
+            )
+            shares = dict.fromkeys(lease.cards, WHOLE) if is_estimate else lease.cards
+            grant = notes.describe_grant(part, shares, waiting.console, lease.id)
         held.append(Held(want, each, grant))
+    if waiting.caller.kind and held:
+        auto.describe(waiting.ledger, held[0].lease, waiting.console)
     if cards := tuple(card for each in held if each.grant for card in each.grant.cards):
         waiting.job.granted(labels(cards))
     return held
@@ -71,7 +85,8 @@ def keep(held: Sequence[Held], waiting: Waiting, beside: Beside | None = None) -
     waiting.job.fork_if_detached(waiting.caller.name or waiting.caller.task)
     if owned and waiting.job.is_detached:
         owned = _move_to_this_process(owned, waiting)
-    for each, lease in zip(held, owned, strict=True):
+    # The first lease is the job's own, so its tag is the one that this process must be left with.
+    for each, lease in reversed(list(zip(held, owned, strict=True))):
         keeper.start(waiting.ledger, lease, each.want.tracker, beside)
     waiting.cancellation.check()
 
@@ -96,6 +111,22 @@ def estimate(wants: Sequence[Want], waiting: Waiting) -> Resolution:
         with suppress(Refusal):
             return resolve(wants, node, read_snapshot(waiting.state, queue=False))
     return NodeView(wants, waiting).resolution
+
+
+def _enclosing_job(waiting: Waiting) -> str:
+    """The id of the running job that has started this call, if there is one."""
+    soft, hard = descendants.own_tag()
+    marks = waiting.settings.environment.get("GPUWRAP_LEASE"), waiting.caller.pipeline
+    if soft == hard and not any(marks):
+        return ""
+    with suppress(Refusal):  # The wait reports a faulty ledger.
+        leases = read_snapshot(waiting.state, queue=False).leases
+        # Compose's own process has the tag of a slot, which is about to be withdrawn.
+        jobs = [lease for lease in leases if lease.container or not lease.project]
+        tagged = [job for job in jobs if descendants.has_tag(os.getpid(), job.id)]
+        for job in tagged or [job for job in jobs if job.mark in marks]:
+            return job.id
+    return ""
 
 
 def _move_to_this_process(owned: list[OwnedLease], waiting: Waiting) -> list[OwnedLease]:

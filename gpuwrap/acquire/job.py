@@ -2,6 +2,7 @@
 
 import os
 
+from gpuwrap.settings.values import Settings
 from gpuwrap.system.ending import Ending
 
 
@@ -13,6 +14,10 @@ class Job:
     def __init__(self) -> None:
         self.id = os.urandom(8).hex()
         """That of its place in the queue, of its first lease, and of its line in the history."""
+
+    def needs_own_lease(self, settings: Settings) -> bool:
+        """Whether it must have a lease under its id even if it has no card."""
+        return not settings.dry_run and (self.is_detached or settings.has_conditions)
 
     def queued(self) -> None:
         """It has had to wait. This is called again after each further try."""

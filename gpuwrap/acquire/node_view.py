@@ -115,10 +115,11 @@ class NodeView:
         pool, need = resolution.pool, resolution.need
         if pool.cut:
             return node.devices
-        me = [WaiterSummary("me", need._replace(quota=None))]
-        held, drains = [lease.summary for lease in snapshot.leases], snapshot.drains
+        caller = self._waiting.caller
+        me = [WaiterSummary("me", need._replace(quota=None), caller.user, groups=caller.groups)]
+        held, drains, now = snapshot.held, snapshot.drains, time.time_ns()
         loads = strangers.loads(self.gpu_processes)
-        plans = (Plan(held, me, each, drains, ties=snapshot.ties) for each in (loads, {}))
+        plans = (Plan(held, me, each, drains, now, snapshot.ties) for each in (loads, {}))
         cards = next(filter(None, (plan.cards("me") for plan in plans)), None)
         if not cards:  # A waiter needs these imports itself, so its child need not repeat them.
             probe.load()

@@ -1,11 +1,15 @@
 """Phrases about a waiter's prospects, which its own line and `gpuwrap status` share."""
 
+import grp
 import time
+from contextlib import suppress
 
-from gpuwrap.ledger.records import Waiter
+from gpuwrap.console import quoted
+from gpuwrap.ledger.records import Lease, Waiter
 from gpuwrap.ledger.snapshot import Snapshot
-from gpuwrap.phrases import duration
+from gpuwrap.phrases import count, duration, few
 from gpuwrap.placement.backfill import Claim
+from gpuwrap.placement.reservations import Reservations
 from gpuwrap.system.processes import user_name
 
 
@@ -18,9 +22,11 @@ def expected(start: int) -> str:
 def kept_for(snapshot: Snapshot, claim: Claim, kept: Waiter) -> str:
     """For whom the free cards are kept, and what would let the `kept` waiter have them."""
     caller = next(each.caller for each in snapshot.queue if each.id == claim.waiter.id)
-    whom = f"{user_name(caller.uid)} ({caller.title()}, {claim.waiter.need.describe()})"
-    if caller.uid == kept.caller.uid and claim.waiter.need.priority > kept.need.priority:
+    whom = f"{user_name(caller.user)} ({caller.title()}, {claim.waiter.need.describe()})"
+    if caller.user == kept.caller.user and claim.waiter.need.priority > kept.need.priority:
         hint = "it has a lower --priority"
+    elif claim.doubts_time:
+        hint = "its --time does not count while another job of its user's is overdue"
     elif claim.until is None:
         hint = "it might pass if it and the running jobs stated a --time"
     else:
@@ -35,3 +41,36 @@ def confinement(snapshot: Snapshot, waiter: Waiter, whose: str) -> str:
     if own.isdisjoint(waiter.need.within[-1:]):
         return ""
     return f"limited to {whose} own reservation until `gpuwrap release`"
+
+
+def awaited(waiter: Waiter) -> str:
+    """What its --after and --after-any wait for."""
+    jobs = (quoted(each.job) if each.is_name else each.job[:8] for each in waiter.after)
+    return f"it starts after {few(jobs)}"
+
+
+def limited(waiter: Waiter) -> str:
+    jobs = count(waiter.need.limit, "job")
+    return f"--limit lets {jobs} named {quoted(waiter.caller.title())} run at once"
+
+
+def booked(snapshot: Snapshot, waiter: Waiter) -> str:
+    """The planned reservation or drain that keeps the waiter off some card, if there is one."""
+    now = time.time_ns()
+    reservations = Reservations(snapshot.held, now)
+    found = (reservations.in_the_way(waiter.summary, card) for card in waiter.need.candidates)
+    first = min(filter(None, found), key=lambda each: each.since, default=None)
+    if not first:
+        return ""
+    lease = next((each for each in snapshot.planned if each.id == first.id), None)
+    what = f"a reservation for {holder_of(lease)}" if lease else "a drain"
+    gap = duration((first.since - now) / 10**9)
+    return f"{what} begins in {gap}; only a job with a --time under that can start before it"
+
+
+def holder_of(reservation: Lease) -> str:
+    if reservation.group is None:
+        return user_name(reservation.caller.user)
+    with suppress(KeyError, OverflowError):
+        return f"the group {grp.getgrgid(reservation.group).gr_name}"
+    return f"the group {reservation.group}"

@@ -122,7 +122,7 @@ def _together(resolved: list[Resolved], snapshot: Snapshot) -> Resolution:
         quota=needs[0].quota,
         borrows=needs[0].borrows,
     )
-    _check_quota(need, "this command")
+    _check_quota(need, "this command", snapshot)
     return alone._replace(need=need, arrangement=arrangement)
 
 
@@ -146,49 +146,32 @@ def _resolve(want: Want, node: Node, snapshot: Snapshot) -> Resolved:
             source=f"what the container {want.reach.container} has of {allowed.source}",
             remedy="Ask for no more than that.",
         )
-    parent = _parent(want, allowed, snapshot)
-    try:
-        return _inside(parent, want, allowed, node, snapshot)
-    except Impossible as refusal:
-        if not (parent and parent.reserved):
-            raise
-        # If only the reservation is too small, that is no case for --optional.
-        _inside(None, want, allowed, node, snapshot)
-        raise refusal.as_error() from None
+    return _inside(want, allowed, node, snapshot)
 
 
 def _resolve_again(old: Resolved, node: Node, snapshot: Snapshot) -> Resolved:
     want, allowed = old.want, old.pool.as_in(old.match.node, node)
     if want.request.named:  # If a card has dropped out, indices would mean other cards now.
         want = want._replace(request=want.request._replace(named=tuple(old.need.uuids)))
-    parent = _parent(want, allowed, snapshot)
-    try:
-        return _inside(parent, want, allowed, node, snapshot)
-    except Impossible:
-        if not parent or parent == old.match.parent:
-            raise
-        return _inside(None, want, allowed, node, snapshot)  # A new reservation ends no wait.
+    return _inside(want, allowed, node, snapshot)
 
 
-def _parent(want: Want, allowed: Pool, snapshot: Snapshot) -> LeaseSummary | None:
-    """The lease that encloses the want, or else its user's reservation."""
-    user, uuids = os.geteuid(), {device.uuid for device in allowed.devices}
+def _parent(want: Want, snapshot: Snapshot) -> LeaseSummary | None:
+    """The lease that encloses the want, if that has any cards."""
+    user = os.geteuid()
     # Root may work inside anyone's lease, and anyone inside root's, as under sudo and runuser.
     leases = [
         lease
         for lease in snapshot.leases
         if lease.mark == want.enclosing and (not user or lease.caller.uid in (0, user))
     ]
-    leases.reverse()  # A restart can put a second lease of that mark inside the first.
-    leases += [lease for lease in snapshot.reservations(user) if uuids & lease.cards.keys()]
-    return leases[0].summary if leases else None
+    # A restart can put a second lease of that mark inside the first.
+    return leases[-1].summary if leases and leases[-1].cards else None
 
 
-def _inside(
-    parent: LeaseSummary | None, want: Want, allowed: Pool, node: Node, snapshot: Snapshot
-) -> Resolved:
-    """Match a want to the cards that it can have inside `parent`, or else on the node."""
-    settings = want.settings
+def _inside(want: Want, allowed: Pool, node: Node, snapshot: Snapshot) -> Resolved:
+    """Match a want to the cards that it can have inside its enclosing lease, or on the node."""
+    settings, parent = want.settings, _parent(want, snapshot)
     usable = _narrowed(parent, want, allowed, snapshot)
     match = Match(want.request, want.criteria, usable, node, parent)
     need = match.need()
@@ -199,14 +182,19 @@ def _inside(
         time=round(settings.time * 10**9) or None,
         priority=settings.priority,
         replaces=want.replaces,
-        borrows=want.borrows and parent is not None and not parent.reserved,
+        borrows=want.borrows and parent is not None,
+        reserves=want.reserves,
     )
-    _check_quota(need, want.request.origin)
+    _check_quota(need, want.request.origin, snapshot)
     return Resolved(want, allowed, match, need)
 
 
-def _check_quota(need: Need, origin: str) -> None:
-    if not need.within and need.quota and need.smallest > need.quota * WHOLE:
+def _check_quota(need: Need, origin: str, snapshot: Snapshot) -> None:
+    if need.within or not need.quota:
+        return
+    # Root can reserve more for a user than the limit allows.
+    reserved = snapshot.reserved_for(os.geteuid(), [os.getegid(), *os.getgroups()])
+    if need.smallest > max(need.quota, len(reserved)) * WHOLE:
         raise Impossible(
             f"{origin} asks for {need.describe()}, but here one user may hold {gpus(need.quota)}",
             "Ask for fewer GPUs. The administrator sets that limit as max_gpus_per_user.",
@@ -216,14 +204,9 @@ def _check_quota(need: Need, origin: str) -> None:
 def _narrowed(parent: LeaseSummary | None, want: Want, allowed: Pool, snapshot: Snapshot) -> Pool:
     if parent:
         inside = allowed.inside(parent.id, tuple(parent.cards))
-        if not parent.reserved:
-            # Messages about a command in a container name that container, and not its lease.
-            is_containers_own = want.reach and inside.devices == allowed.devices
-            return allowed if is_containers_own else inside
-        allowed = inside._replace(
-            source=f"your reservation {parent.id}",
-            remedy="Ask for no more than is reserved, or end it with `gpuwrap release`.",
-        )
+        # Messages about a command in a container name that container, and not its lease.
+        is_containers_own = want.reach and inside.devices == allowed.devices
+        return allowed if is_containers_own else inside
     # `-n all` leaves drained cards out. Any other request waits until they are resumed.
     in_service = tuple(each for each in allowed.devices if each.uuid not in snapshot.drains)
     takes_all = want.request.size is None and any(not each.fault for each in in_service)

@@ -262,8 +262,8 @@ class Wait:
 
     def _refresh_view(self) -> bool:
         """Ask the driver if cards have changed or strangers left. Returns whether it was asked."""
-        view, blockers = self._view, self._blockers
-        if view.is_fresh:  # Once after each pause is enough.
+        view, blockers = self._attempt.view, self._blockers
+        if not view or view.is_fresh:  # Once after each pause is enough.
             return False
         # The lease that we run inside may have ended, or have been unreadable when we last looked.
         enclosing = {want.enclosing for want in self._attempt.wants}
@@ -292,5 +292,5 @@ class Wait:
         return _SHORT_PAUSE + elapsed / 2 if elapsed < intervals.LEFTOVER_MEMORY else 0
 
     def _out_of_time(self, why: str, remedy: str = "") -> OutOfTime:
-        wanted = self._attempt.view.need.describe() if self._attempt.view else "its GPUs"
+        wanted = self._attempt.need.describe()
         return OutOfTime(f"could not get {wanted} in time: {why}", remedy)

@@ -49,12 +49,18 @@ class Waiting:
             self.cancellation.listen(self.ledger, self.caller.id, self.deadline, self.console)
 
 
+def booked_user(environment: dict[str, str]) -> int:
+    """Whom this process acts for: the caller of `sudo` if it is root's, or else its own user."""
+    for name in ("SUDO_UID", "PKEXEC_UID") if os.geteuid() == 0 else ():
+        if re.fullmatch("[0-9]{1,10}", text := environment.get(name, "")):
+            return int(text)
+    return os.geteuid()
+
+
 def _with_user(caller: Caller, environment: dict[str, str]) -> Caller:
     """Add whom the job is booked to, and that user's groups."""
-    callers = (environment.get(name, "") for name in ("SUDO_UID", "PKEXEC_UID"))
-    found = next((text for text in callers if re.fullmatch("[0-9]{1,10}", text)), "")
-    if caller.uid == 0 and caller.sudo_uid is None and found:
-        caller = caller._replace(sudo_uid=int(found))
+    if caller.sudo_uid is None and (user := booked_user(environment)) != caller.uid:
+        caller = caller._replace(sudo_uid=user)
     groups = {os.getegid(), *os.getgroups()}
     if caller.user != caller.uid:
         with suppress(KeyError, OverflowError):

@@ -51,6 +51,8 @@ class Want(NamedTuple):
     takeover: Takeover | None = None
     project: str = ""
     """Its Compose project, which is one job: a project's containers may share cards."""
+    reserves: bool = False
+    """As in `Need`."""
     is_wish: bool = False
     """Whether its size comes from a list of cards. If so, a smaller pool reduces it."""
 
@@ -75,6 +77,11 @@ class Want(NamedTuple):
     """What else to say, if it has to wait."""
 
     @property
+    def is_cardless(self) -> bool:
+        """Whether its lease is only for the job to be seen, counted and awaited."""
+        return self.request.size == 0
+
+    @property
     def terms(self) -> tuple[object, ...]:
         """All that bears on which cards it can get."""
         whose = self.enclosing, self.borrows, self.reach, self.replaces, self.project
@@ -89,6 +96,10 @@ def from_settings(settings: Settings, request: Request | None = None) -> Want:
         settings=settings,
         enclosing=settings.environment.get("GPUWRAP_LEASE", ""),
     )
+
+
+def without_cards(settings: Settings) -> Want:
+    return from_settings(settings, Request("the job itself", size=0))
 
 
 def for_fixed_cards(cards: dict[str, Share], origin: str, settings: Settings) -> Want:

@@ -15,6 +15,7 @@ from decimal import Decimal
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
+from gpuwrap.acquire import auto
 from gpuwrap.acquire.waiting import new_caller
 from gpuwrap.api import agent, leaving
 from gpuwrap.errors import Refusal
@@ -156,6 +157,9 @@ def lease(
     timeout: float | str | None = None,
     time: float | str | None = None,
     priority: str | None = None,
+    limit: int | None = None,
+    after: str | Sequence[str] | None = None,
+    after_any: str | Sequence[str] | None = None,
     mask: bool | None = None,
     quiet: bool | None = None,
     name: str = "",
@@ -176,6 +180,9 @@ def lease(
         "timeout": timeout,
         "time": time,
         "priority": priority,
+        "limit": limit,
+        "after": after,
+        "after-any": after_any,
         "mask": mask,
         "quiet": quiet,
     }
@@ -195,6 +202,7 @@ def lease(
         task=name,
         by_variable=True,  # A tag would be on all the program's threads.
     )
+    caller = auto.with_kind(caller, settings, "", sys.argv)
     grant, ending = None, Ending(FAILED)
     try:
         _held.add(caller.id)

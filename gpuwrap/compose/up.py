@@ -7,6 +7,7 @@ from typing import NoReturn
 from gpuwrap import console
 from gpuwrap.acquire import core, earmark
 from gpuwrap.acquire.waiting import Waiting, new_caller
+from gpuwrap.acquire.want import without_cards
 from gpuwrap.compose.line import Line
 from gpuwrap.compose.plan import Plan
 from gpuwrap.compose.project import Project, Unreadable, daemon_of
@@ -16,6 +17,7 @@ from gpuwrap.docker_api.handler import SocketConfig
 from gpuwrap.errors import Refusal
 from gpuwrap.gpus import probe
 from gpuwrap.gpus.grant import GrantedCards
+from gpuwrap.launch import cardless
 from gpuwrap.launch.cancelling import cancellation_for
 from gpuwrap.launch.context import Context
 from gpuwrap.launch.slots import Slot
@@ -31,6 +33,11 @@ def run(command: Command, context: Context) -> NoReturn:
     settings, line = context.sources.settings(), Line(command)
     if line.is_on("help"):
         command.execute(command.words, {})
+    if settings.memory == "auto" and context.sources.is_typed("memory"):
+        raise Refusal(
+            "--memory auto learns from jobs that end, and cannot size a project's services",
+            "Give a size, such as the peak that `gpuwrap history` shows.",
+        )
     command.require()
     try:
         daemon = daemon_of(command)
@@ -55,14 +62,13 @@ def run(command: Command, context: Context) -> NoReturn:
         wants = ProjectWants(line, project, daemon, for_services)
         socket = socket._replace(slots=_slots(wants, line, settings, context, is_dry=is_dry))
         plan = wants.plan
-    elif not is_dry:
-        context.job.fork_if_detached(settings.name)
+    if is_dry or line.only_creates or not plan:
+        cardless.hold(context.job, settings, command.words)
     if is_dry:
         for text in _changes(plan, socket) if plan else ():
             (console.report if settings.dry_run else console.say)(text)
         if settings.dry_run:
             raise SystemExit(0)
-        context.job.fork_if_detached(settings.name)
         command.execute(command.words, {})
     address = server.start(socket)
     if plan and not line.only_creates:
@@ -96,7 +102,9 @@ def _slots(
             caller, settings._replace(dry_run=is_dry), output, cancellation, context.job
         )
         if not (is_dry or line.only_creates):
-            held = core.acquire(lambda: wants.read(waiting), waiting)
+            # The slots are withdrawn as the containers start, so none can be the job's own lease.
+            own = [without_cards(settings)] if context.job.needs_own_lease(settings) else []
+            held = core.acquire(lambda: [*own, *wants.read(waiting)], waiting)
             core.keep(held, waiting)
             grants = [each.grant for each in held if each.grant]
         elif not (wanted := wants.read(waiting)):
@@ -105,8 +113,6 @@ def _slots(
             grants = earmark.choose(wanted, wants.earmarked(), waiting)
         else:
             grants = core.preview(wanted, waiting)
-    if line.only_creates and not is_dry:
-        context.job.fork_if_detached(settings.name)
     slots = dict(zip(wants.replicas, map(Slot, grants), strict=False))
     for replica, slot in slots.items():
         for warning in wants.warnings(replica, slot.grant):

@@ -146,6 +146,7 @@ def lease_of(launch: Launch[Any], environment: dict[str, str]) -> Lease | None:
         lease.caller.id: container
         for lease in leases
         if (container := lease.container)
+        and lease.cards
         and (container.runtime, container.name) == (launch.runtime, launch.joins)
         and lease.caller.uid == os.geteuid()
         and lease.caller.process.in_view

@@ -5,6 +5,7 @@ GpuwrapTaskHandler.groovy makes a folder for each local task, where these files 
     .PID       while that process waits for cards. The task's time limit is paused meanwhile.
     .granted   once the task has been granted cards.
     .lent      while Nextflow has lent the task's memory to other tasks. It holds Nextflow's PID.
+    .packed    if `--memory auto` has given the task less than a card.
 """
 
 import os
@@ -22,11 +23,19 @@ class Lending:
     """For any other launch, there is no folder and nothing is ever lent."""
 
     def __init__(self, task: Task) -> None:
+        self._task = task
         # A gpuwrap inside a task's script inherits the variable.
         self._folder = task.waits_folder or os.environ.get("GPUWRAP_WAITS", "")
 
     def begin(self) -> None:
         self._touch(f".{os.getpid()}")
+
+    def note_packed(self) -> None:
+        """Tell the engine that this task deserves a retry if it fails."""
+        self._touch(".packed")
+        if self._task.packed_file:
+            with suppress(OSError), open(self._task.packed_file, "ab") as file:
+                file.write(os.fsencode(self._task.name) + b"\n")
 
     def end(self) -> bool:
         """Ask for the task's memory back. Returns whether it has come."""

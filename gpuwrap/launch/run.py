@@ -6,15 +6,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Generic, NamedTuple
 
-from gpuwrap.acquire import core, earmark
+from gpuwrap.acquire import auto, core, earmark
 from gpuwrap.acquire.cancel import Cancellation
 from gpuwrap.acquire.core import Held
 from gpuwrap.acquire.waiting import Waiting, new_caller
-from gpuwrap.acquire.want import Want
+from gpuwrap.acquire.want import Want, without_cards
 from gpuwrap.errors import OutOfTime, Refusal
 from gpuwrap.gpus import vendors
 from gpuwrap.gpus.grant import GrantedCards
-from gpuwrap.launch import enter, lending, masking, monitor, slots
+from gpuwrap.launch import cardless, enter, lending, masking, monitor, slots
 from gpuwrap.launch.cancelling import cancellation_for
 from gpuwrap.launch.context import Context
 from gpuwrap.launch.decide import Serve
@@ -26,6 +26,7 @@ from gpuwrap.placement.matching import EmptyPool, Impossible
 from gpuwrap.runtimes.container import Made
 from gpuwrap.runtimes.errors import Unreachable
 from gpuwrap.runtimes.launch import Launch, Rewritten
+from gpuwrap.runtimes.line import LineLaunch
 from gpuwrap.settings.request import WHOLE
 
 
@@ -66,8 +67,10 @@ def prepare(
         for warning in warnings:
             run.console.note(warning)
         rewritten = launch.rewrite(grant, settings.patterns, settings.cdi)
-    if not (settings.dry_run or run.held):
-        context.job.fork_if_detached(settings.name or launch.title)
+    if not run.held:
+        cardless.hold(
+            context.job, settings._replace(name=settings.name or launch.title), [launch.program]
+        )
     return Prepared(rewritten, grant, run.held, run.waiting)
 
 
@@ -90,9 +93,8 @@ class _Run:
             self.console.note(note)
 
     def get_cards(self) -> GrantedCards:
-        no_cards = GrantedCards((), vendors=vendors.possible())
-        if self._want.request.size == 0:
-            return no_cards
+        if self._want.is_cardless:
+            return self._no_cards()
         entered = enter.find(self._launch, self._settings) if self._launch.joins else None
         if entered and enter.shares_all(entered, self._launch, self._want, self.console):
             return entered.grant
@@ -102,8 +104,21 @@ class _Run:
             grant = self._own_cards()
         except Impossible as refusal:
             self._do_without_cards(refusal)
-            return no_cards
+            return self._no_cards()
         return entered.renumber(grant) if entered else grant
+
+    def _no_cards(self) -> GrantedCards:
+        """If the job needs a lease all the same, have that follow its container where it can."""
+        launch, no_cards = self._launch, GrantedCards((), vendors=vendors.possible())
+        is_plain = not (launch.only_creates or self._want.request.is_monitor)
+        if not (is_plain and self._context.job.needs_own_lease(self._settings)):
+            return no_cards
+        try:
+            launch.check()
+        except Refusal:  # Its daemon may be another machine's. The lease then follows its client.
+            return no_cards
+        self._want = self._want._replace(request=without_cards(self._settings).request)
+        return self._own_cards()
 
     def _own_cards(self) -> GrantedCards:
         if self._launch.only_creates:
@@ -117,7 +132,9 @@ class _Run:
         with cancellation_for(self._context, self._launch.name, cidfile) as cancellation:
             waiting = self.waiting = self._new_waiting(cancellation)
             held = self.held = self._acquire(waiting)
-            grant = held.grant or self._slots_grant(held)
+            grant = held.grant or self._known_grant(held)
+            if held.lease.is_packed:
+                self._lending.note_packed()
             core.keep([held], waiting, self._beside(grant) if self._beside else None)
         return grant
 
@@ -132,6 +149,9 @@ class _Run:
             by_variable=context.loses_tag,
             pipeline=context.pipeline,
         )
+        words = self._launch.command.words if isinstance(self._launch, LineLaunch) else []
+        caller = auto.with_kind(caller, self._settings, self._launch.image, words)
+        caller = caller._replace(is_retry=task.is_retry_alone)
         return Waiting(caller, self._settings, self.console, cancellation, context.job)
 
     def _acquire(self, waiting: Waiting) -> Held:
@@ -191,9 +211,10 @@ class _Run:
         alone = self._want._replace(project="")  # Its project's leases include this very slot.
         return core.estimate([alone], waiting).need.as_part().is_met_by(slot.cards)
 
-    def _slots_grant(self, held: Held) -> GrantedCards:
-        assert self._slot
-        return self._slot.grant._replace(lease=held.lease.id)
+    def _known_grant(self, held: Held) -> GrantedCards:
+        """The grant of a launch for which the driver was not asked: its slot's, or none."""
+        cards = self._slot.grant if self._slot else GrantedCards((), vendors=vendors.possible())
+        return cards._replace(lease=held.lease.id)
 
     def _choose_for_later(self, waiting: Waiting) -> GrantedCards:
         """`create` must fix the container's cards, since its runtime cannot change them later."""

@@ -13,7 +13,7 @@ from gpuwrap.acquire.waiting import Waiting, new_caller
 from gpuwrap.acquire.want import OldLease, Takeover, Want, for_fixed_cards
 from gpuwrap.console import quoted
 from gpuwrap.errors import Refusal
-from gpuwrap.launch import borrowing, slots
+from gpuwrap.launch import borrowing, cardless, slots
 from gpuwrap.launch.cancelling import cancellation_for
 from gpuwrap.launch.context import Context
 from gpuwrap.launch.slots import Slot
@@ -40,8 +40,7 @@ def prepare(
     settings = context.sources.settings()
     start = _Start(find_targets, context, settings, slot)
     if not (targets := start.targets()):
-        if not settings.dry_run:
-            context.job.fork_if_detached(settings.name)
+        cardless.hold(context.job, settings, [program])
         return
     task = context.task.name
     name = task or settings.name
@@ -148,7 +147,9 @@ def _lease_of(target: Target, leases: list[Lease], ended_callers: set[str]) -> L
     """The lease that holds a container's cards for it, and is not merely about to end."""
     container, is_up = target.container, target.phase in (Phase.ACTIVE, Phase.STRANDED)
     for lease in reversed(leases):
-        if lease.container and lease.mark == container.mark and lease.cards == target.cards:
+        # A packed container was made for whole cards.
+        cards = dict.fromkeys(lease.cards, WHOLE) if lease.is_packed else lease.cards
+        if lease.container and lease.mark == container.mark and cards == target.cards:
             is_starting = lease.id not in ended_callers and lease.container.id == container.id
             if is_up or is_starting:
                 return lease

@@ -1,5 +1,6 @@
 """What a workflow engine says about one launch."""
 
+import os
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import NamedTuple
@@ -22,6 +23,8 @@ class Task(NamedTuple):
     """The run time that the engine allows it, as --time takes it. This asks for no card."""
     can_use_cpu: bool = False
     """Whether it may run without a card if the pool is empty."""
+    is_retry_alone: bool = False
+    """Whether an attempt failed while it was packed, so that this one must have a whole card."""
     counts_by_naming: bool = False
     """Whether its engine names the cards 0 to N-1 when it means any N."""
     refusal: Refusal | None = None
@@ -38,6 +41,11 @@ class Task(NamedTuple):
     """The engine creates this file to cancel every task that still waits."""
     notices: str = ""
     """The file whose lines appear on the pipeline's terminal."""
+
+    @property
+    def packed_file(self) -> str:
+        """The file in the run's folder that lists the tasks which have been packed."""
+        return self.cancel_file and os.path.join(os.path.dirname(self.cancel_file), "packed")
 
     def relay(self, *lines: str) -> None:
         """Show a message on the pipeline's terminal, since a task's stderr is often a file."""

@@ -34,6 +34,8 @@ class Caller(NamedTuple):
     """Under `--memory auto`, what it has in common with the jobs from which it learns its size."""
     retry_key: str = ""
     """Under `--memory auto`, what it has in common with its own retry."""
+    is_retry: bool = False
+    """Whether its engine says that it repeats a task which failed while it was packed."""
     sudo_uid: int | None = None
     """The user for whom root acts: the caller of `sudo`, or the holder of a reservation."""
     groups: tuple[int, ...] = ()

@@ -74,9 +74,10 @@ def name_digest(container_name: str) -> str:
     return _digest(os.fsencode(f"{os.geteuid()} {container_name.lstrip('/')}"))
 
 
-def drain(card: str) -> str:
+def drain(card: str, planned_for: int | None = None) -> str:
     """The UUID is hashed, since that of a MIG slice may have slashes in it."""
-    return name(_digest(ascii(card).encode()), Kind.DRAIN)
+    key = card if planned_for is None else [card, planned_for]
+    return name(_digest(ascii(key).encode()), Kind.DRAIN)
 
 
 def old_history(number: int) -> str:

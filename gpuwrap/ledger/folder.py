@@ -62,7 +62,7 @@ def chosen(environment: dict[str, str]) -> tuple[str, str]:
     """The state folder's path as it was given, and the setting that gave it."""
     if path := environment.get("GPUWRAP_STATE_DIR", "").strip():
         return path, "GPUWRAP_STATE_DIR"
-    if (configured := config.read(config.SYSTEM).get("state_dir")) is not None:
+    if (configured := config.state_dir()) is not None:
         return configured.strip(), config.origin("state_dir", config.SYSTEM)
     return DEFAULT_PATH, "default"
 
@@ -158,9 +158,9 @@ class Folder:
         finally:
             os.close(descriptor)
 
-    def write(self, name: str, data: bytes) -> None:
-        """Replace a file in one step. The caller holds the lock."""
-        with self._draft(data, 0o644) as draft:
+    def write(self, name: str, data: bytes, owner: int = 0) -> None:
+        """Replace a file in one step. The caller holds the lock. Root may name an `owner`."""
+        with self._draft(data, 0o644, owner) as draft:
             self.rename(draft, name)
 
     def rename(self, name: str, new_name: str) -> None:
@@ -219,10 +219,12 @@ class Folder:
                     self.rename(name, files.name(new_id(), Kind.STRAY))
 
     @contextmanager
-    def _draft(self, data: bytes, mode: int) -> Iterator[str]:
+    def _draft(self, data: bytes, mode: int, owner: int = 0) -> Iterator[str]:
         name = files.name(new_id(), Kind.DRAFT)
         try:
             with open(self.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL), "wb") as file:
+                if owner and os.geteuid() == 0:
+                    os.fchown(file.fileno(), owner, -1)
                 os.fchmod(file.fileno(), mode | SPARED)  # Whatever the umask.
                 file.write(data)
             yield name

@@ -52,9 +52,9 @@ def give_up(ledger: Ledger, owned: OwnedLease) -> None:
 def record_ending(ledger: Ledger, caller: Caller, began: int, ending: Ending) -> None:
     """For a job's parent: see that the history gets this ending, even if the job had no lease."""
     with ledger.change() as change:
-        if (lease := ledger.find(caller.id)) and lease.cards:
+        if lease := ledger.find(caller.id):
             change.rewrite(lease._replace(ending=ending))
-        elif (lease := ledger.find(caller.id, Kind.ENDED)) and lease.cards:
+        elif (lease := ledger.find(caller.id, Kind.ENDED)) and not lease.is_withdrawn:
             change.rewrite_ended(lease._replace(ending=ending))
         elif not (row := history.latest(ledger.folder, caller.id)):
             without_cards = Lease(caller, cards={}, within=(), turn=0, since=began, container=None)

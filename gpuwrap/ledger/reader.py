@@ -7,10 +7,10 @@ from contextlib import suppress
 from typing import TypeVar
 
 from gpuwrap.errors import Refusal
-from gpuwrap.ledger import fifo, files, records, ties
+from gpuwrap.ledger import estimates, fifo, files, records, ties
 from gpuwrap.ledger.files import File, Kind
 from gpuwrap.ledger.folder import Folder
-from gpuwrap.ledger.liveness import ENDED, State
+from gpuwrap.ledger.liveness import ENDED, State, Verdict
 from gpuwrap.ledger.records import Caller, Lease, Place, Waiter
 from gpuwrap.ledger.snapshot import LeaseStatus, RestorableDamage, Snapshot
 from gpuwrap.settings import intervals
@@ -21,6 +21,9 @@ RESTORE = "Its keeper writes it again within seconds. If not, continue a stopped
 
 # Read even if the queue is not. A waiter that was far behind may have been granted other cards.
 _ALWAYS_READ = Kind.LEASE, Kind.ENDED, Kind.DRAIN
+
+# The next job's share depends on what this one has used, so its card is not handed on before that.
+_BEING_RECORDED = Verdict(State.UNSURE, "its keeper is about to record what it has used")
 
 _Record = TypeVar("_Record", Lease, Waiter)
 
@@ -56,6 +59,8 @@ class Reader:
             )
             if files.TIES in names:
                 snapshot.ties.update(ties.by_card(self.folder))
+            if files.ESTIMATES in names:
+                snapshot = snapshot._replace(estimates=estimates.read(self.folder))
         if queue:
             self._places = behind | {waiter.id: waiter.place for waiter in snapshot.queue}
         snapshot.statuses.sort(key=lambda status: status.lease.since)
@@ -172,9 +177,13 @@ class Reader:
             verdict = ENDED
         else:
             verdict = lease.work.from_kernel(has_keeper=has_keeper)
+            if verdict.state is State.ENDED and lease.caller.kind and has_keeper:
+                verdict = _BEING_RECORDED
         if verdict.state is State.ENDED:
             snapshot.stale_files.extend([file.name, its_fifo])
             snapshot.ended.append(LeaseStatus(lease, verdict, has_keeper))
+        elif lease.is_reservation and lease.since > time.time_ns():
+            snapshot.planned.append(lease)
         else:
             snapshot.statuses.append(LeaseStatus(lease, verdict, has_keeper))
 
@@ -188,7 +197,13 @@ class Reader:
             fault = f"{os.path.join(self.folder.path, file.name)} is damaged or of a newer gpuwrap"
             remedy = "It takes some GPU out of service. Delete it, and drain that GPU again."
             snapshot.damage.append(Refusal(fault, remedy))
-        else:
+            return
+        now = time.time_ns()
+        if drain.until is not None and drain.until <= now:
+            snapshot.stale_files.append(file.name)
+            return
+        snapshot.all_drains.append(drain)
+        if not drain.is_planned or drain.since <= now:
             snapshot.drains[drain.card] = drain
 
     def _read_waiter(self, file: File, snapshot: Snapshot) -> None:

@@ -22,8 +22,9 @@ from gpuwrap.placement.need import (
     Need,
     WaiterSummary,
 )
+from gpuwrap.placement.reservations import NOBODY
 from gpuwrap.runtimes.container import Container
-from gpuwrap.settings.request import Share
+from gpuwrap.settings.request import WHOLE, Share
 from gpuwrap.system.ending import Ending
 from gpuwrap.system.processes import Process
 
@@ -76,7 +77,16 @@ class Waiter(NamedTuple):
 
     @property
     def summary(self) -> WaiterSummary:
-        return WaiterSummary(self.caller.id, self.need, self.caller.uid, self.since)
+        caller = self.caller
+        return WaiterSummary(
+            id=caller.id,
+            need=self.need,
+            user=caller.user,
+            since=self.since,
+            name=caller.title(),
+            part_of=caller.part_of,
+            groups=caller.groups,
+        )
 
 
 class Lease(NamedTuple):
@@ -122,6 +132,10 @@ class Lease(NamedTuple):
     """What each card was called at the grant. One that fails may no longer tell its UUID."""
     group: int | None = None
     """The group for which a reservation was made."""
+    is_killed: bool = False
+    """Whether `gpuwrap kill` has begun to end it. It then counts as killed, however it exits."""
+    is_out_of_turn: bool = False
+    """As in `LeaseSummary`."""
 
     @property
     def id(self) -> str:
@@ -165,7 +179,7 @@ class Lease(NamedTuple):
             id=self.id,
             cards=self.cards,
             within=self.within,
-            user=self.caller.uid,
+            user=self.caller.user,
             reserved=self.is_reservation,
             borrows=self.borrows,
             job=self.job,
@@ -173,6 +187,13 @@ class Lease(NamedTuple):
             due=self.until or self.due,
             passed=self.passed,
             is_of_project=bool(self.project),
+            is_packed=self.is_packed,
+            is_out_of_turn=self.is_out_of_turn,
+            name=self.name,
+            call=self.project or f"{self.caller.process.pid} {self.caller.process.start}",
+            part_of=self.caller.part_of,
+            groups=self.caller.groups,
+            for_group=self.group,
         )
 
     def with_container(self, container: Container) -> "Lease":
@@ -196,6 +217,20 @@ class Drain(NamedTuple):
     until: int | None = None
     is_planned: bool = False
     """Whether it was made for a later time. A card can have several such, and one other."""
+    label: str = ""
+    """What the card was called then, as in `Lease.labels`."""
+
+    @property
+    def file(self) -> str:
+        return files.drain(self.card, self.since if self.is_planned else None)
+
+    @property
+    def summary(self) -> LeaseSummary:
+        """A planned drain, as placement knows it: a reservation for nobody."""
+        cards = {self.card: WHOLE}
+        return LeaseSummary(
+            id=self.file, cards=cards, user=NOBODY, reserved=True, since=self.since, due=self.until
+        )
 
 
 class NewerFormat(ValueError):
@@ -262,7 +297,7 @@ def _decode_need(text: str) -> Need:
     need = _NEED_DECODER.decode(Need, json.loads(text))
     size = len(need.candidates)
     if (
-        not 1 <= need.least <= need.most <= size == len(set(need.uuids)) <= MOST_CARDS
+        not bool(size) <= need.least <= need.most <= size == len(set(need.uuids)) <= MOST_CARDS
         or len(need.parts) > MOST_PARTS
     ):
         raise ValueError("its candidates are too many, too few, or not distinct")

@@ -91,7 +91,7 @@ def await_keepers(ledger: Ledger, lease_ids: list[str], deadline: float) -> None
         # A sweep by another process removes the FIFO, and leaves the history to the keeper.
         while ledger.has(lease_id, Kind.ENDED) and ledger.is_kept(lease_id):
             ended = ledger.find(lease_id, Kind.ENDED)
-            if not (ended and ended.cards) or time.monotonic() > deadline:
+            if not ended or ended.is_withdrawn or time.monotonic() > deadline:
                 break
             time.sleep(_PAUSE)
     if lease_ids:  # A keeper removes its files just before it adds its line, both under the lock.

@@ -1,14 +1,15 @@
 """A snapshot: what one reading of the ledger shows."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from gpuwrap.errors import Refusal
 from gpuwrap.gpus import names
+from gpuwrap.ledger.estimates import Estimates, retried
 from gpuwrap.ledger.liveness import State, Verdict
 from gpuwrap.ledger.records import Drain, Lease, Waiter
-from gpuwrap.placement import forecast, planner
+from gpuwrap.placement import estimate, forecast, planner
 from gpuwrap.placement.need import LeaseSummary, WaiterSummary
 from gpuwrap.placement.planner import Plan
 from gpuwrap.system import processes
@@ -66,10 +67,15 @@ class Snapshot(NamedTuple):
     """The ids of all the leases that have a file, ended and damaged ones included."""
     ties: dict[str, int]
     """By card, how many stopped containers can have no other."""
+    planned: list[Lease]
+    """The reservations that have yet to begin. They are not among the `leases`."""
+    all_drains: list[Drain]
+    """The planned ones too, and each of several that one card may have."""
+    estimates: Estimates
 
     @classmethod
     def blank(cls) -> "Snapshot":
-        return cls([], [], set(), [], [], {}, [], set(), {})
+        return cls([], [], set(), [], [], {}, [], set(), {}, [], [], Estimates())
 
     @property
     def leases(self) -> list[Lease]:
@@ -77,7 +83,12 @@ class Snapshot(NamedTuple):
 
     @property
     def contenders(self) -> list[Waiter]:
-        return [waiter for waiter in self.queue if waiter.id not in self.stopped]
+        return [each for each in self.queue if each.id not in self.stopped and not each.after]
+
+    @property
+    def planned_drains(self) -> list[Drain]:
+        now = time.time_ns()
+        return [drain for drain in self.all_drains if drain.is_planned and drain.since > now]
 
     @property
     def lasting_damage(self) -> Refusal | None:
@@ -91,7 +102,14 @@ class Snapshot(NamedTuple):
         return {waiter.id for waiter in inside if waiter.need.within[-1] not in live}
 
     def reservations(self, uid: int) -> list[Lease]:
-        return [each for each in self.leases if each.is_reservation and each.caller.uid == uid]
+        """The current and planned reservations that this user has made, or been given."""
+        every = (each for each in (*self.leases, *self.planned) if each.is_reservation)
+        return [each for each in every if uid in (each.caller.uid, each.caller.user)]
+
+    def reserved_for(self, uid: int, groups: Collection[int]) -> set[str]:
+        """The cards of the current reservations that this user may use."""
+        own = (e for e in self.leases if e.is_reservation and e.summary.admits(uid, groups))
+        return {card for each in own for card in each.cards}
 
     def confusable(self, cards: Iterable[str]) -> dict[str, str]:
         """Those of `cards` that may be held or drained under another name, each with that name."""
@@ -113,10 +131,30 @@ class Snapshot(NamedTuple):
     @property
     def parked(self) -> dict[str, str]:
         """The waiters that no free card would help, each with a reason from `placement.usage`."""
-        return planner.parked(*self._summaries(), self._withheld())
+        return planner.parked(*self._summaries(), self._withheld(), time.time_ns())
+
+    @property
+    def held(self) -> list[LeaseSummary]:
+        """What placement must know of the leases, and of the planned reservations and drains."""
+        held = [
+            estimate.raised(lease.summary, lease.memory, self.estimates.of(lease.caller.kind))
+            if lease.is_packed
+            else lease.summary
+            for lease in self.leases
+        ]
+        planned: list[Lease | Drain] = [*self.planned, *self.planned_drains]
+        return held + [each.summary for each in planned]
 
     def _summaries(self) -> tuple[list[LeaseSummary], list[WaiterSummary]]:
-        return [each.summary for each in self.leases], [each.summary for each in self.contenders]
+        return self.held, list(map(self._as_planned, self.contenders))
+
+    def _as_planned(self, waiter: Waiter) -> WaiterSummary:
+        if not waiter.caller.kind:
+            return waiter.summary
+        known = self.estimates.of(waiter.caller.kind)
+        if retried(known, waiter.caller, waiter.since):
+            return waiter.summary
+        return estimate.packed(waiter.summary, known)
 
     def _withheld(self) -> set[str]:
         """The cards that no waiter may be given, whatever room they have."""

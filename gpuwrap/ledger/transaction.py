@@ -1,18 +1,20 @@
 """Change the ledger. A `Transaction` exists only inside `with ledger.change()`, under the lock."""
 
 import os
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
 from gpuwrap.errors import Refusal
-from gpuwrap.ledger import fifo, files, history, records, ties
+from gpuwrap.ledger import estimates, fifo, files, history, measurements, records, ties
 from gpuwrap.ledger.files import File, Kind
 from gpuwrap.ledger.folder import LARGEST_LEDGER, LONGEST_QUEUE, MOST_ENTRIES, new_id
 from gpuwrap.ledger.reader import RESTORE, Reader
 from gpuwrap.ledger.records import Drain, Lease, Place, Waiter
 from gpuwrap.ledger.snapshot import RestorableDamage, Snapshot
 from gpuwrap.ledger.work import ContainerRun
+from gpuwrap.placement.estimate import Estimate
 from gpuwrap.runtimes.container import Container
 from gpuwrap.system.ending import CANCELLED, KILLED, Ending
 
@@ -101,7 +103,7 @@ class Transaction:
             before = self._reader.find(record.id)
             self._has_made_room |= not before or before.summary != record.summary
             self._remember_place(record)
-        self._folder.write(record.file, records.encode(record))
+        self._folder.write(record.file, records.encode(record), record.caller.uid)
         if isinstance(record, Waiter) and record.id not in self._reader.own_waiters:
             self._has_made_room = True
             if not self._folder.status(record.fifo):  # It has just left, which takes no lock.
@@ -142,13 +144,14 @@ class Transaction:
             self._folder.remove(lease.file, lease.fifo)
             return
         # A keeper never restores an ended lease, and one without cards has no line in the history.
-        self.rewrite_ended(lease._replace(cards={}))
+        self.rewrite_ended(lease._replace(cards={}, is_cardless=False))
         self._folder.remove(lease.file)
         fifo.wake(self._folder, lease.fifo)
 
     def rewrite_ended(self, lease: Lease) -> None:
         """Write the record that an ended lease has until its keeper is gone."""
-        self._folder.write(files.name(lease.id, Kind.ENDED), records.encode(lease))
+        name = files.name(lease.id, Kind.ENDED)
+        self._folder.write(name, records.encode(lease), lease.caller.uid)
 
     def touch(self, waiter: Waiter) -> None:
         """Renew a record's time. If its waiter is killed, that tells how long it had waited."""
@@ -181,12 +184,15 @@ class Transaction:
     # The other files.
 
     def drain(self, drain: Drain) -> None:
-        self._folder.write(files.drain(drain.card), records.encode(drain))
+        self._folder.write(drain.file, records.encode(drain))
         self._has_made_room = True  # A waiter for that card stops holding others back.
 
     def resume(self, card: str) -> None:
-        with suppress(FileNotFoundError):
-            os.unlink(files.drain(card), dir_fd=self._folder.descriptor)
+        """End a card's drains, the planned ones too."""
+        drains = self._reader.read(queue=False).all_drains
+        for name in {files.drain(card), *(each.file for each in drains if each.card == card)}:
+            with suppress(FileNotFoundError):
+                os.unlink(name, dir_fd=self._folder.descriptor)
         self._has_made_room = True
 
     def record(self, rows: Iterable[history.Row]) -> None:
@@ -199,6 +205,12 @@ class Transaction:
         known.pop((where.runtime, where.place), None)  # The places used last are kept longest.
         known[where.runtime, where.place] = cards
         self._folder.write(files.TIES, ties.encode(known))
+
+    def note_estimate(self, kind: str, change: Callable[[Estimate], Estimate]) -> None:
+        """Change what is known of a kind of job. A failure loses that, and must cost no release."""
+        known = estimates.read(self._folder)
+        with suppress(OSError):
+            self._folder.write(files.ESTIMATES, known.encoded_with(kind, change(known.of(kind))))
 
     def note_crash(self, text: str) -> None:
         self._folder.write(files.CRASH, os.fsencode(text))
@@ -257,12 +269,11 @@ class Transaction:
         self, snapshot: Snapshot, stale: list[File]
     ) -> Iterator[tuple[str, history.Row]]:
         """The line for each stale record, by the name of its file."""
-        endings = self._reader.known_ended
         for lease, _, has_keeper in snapshot.ended:
             is_left_to_keeper = lease.keeper_records and self._folder.lease_locks.has(lease.id)
-            if lease.cards and not is_left_to_keeper:
-                row = history.of_lease(lease, endings.get(lease.id), has_keeper=has_keeper)
-                yield lease.file, row
+            has_begun = not lease.is_reservation or lease.since <= time.time_ns()
+            if has_begun and not (lease.is_withdrawn or is_left_to_keeper):
+                yield lease.file, self._conclude(lease, has_keeper=has_keeper)
         for file in stale:
             if file.kind not in (Kind.ENDED, Kind.WAITER, Kind.CANCELLED):
                 continue
@@ -270,9 +281,8 @@ class Transaction:
                 continue
             if file.kind is Kind.ENDED:
                 ended = self._reader.find(file.id, file.kind)
-                if ended and ended.keeper_records and ended.cards:
-                    ending, at = endings.get(file.id), status.st_ctime_ns
-                    yield file.name, history.of_lease(ended, ending, has_keeper=True, at=at)
+                if ended and ended.keeper_records and not ended.is_withdrawn:
+                    yield file.name, self._conclude(ended, has_keeper=True, at=status.st_ctime_ns)
             elif file.id not in snapshot.recorded:
                 waiter = self._reader.find_waiter(file.id, file.kind)
                 if not waiter or waiter.caller.process.life().alive:
@@ -281,6 +291,24 @@ class Transaction:
                     continue  # It wrote its own line after all.
                 ending = Ending(CANCELLED if file.kind is Kind.CANCELLED else KILLED)
                 yield file.name, history.of_waiter(waiter, ending, last_seen=status.st_mtime_ns)
+
+    def _conclude(self, lease: Lease, *, has_keeper: bool, at: int = 0) -> history.Row:
+        """Return an ended lease's line, and let later jobs of its kind learn from it."""
+        ending, used = (
+            self._reader.known_ended.get(lease.id),
+            measurements.of_lease(self._folder, lease),
+        )
+        row = history.of_lease(lease, ending, has_keeper=has_keeper, at=at, measured=used)
+        if lease.caller.kind and len(lease.cards) == 1:
+            outcome = history.ending_of(row).outcome
+            utilization = None if used.utilization is None else round(used.utilization)
+            self.note_estimate(
+                lease.caller.kind,
+                lambda known: estimates.learnt(
+                    known, lease, outcome, used.peak_memory, utilization
+                ),
+            )
+        return row
 
 
 def _is_same_job(one: Lease, other: Lease) -> bool:

@@ -208,7 +208,8 @@ class Match(NamedTuple):
         pairs = [(ours, other.uuid) for other in among] if known else []
         distances = "".join(str(known.get(pair, known.get(pair[::-1], FAR))) for pair in pairs)
         card = Candidate(ours, self._share(device), device.model, device.has_display, distances)
-        return card._replace(is_minor=_is_minor(device, among))
+        memory = (device.shareable and device.memory) or 0
+        return card._replace(is_minor=_is_minor(device, among), memory=memory)
 
     def _asked(self) -> str:
         criteria = self.criteria
@@ -245,7 +246,7 @@ def combine(matches: Sequence[Match], needs: Sequence[Need]) -> Match:
         for match, need in zip(matches, needs, strict=True)
         for device in match.pool.pick(tuple(need.uuids))
     }
-    # One grant is inside one lease. So if any part is inside a reservation, all must be.
+    # One grant is inside one lease. So if any part is inside a job, all must be.
     scope = next((match for match in matches if match.parent), matches[0])
     return scope._replace(pool=scope.pool._replace(devices=tuple(devices)))
 

@@ -30,7 +30,7 @@ class Candidate(NamedTuple):
     has_others: bool = False
     """Whether another user holds a part of it. `Plan` fills this in too."""
     memory: int = 0
-    """Under `--memory auto`: its bytes, if it can be shared."""
+    """Its bytes, if it can be shared."""
 
 
 class Need(NamedTuple):
@@ -59,6 +59,8 @@ class Need(NamedTuple):
     """The cards of those parts that ignore strangers, as a container that already runs does."""
     limit: int = 0
     """The most jobs of its user and name that may run at once, or 0 for any number."""
+    reserves: bool = False
+    """Whether it is for a reservation, which cannot have the cards of another."""
 
     @property
     def uuids(self) -> list[str]:
@@ -69,7 +71,7 @@ class Need(NamedTuple):
         """The smallest total share that is enough, whichever candidates are chosen."""
         if self.parts:
             return sum(part.least * max(part.shares.values()) for part in self.parts)
-        return self.least * max(candidate.share for candidate in self.candidates)
+        return self.least * max((candidate.share for candidate in self.candidates), default=0)
 
     def as_part(self) -> Part:
         shares = {card.uuid: card.share for card in self.candidates}
@@ -116,9 +118,12 @@ class Need(NamedTuple):
     def shares_queue_with(self, other: "Need") -> bool:
         """Each enclosing lease or sharing job has its own queue, and so has each card."""
         is_same_scope = (self.within or self.job) == (other.within or other.job)
-        return is_same_scope and self.competes_for(other.uuids)
+        need_no_cards = not (self.candidates or other.candidates)
+        return is_same_scope and (need_no_cards or self.competes_for(other.uuids))
 
     def describe(self) -> str:
+        if not self.candidates:
+            return "its turn"
         if len(self.parts) > 1:
             return f"{gpus(self.least)} for {len(self.parts)} containers"
         share = min(candidate.share for candidate in self.candidates)
@@ -128,6 +133,10 @@ class Need(NamedTuple):
     def is_too_busy(self, card: str, load: float) -> bool:
         """Whether a card is busy if strangers use this many bytes on it."""
         return self.tolerance is not None and load > self.tolerance and card not in self.never_busy
+
+
+NO_CARDS = Need(0, 0, ())
+"""For a job that waits only for its --limit or its --after."""
 
 
 class LeaseSummary(NamedTuple):
@@ -149,6 +158,21 @@ class LeaseSummary(NamedTuple):
     parts: tuple[dict[str, Share], ...] = ()
     """In a new grant, the cards of each part of the need."""
     is_of_project: bool = False
+    is_packed: bool = False
+    name: str = ""
+    call: str = ""
+    """What the leases of one call have in common, so that a --limit counts them once."""
+    part_of: str = ""
+    groups: tuple[int, ...] = ()
+    """Its user's."""
+    for_group: int | None = None
+    """The group whose members may use this reservation, in place of its user."""
+    is_out_of_turn: bool = False
+    """Whether it went ahead of an earlier waiter of its own user's."""
+
+    def admits(self, user: int, groups: Collection[int]) -> bool:
+        """Whether this reservation is kept for that user."""
+        return user == self.user if self.for_group is None else self.for_group in groups
 
 
 class WaiterSummary(NamedTuple):
@@ -158,3 +182,8 @@ class WaiterSummary(NamedTuple):
     need: Need
     user: int = 0
     since: int = 0
+    name: str = ""
+    part_of: str = ""
+    groups: tuple[int, ...] = ()
+    is_packed: bool = False
+    """Whether `--memory auto` has made shares of its need. It then shares only with its user."""

@@ -4,10 +4,14 @@ from collections.abc import Collection, Iterable, Mapping
 
 from gpuwrap.placement.backfill import Backfill, Claim
 from gpuwrap.placement.choice import choose
-from gpuwrap.placement.need import LeaseSummary, WaiterSummary
+from gpuwrap.placement.need import LeaseSummary, Need, WaiterSummary
 from gpuwrap.placement.packing import pack
-from gpuwrap.placement.usage import RESERVED, Usage
-from gpuwrap.settings.request import Share, total
+from gpuwrap.placement.usage import NODE, RESERVED, Usage
+from gpuwrap.settings.request import WHOLE, Share, total
+
+# A job that was itself left running by two ended jobs is most likely a link in a chain, and about
+# to end. Its calls wait this long for that, so that they cannot keep its card from the queue.
+_LINKS, _LINK_NANOSECONDS = 2, 60 * 10**9
 
 
 class Plan:
@@ -31,8 +35,9 @@ class Plan:
         self.kept_from: dict[str, Claim] = {}
         """For each waiter that would fit the free cards, the claim that keeps it off them."""
         self._now, self._ties = now, ties or {}
-        self._usage = Usage(leases, loads, drained)
+        self._usage = Usage(leases, loads, drained, now)
         self._backfill = Backfill(self._usage, now)
+        self._blocked: list[Need] = []
         for waiter in queue:
             self._serve(waiter)
 
@@ -51,7 +56,9 @@ class Plan:
             self._grant(waiter, lent)
         elif (reason := usage.parks(waiter)) == RESERVED:
             self._backfill.add_behind_reservation(waiter, usage.rooms(waiter))
-        elif not reason:
+        elif not (reason or need.candidates):
+            self._grant(waiter, [])
+        elif not (reason or self._is_in_chain(waiter)):
             rooms = usage.rooms(waiter)
             free = {
                 position: room
@@ -67,6 +74,16 @@ class Plan:
                     usage.add(self._grant(waiter, parts))
                     return
             self._backfill.add(waiter, rooms)
+            self._blocked.append(need)
+
+    def _is_in_chain(self, waiter: WaiterSummary) -> bool:
+        """Whether this call would inherit from a chain of jobs a card that another waits for."""
+        need, usage = waiter.need, self._usage
+        if usage.ended_around(need) < _LINKS or usage.scope(need.within) == NODE:
+            return False
+        rivals = (other for other in self._blocked if usage.scope(other.within) == NODE)
+        is_wanted = any(other.competes_for(need.uuids) for other in rivals)
+        return is_wanted and self._now - waiter.since < _LINK_NANOSECONDS
 
     def _unclaimed(self, waiter: WaiterSummary, free: dict[int, Share]) -> dict[int, Share]:
         """The free cards that no earlier waiter has claimed against this waiter.
@@ -78,6 +95,8 @@ class Plan:
         for position, room in free.items():
             card = need.candidates[position]
             claim = self._backfill.claim_against(waiter, account, card.uuid)
+            if claim and self._usage.reservations.foreign(claim.waiter, card.uuid):
+                claim = None if self._usage.reservations.own(waiter, card.uuid) else claim
             # The waiters ahead lose nothing by a replacement that takes no more than it frees.
             if claim and card.share > inherited.get(card.uuid, 0):
                 claims.append(claim)
@@ -93,9 +112,11 @@ class Plan:
         need, usage = waiter.need, self._usage
         inside, uuids = usage.scope(need.within), need.uuids
         capacities = {position: usage.capacity(inside, uuids[position]) for position in free}
-        if self._ties:
-            tied = (card._replace(ties=self._ties.get(card.uuid, 0)) for card in need.candidates)
+        if self._ties or usage.reservations.planned:
+            tied = (card._replace(ties=self._ties_of(card.uuid)) for card in need.candidates)
             need = need._replace(candidates=tuple(tied))
+        if reserved := usage.reserved_for(waiter).keys() & {uuids[position] for position in free}:
+            need = need.marked(busy=(), offered=reserved)  # A user's own reservation goes first.
         if of_others := usage.shared_with_others(waiter, [uuids[position] for position in free]):
             marked = (card._replace(has_others=card.uuid in of_others) for card in need.candidates)
             need = need._replace(candidates=tuple(marked))
@@ -114,13 +135,26 @@ class Plan:
         chosen = choose(need._replace(most=usage.allowance(waiter)), free, capacities)
         return [{uuids[position]: need.candidates[position].share for position in chosen}]
 
+    def _ties_of(self, card: str) -> int:
+        """New jobs avoid a booked card as they do a stopped container's, since they may overrun."""
+        return self._ties.get(card, 0) + len(self._usage.reservations.planned.get(card, ()))
+
+    def _enclosing_reservation(
+        self, waiter: WaiterSummary, cards: Collection[str]
+    ) -> tuple[str, ...]:
+        """The id of the user's own reservation, if that has all of these cards whole."""
+        for each in self._usage.reserved_for(waiter).values():
+            if each.for_group is None and all(each.cards.get(card) == WHOLE for card in cards):
+                return (each.id,)
+        return ()
+
     def _grant(self, waiter: WaiterSummary, parts: list[dict[str, Share]]) -> LeaseSummary:
         """Record the waiter's lease in `grants`, and return it."""
         need, now, cards = waiter.need, self._now, total(parts)
         self.grants[waiter.id] = LeaseSummary(
             waiter.id,
             cards,
-            need.within,
+            need.within or self._enclosing_reservation(waiter, cards),
             waiter.user,
             borrows=need.borrows,
             job=need.job,
@@ -130,13 +164,20 @@ class Plan:
             if need.borrows
             else self._backfill.passed_by(self._usage.account(need), cards),
             parts=tuple(parts),
+            is_packed=waiter.is_packed and min(cards.values()) < WHOLE,
+            is_out_of_turn=self._backfill.passes_own_waiter(waiter, cards),
+            name=waiter.name,
+            groups=waiter.groups,
         )
         return self.grants[waiter.id]
 
 
 def parked(
-    leases: Iterable[LeaseSummary], queue: Iterable[WaiterSummary], drained: Collection[str]
+    leases: Iterable[LeaseSummary],
+    queue: Iterable[WaiterSummary],
+    drained: Collection[str],
+    now: int = 0,
 ) -> dict[str, str]:
     """The waiters that no free card would help, with the reason."""
-    usage = Usage(leases, {}, drained)
+    usage = Usage(leases, {}, drained, now)
     return {waiter.id: reason for waiter in queue if (reason := usage.parks(waiter))}

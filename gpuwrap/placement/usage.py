@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 
 from gpuwrap.placement.need import Candidate, LeaseSummary, Need, WaiterSummary
+from gpuwrap.placement.reservations import Reservations
 from gpuwrap.settings.request import WHOLE, Share, total
 
 DRAINED, RESERVED, PLANNED, QUOTA, LIMIT = "drained", "reserved", "planned", "quota", "limit"
@@ -18,19 +19,30 @@ class Usage:
     """
 
     def __init__(
-        self, leases: Iterable[LeaseSummary], loads: Mapping[str, float], drained: Collection[str]
+        self,
+        leases: Iterable[LeaseSummary],
+        loads: Mapping[str, float],
+        drained: Collection[str],
+        now: int = 0,
     ) -> None:
-        self._live = {lease.id: lease for lease in leases}
+        leases = list(leases)
+        self._live = {lease.id: lease for lease in leases if not lease.reserved}
+        self.reservations = Reservations(leases, now)
         self._loads, self._drained = loads, drained
         self.used: dict[tuple[str, str], Share] = defaultdict(int)
         self.holders: dict[tuple[str, str], list[LeaseSummary]] = defaultdict(list)
         """Both are by account and card."""
         self._borrowers: Counter[tuple[str, str]] = Counter()
-        self._reserved: dict[str, Share] = defaultdict(int)
-        self._by_user: dict[int, Share] = defaultdict(int)
+        self._by_user: dict[int, Counter[str]] = defaultdict(Counter)
+        """What each user's jobs hold of each card."""
+        self._has_packed = False
         self._at_quota: set[int] = set()
+        self._next_in_line: Counter[tuple[int, str]] = Counter()
+        """By user and name, the waiters so far that their --limit lets compete."""
+        self._by_name: dict[tuple[int, str], list[LeaseSummary]] = defaultdict(list)
         for lease in self._live.values():
             self.add(lease)
+            self._by_name[lease.user, lease.name].append(lease)
 
     def add(self, lease: LeaseSummary) -> None:
         """Count a lease. One that borrows its enclosing lease's cards takes no room."""
@@ -38,6 +50,7 @@ class Usage:
         if lease.borrows and lease.within[-1:] == (inside,):
             self._borrowers.update((inside, card) for card in lease.cards)
             return
+        self._has_packed |= lease.is_packed
         for card, share in lease.cards.items():
             # A project's containers may each have all of one card, which its user holds only once.
             unheld = max(WHOLE - self.used[inside, card], 0) if lease.is_of_project else share
@@ -45,9 +58,7 @@ class Usage:
                 self.used[account, card] += share
                 self.holders[account, card].append(lease)
             if inside == NODE:
-                self._by_user[lease.user] += min(share, unheld)
-                if lease.reserved:
-                    self._reserved[card] += share
+                self._by_user[lease.user][card] += min(share, unheld)
 
     def lend(self, need: Need) -> list[dict[str, Share]]:
         """Choose and count the cards of each part of a need: those with the fewest borrowers.
@@ -73,26 +84,69 @@ class Usage:
                 return lease_id
         return NODE
 
+    def ended_around(self, need: Need) -> int:
+        """How many of the leases that have enclosed a need are over."""
+        return sum(lease_id not in self._live for lease_id in need.within)
+
     def account(self, need: Need) -> str:
         """The enclosing lease, or else the scheduler's job, or else NODE."""
         return self.scope(need.within) or need.job
 
     def rooms(self, waiter: WaiterSummary) -> dict[int, Share]:
-        """The waiter's room on each candidate, by position. Busy and drained cards are left out."""
+        """The waiter's room on each candidate, by position.
+
+        Cards that are busy, drained or booked for too soon are left out.
+        """
         need, inherited = waiter.need, self.inherited(waiter)
         inside, account = self.scope(need.within), self.account(need)
-        return {
+        rooms = {
             position: self.capacity(inside, card.uuid)
             - self.used[account, card.uuid]
             + inherited.get(card.uuid, 0)
             for position, card in enumerate(need.candidates)
-            if not self._is_out_of_reach(need, inside, card)
+            if not self._is_out_of_reach(waiter, inside, card)
         }
+        if not (self.reservations.current or self._has_packed or waiter.is_packed):
+            return rooms
+        for position in rooms:
+            card = need.candidates[position].uuid
+            if self._may_not_share(waiter, card):
+                rooms[position] = 0
+            elif inside == NODE:
+                jobs = [job for job in self.holders[account, card] if job.id not in need.replaces]
+                rooms[position] -= self.reservations.kept_from(waiter, card, jobs)
+        return rooms
 
-    def _is_out_of_reach(self, need: Need, inside: str, card: Candidate) -> bool:
+    def must_all_end(self, waiter: WaiterSummary, card: str) -> list[LeaseSummary]:
+        """Everything on a card, if something there keeps the waiter off whatever room is left."""
+        need = waiter.need
+        is_on_node = self.scope(need.within) == NODE
+        foreign = self.reservations.foreign(waiter, card) if is_on_node else []
+        if foreign or self._may_not_share(waiter, card):
+            return [*foreign, *self.holders[self.account(need), card]]
+        return []
+
+    def reserved_for(self, waiter: WaiterSummary) -> dict[str, LeaseSummary]:
+        """By card, a reservation that the waiter may use."""
+        if not self.reservations.current or self.scope(waiter.need.within) != NODE:
+            return {}
+        cards = waiter.need.uuids
+        return {card: each for card in cards for each in self.reservations.own(waiter, card)}
+
+    def _may_not_share(self, waiter: WaiterSummary, card: str) -> bool:
+        """Whether a packed job would be beside another user's."""
+        return (waiter.is_packed or self._has_packed) and any(
+            lease.user != waiter.user and (waiter.is_packed or lease.is_packed)
+            for lease in self.holders[self.account(waiter.need), card]
+        )
+
+    def _is_out_of_reach(self, waiter: WaiterSummary, inside: str, card: Candidate) -> bool:
         load = self._loads.get(card.uuid, 0)
-        is_busy = card.is_busy or (load and need.is_too_busy(card.uuid, load))
-        return bool(is_busy or (self._drained and self.is_drained(inside, card.uuid)))
+        if card.is_busy or (load and waiter.need.is_too_busy(card.uuid, load)):
+            return True
+        # A running job keeps its drained or booked card, so the calls inside it may still use that.
+        is_booked = self.reservations.planned and self.reservations.in_the_way(waiter, card)
+        return inside == NODE and bool(card.uuid in self._drained or is_booked)
 
     def shared_with_others(self, waiter: WaiterSummary, cards: Iterable[str]) -> set[str]:
         """Those of `cards` of which another user holds a part."""
@@ -106,13 +160,6 @@ class Usage:
     def capacity(self, inside: str, card: str) -> Share:
         """How much of a card the leases in this scope can divide."""
         return WHOLE if inside == NODE else self._live[inside].cards.get(card, 0)
-
-    def is_drained(self, inside: str, card: str) -> bool:
-        """Whether a drain keeps the card from new leases in this scope.
-
-        A running job keeps its drained card, so the calls inside that job may still use the card.
-        """
-        return card in self._drained and (inside == NODE or self._live[inside].reserved)
 
     def inherited(self, waiter: WaiterSummary) -> dict[str, Share]:
         """The shares of the leases that the waiter replaces. Other waiters see them as held."""
@@ -132,31 +179,66 @@ class Usage:
         if need.quota is None or self.scope(need.within) != NODE:
             return need.most
         inherited = sum(min(share, WHOLE) for share in self.inherited(waiter).values())
-        left = need.quota * WHOLE - self._by_user[waiter.user] + inherited
+        jobs = self._by_user[waiter.user]
+        # The user's reservations count as held, and so a job on their unused cards adds nothing.
+        unused = {
+            card: max(each.cards[card] - self.used[NODE, card], 0)
+            for card, each in self.reserved_for(waiter).items()
+        }
+        reserved = Counter(
+            total(
+                {card: each.cards[card]}
+                for card, listed in self.reservations.current.items()
+                for each in listed
+                if each.for_group is None and each.user == waiter.user
+            )
+        )
+        held = (jobs | reserved).total()
+        left = max(need.quota * WHOLE - held + inherited, 0) + sum(unused.values())
         if need.parts:
             return need.most if left >= need.smallest else 0
         return min(need.most, left // max(card.share for card in need.candidates))
 
     def parks(self, waiter: WaiterSummary) -> str:
-        """Why no free card would help this waiter (DRAINED, RESERVED or QUOTA), or else "".
+        """Why no free card would help this waiter, or else "". Call this in the queue's order."""
+        need = waiter.need
+        if need.limit:
+            if (
+                self._running_like(waiter) + self._next_in_line[waiter.user, waiter.name]
+                >= need.limit
+            ):
+                return LIMIT
+            self._next_in_line[waiter.user, waiter.name] += 1
+        if not need.candidates or self.scope(need.within) != NODE:
+            return ""
+        if self._drained or self.reservations.current or self.reservations.planned:
+            for least, shares in need.minimums():
+                if reason := self._lacks_cards(waiter, least, shares):
+                    return reason
+        return QUOTA if self._is_over_quota(waiter) else ""
 
-        Call this in the queue's order. Once a user's request is over the quota, that user's later
-        requests wait too, or small ones would starve the large one.
-        """
-        need, inside = waiter.need, self.scope(waiter.need.within)
-        if not (self._drained or self._reserved or self._at_quota or need.quota):
-            return ""
-        for least, shares in need.minimums():
-            cards = [card for card in shares if not self.is_drained(inside, card)]
-            if len(cards) < least:
-                return DRAINED
-            unreserved = sum(self._reserved.get(card, 0) + shares[card] <= WHOLE for card in cards)
-            if unreserved < least and self.account(need) == NODE:
-                return RESERVED
-        if inside != NODE:
-            return ""
-        if self.allowance(waiter) < need.least:
+    def _running_like(self, waiter: WaiterSummary) -> int:
+        """The jobs of the waiter's user and name, without their own tasks or the job around it."""
+        around = waiter.part_of, *waiter.need.within
+        alike = {e.id: e for e in self._by_name[waiter.user, waiter.name] if e.id not in around}
+        return len({each.call or each.id for each in alike.values() if each.part_of not in alike})
+
+    def _lacks_cards(self, waiter: WaiterSummary, least: int, shares: dict[str, Share]) -> str:
+        """What leaves too few cards even on an idle node: DRAINED, RESERVED, PLANNED or ""."""
+        cards = [Candidate(uuid, shares[uuid]) for uuid in shares if uuid not in self._drained]
+        if len(cards) < least:
+            return DRAINED
+        reservations = self.reservations
+        cards = [c for c in cards if reservations.kept_from(waiter, c.uuid, []) + c.share <= WHOLE]
+        if len(cards) < least:
+            return RESERVED
+        unbooked = [card for card in cards if not reservations.in_the_way(waiter, card)]
+        return PLANNED if len(unbooked) < least else ""
+
+    def _is_over_quota(self, waiter: WaiterSummary) -> bool:
+        """Once a request is over, its user's later ones wait too, or small ones would starve it."""
+        if self.allowance(waiter) < waiter.need.least:
             self._at_quota.add(waiter.user)
         elif self.inherited(waiter):
-            return ""
-        return QUOTA if waiter.user in self._at_quota else ""
+            return False
+        return waiter.user in self._at_quota

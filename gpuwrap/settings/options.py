@@ -60,7 +60,7 @@ TABLE = (
     ),
     Entry(
         "timeout DURATION",
-        "give up with status 75 after this long: 90, 10m, 1h30m (default: wait for ever)",
+        "give up with status 75 after this long: 90, 10m, 1h30m or never (the default)",
         "timeout",
     ),
     Entry("no-wait", "give up at once if the GPUs are not free", "timeout", means=0),

@@ -12,7 +12,7 @@ from gpuwrap.launch.context import Context
 from gpuwrap.launch.decide import Pass, decide
 from gpuwrap.runtimes import Action, Command
 from gpuwrap.runtimes.launch import Invocation, Launch
-from gpuwrap.settings.options import REQUESTING
+from gpuwrap.settings.options import CONDITIONS, REQUESTING
 
 
 def run(command: Command, context: Context, launch: Launch[Invocation] | None = None) -> NoReturn:
@@ -82,7 +82,10 @@ def _pass_on(command: Command, invocation: Invocation, context: Context) -> NoRe
     # Typed options are checked, and a dry run is honoured, even where they have no other effect.
     if context.is_prefix and context.sources.explicit and context.sources.settings().dry_run:
         show(invocation)
-    context.job.fork_if_detached()
+    if context.job.is_detached or (context.is_prefix and context.sources.is_typed(*CONDITIONS)):
+        from gpuwrap.launch import cardless
+
+        cardless.hold(context.job, context.sources.settings(), command.words)
     command.execute(invocation.words, invocation.variables)
 
 
