@@ -57,6 +57,10 @@ class Cancelled(Refusal):
     status = 143  # As if killed by SIGTERM, which is what `docker stop` sends to a container.
 
 
+class DependencyFailed(Cancelled):
+    """A job that its --after names has not succeeded."""
+
+
 class NotExecutable(Refusal):
     status = 126
 

@@ -54,4 +54,4 @@ def short_name(name: str) -> str:
 
 def process_name(task: str) -> str:
     """The process, rule or step of a pipeline's task: its name without a tag or a number."""
-    return re.sub(r"(?s) \(.*\)$|_[0-9]+$", "", task) or task
+    return task.partition(" (")[0] or task

@@ -13,7 +13,7 @@ from gpuwrap.acquire.node_view import NodeView
 from gpuwrap.acquire.resolution import Resolution, resolve
 from gpuwrap.acquire.wait import Wait
 from gpuwrap.acquire.waiting import Waiting
-from gpuwrap.acquire.want import Want
+from gpuwrap.acquire.want import Want, without_cards
 from gpuwrap.errors import Refusal, Unavailable
 from gpuwrap.gpus.device import labels
 from gpuwrap.gpus.grant import GrantedCards
@@ -57,7 +57,9 @@ def acquire(wants: Callable[[], list[Want]], waiting: Waiting) -> list[Held]:
     if waiting.caller.kind:
         auto.await_earlier_try(waiting.ledger, waiting.caller)
     attempt = Attempt(waiting)
-    owned = Wait(wants, attempt, waiting).run()
+    # The containers that a job was to start may have gone meanwhile.
+    own = [without_cards(waiting.settings)] if waiting.job.is_detached else []
+    owned = Wait(lambda: wants() or own, attempt, waiting).run()
     parts = iter(attempt.view.resolution.parts if attempt.view else ())
     held = []
     for want, each in zip(attempt.wants, owned, strict=True):
@@ -82,8 +84,8 @@ def acquire(wants: Callable[[], list[Want]], waiting: Waiting) -> list[Held]:
 def keep(held: Sequence[Held], waiting: Waiting, beside: Beside | None = None) -> None:
     """Leave a keeper for each lease. A detached job forks first, and this returns in the child."""
     owned = [each.owned for each in held]
-    waiting.job.fork_if_detached(waiting.caller.name or waiting.caller.task)
-    if owned and waiting.job.is_detached:
+    waiting.job.fork_if_detached()
+    if waiting.job.is_detached:
         owned = _move_to_this_process(owned, waiting)
     # The first lease is the job's own, so its tag is the one that this process must be left with.
     for each, lease in reversed(list(zip(held, owned, strict=True))):

@@ -28,5 +28,5 @@ class Job:
     def granted(self, labels: str) -> None:
         """It has been given the cards with these labels."""
 
-    def fork_if_detached(self, name: str = "") -> None:
+    def fork_if_detached(self) -> None:
         """Call this once, when the work is about to start. A detached job returns in a child."""

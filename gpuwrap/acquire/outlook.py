@@ -35,14 +35,6 @@ def kept_for(snapshot: Snapshot, claim: Claim, kept: Waiter) -> str:
     return f"free GPUs are kept for {whom}; {hint}"
 
 
-def confinement(snapshot: Snapshot, waiter: Waiter, whose: str) -> str:
-    """Empty unless the waiter is inside its user's reservation, and so cannot have other cards."""
-    own = {lease.id for lease in snapshot.reservations(waiter.caller.uid)}
-    if own.isdisjoint(waiter.need.within[-1:]):
-        return ""
-    return f"limited to {whose} own reservation until `gpuwrap release`"
-
-
 def awaited(waiter: Waiter) -> str:
     """What its --after and --after-any wait for."""
     jobs = (quoted(each.job) if each.is_name else each.job[:8] for each in waiter.after)

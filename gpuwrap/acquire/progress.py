@@ -50,6 +50,10 @@ class WaitMessage:
         self._console.relay(f"still waiting for {wanted}: {_why(blockers)}")
         return math.inf
 
+    def start_again(self) -> None:
+        """From now on the wait is for something else."""
+        self._said -= {"wait", "long"}
+
     def fault(self, fault: Refusal) -> None:
         first, *details = fault.lines
         if first not in self._said:

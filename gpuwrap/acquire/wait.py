@@ -4,10 +4,12 @@ try          -> done          it is our turn, and the driver has confirmed the c
              -> try           a lease that we were to take over has ended
              -> judge_better  this is the first try, and it matters which cards we get
              -> confirm       it is our turn, but the driver has yet to confirm the cards
+             -> await_jobs    the jobs of its --after have yet to end
              -> judge_leases  something is in the way
              -> last_check    something is in the way, and the deadline has passed
 judge_better -> try
 confirm      -> try
+await_jobs   -> try, once they have ended, or to keep its record alive
 judge_leases -> try if a doubtful lease proves to have ended, else ask_driver
 ask_driver   -> try if there was reason to ask, else sleep
 sleep        -> try, on a wake-up or a timer (see `wakeup`)
@@ -17,9 +19,11 @@ any state    -> outlast_fault -> try, if the driver or the state folder fails
 """
 
 import math
+import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from gpuwrap import runtimes
 from gpuwrap.acquire import wakeup
@@ -30,7 +34,7 @@ from gpuwrap.acquire.progress import WaitMessage
 from gpuwrap.acquire.resolution import project_leases
 from gpuwrap.acquire.waiting import Waiting
 from gpuwrap.acquire.want import Want
-from gpuwrap.errors import OutOfTime, Refusal, Unavailable, as_refusal
+from gpuwrap.errors import DependencyFailed, OutOfTime, Refusal, Unavailable, as_refusal
 from gpuwrap.gpus import probe
 from gpuwrap.ledger import fifo, recovery
 from gpuwrap.ledger.ledger import Ledger
@@ -40,6 +44,9 @@ from gpuwrap.settings import intervals
 from gpuwrap.system import signals
 from gpuwrap.system.ending import KILLED, Ending
 from gpuwrap.system.watch import wait_for_events
+
+if TYPE_CHECKING:
+    from gpuwrap.acquire.after import After
 
 _SHORT_PAUSE = 0.05
 _FIRST_FAULT_PAUSE, _LONGEST_FAULT_PAUSE = 0.25, 5
@@ -58,6 +65,8 @@ class Wait:
         self._message = WaitMessage(waiting.console, self._environment, "")
         self._may_wait = time.monotonic() < waiting.deadline
         self._last_blockers: Blockers | None = None
+        self._after: After | None = None
+        self._unwatched_pause = _SHORT_PAUSE
         self._wants_fresh_until = -math.inf
         self._woke_on_timer = False
         self._fault_pause = _FIRST_FAULT_PAUSE
@@ -72,7 +81,8 @@ class Wait:
         except Refusal as refusal:
             if isinstance(refusal, OutOfTime):
                 refusal.status = self._waiting.settings.timeout_status
-            self._leave(Ending.of_refusal(refusal))
+            cause = refusal.fault if isinstance(refusal, DependencyFailed) else ""
+            self._leave(Ending.of_refusal(refusal), cause)
             raise
         finally:
             if self._attempt.entry:
@@ -80,6 +90,12 @@ class Wait:
             self._message.clear()
 
     def _run_states(self) -> list[OwnedLease]:
+        settings = self._waiting.settings
+        if settings.after or settings.after_any:
+            from gpuwrap.acquire.after import After
+
+            self._after = After(self._waiting)
+            self._attempt.after = () if self._after.is_ready else self._after.jobs
         state: Step | list[OwnedLease] = self._try
         while not isinstance(state, list):
             try:
@@ -113,9 +129,41 @@ class Wait:
             self._waiting.job.queued()
             probe.load()  # Import now: by our turn, an upgrade may have replaced gpuwrap's files.
             runtimes.load_trackers()
+        if self._attempt.after:
+            return self._await_jobs
         if self._attempt.offered:
             return self._confirm
         return self._judge_leases if in_time else self._last_check
+
+    def _await_jobs(self) -> Step:
+        assert self._after
+        self._after.update()
+        if self._after.is_ready:
+            self._attempt.become_ready()
+            self._message.start_again()
+            return self._try
+        if self._fifo is None or (left := self._deadline - time.monotonic()) <= 0:
+            raise self._out_of_time(self._blockers.describe())
+        self._message.show(self._blockers)
+        ends, is_watched = self._after.open_ends()
+        # A job that has just ended leaves its record for a moment. One with no keeper, for longer.
+        pause = _SHORT_PAUSE if is_watched else min(self._unwatched_pause * 2, intervals.RECHECK)
+        self._unwatched_pause = pause
+        try:
+            seconds = min(intervals.NEIGHBOUR_CHECK if is_watched else pause, left)
+            wakeup.sleep_on(
+                self._ledger.folder,
+                self._blockers.me,
+                self._fifo,
+                self._cancellation,
+                ends,
+                seconds,
+            )
+        finally:
+            for end in ends:
+                os.close(end)
+        self._note_pause()
+        return self._try
 
     def _judge_better(self) -> Step:
         """Judge the leases on the cards that we would rather have: a keeper may be late."""
@@ -254,10 +302,10 @@ class Wait:
         if self._attempt.view:
             self._attempt.view.note_wait()
 
-    def _leave(self, ending: Ending) -> None:
+    def _leave(self, ending: Ending, cause: str = "") -> None:
         if self._attempt.entry and self._fifo is not None:
             why = self._last_blockers.describe(queue=False) if self._last_blockers else ""
-            self._attempt.entry.leave(ending, why)
+            self._attempt.entry.leave(ending, cause or why)
             self._waiting.job.gave_up(ending)
 
     def _refresh_view(self) -> bool:

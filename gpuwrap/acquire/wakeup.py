@@ -35,6 +35,22 @@ def sleep(
     return by_event
 
 
+def sleep_on(
+    folder: Folder,
+    me: Waiter,
+    own_fifo: int,
+    cancellation: Cancellation,
+    ends: list[int],
+    seconds: float,
+) -> None:
+    """Sleep as a waiter that does not compete yet, until one of other jobs' `ends` is ready."""
+    if cancellation.cancel_file:
+        seconds = min(seconds, intervals.CANCEL_FILE_CHECK)
+    ready([own_fifo, *cancellation.descriptors, *ends], seconds)
+    fifo.receive(own_fifo)
+    check_not_cancelled(folder, me)
+
+
 def _sleep(
     folder: Folder, blockers: Blockers, own_fifo: int, cancellation: Cancellation, seconds: float
 ) -> bool:

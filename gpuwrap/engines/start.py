@@ -10,6 +10,7 @@ from gpuwrap.docker_api import server
 from gpuwrap.docker_api.handler import SocketConfig
 from gpuwrap.engines import ENGINES, NEXTFLOW_BY_PATH
 from gpuwrap.engines.pipeline import Pipeline
+from gpuwrap.launch import cardless
 from gpuwrap.launch.task import NO_TASK
 from gpuwrap.runtimes.docker.settings import local_daemon
 from gpuwrap.settings import intervals
@@ -39,7 +40,7 @@ def run(
         pipeline.install_shims(for_script=program not in ENGINES)
         if program in ENGINES:
             import_module(f"gpuwrap.engines.{ENGINES[program]}").prepare(pipeline)
-        job.fork_if_detached(settings.name)
+        cardless.hold(job, settings, words)
         _serve_dockers_api(pipeline)
         pipeline.start()
 

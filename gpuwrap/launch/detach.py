@@ -14,7 +14,6 @@ from typing import NoReturn
 
 from gpuwrap import console, flags
 from gpuwrap.acquire.job import Job
-from gpuwrap.acquire.waiting import new_caller
 from gpuwrap.console import quoted
 from gpuwrap.errors import Refusal, as_refusal
 from gpuwrap.flags import Option
@@ -24,7 +23,6 @@ from gpuwrap.ledger.known_jobs import KnownJob
 from gpuwrap.ledger.ledger import Ledger
 from gpuwrap.ledger.submissions import Submission, Submissions
 from gpuwrap.settings import options
-from gpuwrap.settings.request import LONGEST_NAME
 from gpuwrap.settings.values import Settings
 from gpuwrap.system import children, descendants, programs
 from gpuwrap.system.ending import Ending
@@ -127,8 +125,6 @@ class _Detached(Job):
         self, submission: Submission, submissions: Submissions, state: str, log: int, accept: int
     ) -> None:
         self.id, self._submissions, self._state = submission.id, submissions, state
-        program = next(word for word in submission.words if word not in ("exec", "pipeline", "--"))
-        self._caller = new_caller(os.path.basename(program), job_id=self.id, name=submission.name)
         self._log, self._accept = log, accept
         self._ledger: Ledger | None = None
         self._is_accepted = self._has_ended = self._has_forked = False
@@ -175,15 +171,14 @@ class _Detached(Job):
         self.queued()
         self._say(f"got GPU {labels}")
 
-    def fork_if_detached(self, name: str = "") -> None:
+    def fork_if_detached(self) -> None:
         self.queued()
-        self._caller = self._caller._replace(name=name[:LONGEST_NAME] or self._caller.name)
-        began, job = time.time_ns(), os.fork()
+        job = os.fork()
         self._has_forked = True
         if job:
-            self._supervise(job, began)
+            self._supervise(job)
 
-    def _supervise(self, job: int, began: int) -> NoReturn:
+    def _supervise(self, job: int) -> NoReturn:
         try:
             children.rename("gpuwrap-parent")
             children.drop_descriptors(keep=[self._fifo, self._log])
@@ -197,7 +192,7 @@ class _Detached(Job):
             ended = KnownJob(id=self.id, uid=os.geteuid(), ending=ending)
             with suppress(Refusal, OSError):
                 ledger = self._ledger = Ledger(folder.Folder(self._state, create=True))
-                lifecycle.record_ending(ledger, self._caller, began, ending)
+                lifecycle.record_ending(ledger, self.id, ending)
                 ended = self._await_work(ledger, ended)
             status = "" if ended.ending.status is None else f", with status {ended.ending.status}"
             self._say(f"ended: {ended.ending.outcome}{status}{ended.packing_note}")

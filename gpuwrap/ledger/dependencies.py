@@ -15,7 +15,7 @@ from gpuwrap.ledger.submissions import Submissions
 from gpuwrap.system.ending import FINISHED
 
 # Any one live job holds a waiter back, so more would only bring the news of a failure sooner.
-_MOST_WATCHED = 32
+MOST_WATCHED = 32
 
 
 class Progress(NamedTuple):
@@ -78,7 +78,7 @@ def open_ends(ledger: Ledger, live_ids: list[str]) -> list[int]:
     The caller closes them. There is none for a job that has no process left to tell: it has just
     ended, or only another look will show when it does.
     """
-    ends = (jobs.open_end(ledger, job_id) for job_id in live_ids[:_MOST_WATCHED])
+    ends = (jobs.open_end(ledger, job_id) for job_id in live_ids[:MOST_WATCHED])
     return [end for end in ends if end is not None]
 
 

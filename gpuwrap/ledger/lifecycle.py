@@ -11,7 +11,7 @@ from gpuwrap.ledger import fifo, history, recovery
 from gpuwrap.ledger.files import Kind
 from gpuwrap.ledger.lease_locks import LeaseLocks
 from gpuwrap.ledger.ledger import Ledger, open_ledger
-from gpuwrap.ledger.records import Caller, Lease
+from gpuwrap.ledger.records import Lease
 from gpuwrap.runtimes.container import Container
 from gpuwrap.settings import intervals
 from gpuwrap.system.ending import UNKNOWN, Ending
@@ -49,16 +49,15 @@ def give_up(ledger: Ledger, owned: OwnedLease) -> None:
         os.close(owned.keeper_fifo)
 
 
-def record_ending(ledger: Ledger, caller: Caller, began: int, ending: Ending) -> None:
-    """For a job's parent: see that the history gets this ending, even if the job had no lease."""
+def record_ending(ledger: Ledger, job_id: str, ending: Ending) -> None:
+    """For a job's parent: see that the history gets the ending of the job's own process."""
     with ledger.change() as change:
-        if lease := ledger.find(caller.id):
+        if lease := ledger.find(job_id):
             change.rewrite(lease._replace(ending=ending))
-        elif (lease := ledger.find(caller.id, Kind.ENDED)) and not lease.is_withdrawn:
+        elif (lease := ledger.find(job_id, Kind.ENDED)) and not lease.is_withdrawn:
             change.rewrite_ended(lease._replace(ending=ending))
-        elif not (row := history.latest(ledger.folder, caller.id)):
-            without_cards = Lease(caller, cards={}, within=(), turn=0, since=began, container=None)
-            change.record([history.of_lease(without_cards, ending, has_keeper=True)])
+        elif not (row := history.latest(ledger.folder, job_id)):
+            return
         elif row.get("outcome") == UNKNOWN and "container" not in row:  # Its keeper was killed.
             change.record([row | history.ending_fields(ending)])
 

@@ -91,6 +91,10 @@ class Snapshot(NamedTuple):
         return [drain for drain in self.all_drains if drain.is_planned and drain.since > now]
 
     @property
+    def has_plans(self) -> bool:
+        return bool(self.planned or self.planned_drains)
+
+    @property
     def lasting_damage(self) -> Refusal | None:
         return next((each for each in self.damage if not isinstance(each, RestorableDamage)), None)
 

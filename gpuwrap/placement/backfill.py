@@ -161,12 +161,9 @@ class Backfill:
         limit = _SERVICE_FACTOR * (lease.since - waiter.since)
         return self._now - lease.since > max(limit, _SERVICE_NANOSECONDS)
 
-    def _end(self, lease: LeaseSummary, card: str) -> float:
+    def _end(self, lease: LeaseSummary, _card: str) -> float:
         """When a lease leaves the card. Infinite if it states no time, or is well past it."""
-        own_end = _expected_end(lease, self._now)
-        # A job that was started inside a reservation keeps its card after the reservation ends.
-        outlasting = self._usage.holders[lease.id, card] if lease.reserved else []
-        return max([own_end, *(self._end(inner, card) for inner in outlasting)])
+        return _expected_end(lease, self._now)
 
     def _fits_at(
         self, waiter: WaiterSummary, cards: _Rooms, key: _Key, if_free: float
@@ -189,6 +186,8 @@ class Backfill:
 
     def _last_to_end(self, waiter: WaiterSummary, card: str, lack: Share, key: _Key) -> float:
         """The key of the last lease that has to end, for the card to have `lack` more room."""
+        if everything := self._usage.must_all_end(waiter, card):
+            return max(key(lease, card) for lease in everything)
         holders = self._usage.holders[self._usage.account(waiter.need), card]
         others = (lease for lease in holders if lease.id not in waiter.need.replaces)
         for lease_key, share in sorted((key(lease, card), lease.cards[card]) for lease in others):

@@ -176,7 +176,7 @@ def parked(
     leases: Iterable[LeaseSummary],
     queue: Iterable[WaiterSummary],
     drained: Collection[str],
-    now: int = 0,
+    now: int,
 ) -> dict[str, str]:
     """The waiters that no free card would help, with the reason."""
     usage = Usage(leases, {}, drained, now)

@@ -8,7 +8,7 @@ from gpuwrap.acquire import outlook
 from gpuwrap.gpus import names
 from gpuwrap.ledger.records import Waiter
 from gpuwrap.phrases import gpus
-from gpuwrap.placement.usage import LIMIT, QUOTA
+from gpuwrap.placement.usage import LIMIT, PLANNED, QUOTA
 from gpuwrap.reports import user_name
 from gpuwrap.reports.status_data import CardStatus, NodeStatus
 from gpuwrap.settings.request import WHOLE, Share
@@ -54,6 +54,8 @@ def of_queue(now: NodeStatus) -> list[Reason]:
         waiter_id, need = waiter.id, waiter.need
         if waiter_id in snapshot.stopped:
             reason = Reason("stopped", "stopped, so others go first")
+        elif waiter.after:
+            reason = Reason("after", outlook.awaited(waiter))
         elif snapshot.damage:
             reason = Reason("damage", "a lease is damaged")
         elif waiter.after:
@@ -70,7 +72,9 @@ def of_queue(now: NodeStatus) -> list[Reason]:
             reason = Reason("ambiguous", names.explain(pairs))
         else:
             wanted = [(need.within or need.job, uuid) for uuid in need.uuids]
-            reason = _blocked(now, waiter, max(wanted_by.get(each, 0) for each in wanted))
+            reason = _blocked(
+                now, waiter, max((wanted_by.get(each, 0) for each in wanted), default=0)
+            )
             if waiter_id not in parked:
                 wanted_by |= dict.fromkeys(wanted, place)
             if claim := plan.kept_from.get(waiter_id):
@@ -78,7 +82,7 @@ def of_queue(now: NodeStatus) -> list[Reason]:
         start = starts.get(waiter_id)
         parts = (
             reason.text,
-            outlook.confinement(snapshot, waiter, "its user's"),
+            reason.cause != PLANNED and snapshot.has_plans and outlook.booked(snapshot, waiter),
             start and outlook.expected(start),
         )
         reasons.append(Reason(reason.cause, "; ".join(map(str, filter(None, parts))), start))
@@ -123,16 +127,20 @@ def _obstacle(
         return card.state, []
     leases = [each.lease for each in card.statuses if not need.ignores(each.lease.job)]
     reservations = [lease for lease in leases if lease.is_reservation]
-    if others := [each for each in reservations if each.caller.user != waiter.caller.user]:
+    me = waiter.caller
+    if others := [
+        e for e in reservations if need.reserves or not e.summary.admits(me.user, me.groups)
+    ]:
         return "reserved", [each.caller.user for each in others]
 
-    # The waiter's own reservation, and the leases that enclose it, are its to divide.
-    outer = [each for each in leases if each.id in need.within or each in reservations]
-    rivals = [lease for lease in leases if lease not in outer]
+    # The leases that enclose the waiter are its to divide.
+    outer = [each for each in leases if each.id in need.within and each not in reservations]
+    rivals = [lease for lease in leases if lease not in (*outer, *reservations)]
     ids = {lease.id for lease in rivals}
     taken = sum(lease.cards[uuid] for lease in rivals if ids.isdisjoint(lease.within))
     capacity = min((lease.cards[uuid] for lease in outer), default=WHOLE)
-    if rivals and taken + share > capacity:
+    is_kept_apart = any(e.caller.user != me.user and (e.is_packed or me.kind) for e in rivals)
+    if rivals and (taken + share > capacity or is_kept_apart):
         return "held", [lease.caller.user for lease in rivals]
     if need.is_too_busy(uuid, now.loads.get(uuid, 0)):
         return "stranger", [each.uid for each in card.strangers] or [None]

@@ -4,7 +4,7 @@ import os
 import signal
 from typing import NamedTuple
 
-from gpuwrap.errors import Cancelled, OutOfTime, Refusal
+from gpuwrap.errors import Cancelled, DependencyFailed, OutOfTime, Refusal
 
 OUTCOMES = FINISHED, STOPPED, FAILED, KILLED, GAVE_UP, CANCELLED, UNKNOWN = (
     *("finished", "stopped", "failed", "killed"),
@@ -33,7 +33,10 @@ class Ending(NamedTuple):
     @classmethod
     def of_refusal(cls, refusal: Refusal) -> "Ending":
         return cls(
-            {OutOfTime: GAVE_UP, Cancelled: CANCELLED}.get(type(refusal), FAILED), refusal.status
+            {OutOfTime: GAVE_UP, Cancelled: CANCELLED, DependencyFailed: CANCELLED}.get(
+                type(refusal), FAILED
+            ),
+            refusal.status,
         )
 
     def __str__(self) -> str:

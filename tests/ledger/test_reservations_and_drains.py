@@ -25,11 +25,12 @@ def test_reserved_cards_serve_their_user_alone(machine, user):
     assert machine.output("-n", "1-4", "exec", *SHOW, **user(BOB)) == f"{uuid(0)},{uuid(2)}"
     first, second = (machine.hold(**user(ALICE)) for _ in range(2))
     assert (first.granted, second.granted) == (uuid(1), uuid(3))
-    third = machine.queue(**user(ALICE))
+    assert machine.output("exec", *SHOW, **user(ALICE)) == uuid(0)
+    machine.hold("-n2", **user(BOB))
+    other, third = machine.queue(**user(BOB)), machine.queue(**user(ALICE))
     second.finish()
     assert third.line() == uuid(3)
-    assert "your reservation" in machine.refusal("-n3", "exec", "true", **user(ALICE))
-    assert machine.output("--pool=0", "exec", *SHOW, **user(ALICE)) == uuid(0)
+    assert machine.still_waits(other)
 
 
 def test_a_reservations_id_lets_nobody_else_in(one_card, user):
@@ -64,30 +65,31 @@ def test_a_reservation_outlasts_a_reboot(one_card, user):
     assert one_card.is_free(**user(ALICE))
 
 
-def test_reserving_waits_its_turn(one_card):
-    holder = one_card.hold()
+def test_reserving_waits_its_turn(one_card, user):
+    holder = one_card.hold(**user(BOB))
     one_card.refusal("reserve", "--for=1h", "--no-wait", status=75)
     waiter = one_card.start("reserve", "--for=1h").queued()
     holder.finish()
     assert waiter.line().startswith("reserved GPU 0 until ")
 
 
-def test_a_second_call_moves_the_end(machine):
-    key = reserve(machine)
-    assert f"already have the reservation {key}" in machine.refusal("-n2", "reserve", "--for=1h")
-    assert key in machine.refusal("--compute-capability=8.0", "reserve", "--for=1h")
-    machine.output("reserve", "--for", " 1 Day")
+def test_a_second_call_moves_the_end(machine, user):
+    key = reserve(machine, **user(ALICE))
+    for more in "-n2", "--compute-capability=8.0":
+        said = machine.refusal(more, "reserve", "--for=1h", **user(ALICE))
+        assert f"already have the reservation {key}" in said
+    machine.output("reserve", "--for", " 1 Day", **user(ALICE))
     (lease,) = machine.leases().values()
     assert round((lease["until"] - lease["since"]) / 3600e9) == 24
 
 
-def test_of_two_waiting_reservations_of_one_user_only_one_is_made(machine):
-    holder = machine.hold("-n4")
-    waiters = [machine.start("reserve", "--for=1h").queued() for _ in range(2)]
+def test_of_two_waiting_reservations_of_one_user_only_one_is_made(machine, user):
+    holder = machine.hold("-n4", **user(BOB))
+    waiters = [machine.start("reserve", "--for=1h", **user(ALICE)).queued() for _ in range(2)]
     holder.finish()
     assert sorted(waiter.wait(PATIENCE) for waiter in waiters) == [0, 125]
     assert sum(lease["until"] is not None for lease in machine.leases().values()) == 1
-    machine.output("release")
+    machine.output("release", **user(ALICE))
     assert machine.is_free("-n4")
 
 
@@ -100,26 +102,19 @@ def test_a_released_reservation_leaves_running_work_its_card(machine):
     assert machine.is_free("-n4")
 
 
-def test_a_waiter_inside_a_reservation_goes_elsewhere_when_that_ends(machine):
-    reserve(machine)
-    machine.hold()
-    waiters = [machine.queue("--timeout=40") for _ in range(3)]
-    machine.output("release")
-    assert {waiter.line() for waiter in waiters} == set(map(uuid, (1, 2, 3)))
-    waits = [lease["waited"] / 1e9 for lease in machine.leases().values()]
-    assert max(waits) < 40, "only the last try before the timeout found the cards"
+def test_a_job_may_need_more_than_its_user_has_reserved(machine, user):
+    reserve(machine, "--pool=2,3", "-n2", **user(ALICE))
+    large = machine.hold("-n3", **user(ALICE))
+    assert large.granted == ",".join(map(uuid, (0, 2, 3)))
+    assert not machine.is_free("--pool=0,2,3", **user(ALICE))
+    assert not machine.is_free("--pool=0,2,3", **user(BOB))
+    assert machine.is_free(**user(BOB))
 
 
-def test_a_small_reservation_is_no_reason_to_do_without_a_gpu(machine):
-    key = reserve(machine, "-n2")
-    assert f"your reservation {key}" in machine.refusal("-n3", "--optional", "exec", "true")
-    assert machine.output("-q", "-n5", "--optional", "exec", *SHOW) == ""
-
-
-def test_a_job_cannot_wait_to_reserve_its_own_cards(machine):
-    inside = "exec", GPUWRAP, "reserve", "--for=1h"
-    assert "the job that it is made in" in machine.refusal(*inside)
-    assert "reserved GPU 1 " in machine.output(*inside, "--pool=all")
+def test_a_job_can_reserve_its_own_cards(machine):
+    assert "reserved GPU 0 " in machine.output("exec", GPUWRAP, "reserve", "--for=1h")
+    eventually(lambda: len(machine.leases()) == 1)
+    assert machine.status()["devices"][0]["state"] == "reserved"
 
 
 def test_a_reservation_ends_by_the_clock_alone(one_card, user):
@@ -235,7 +230,7 @@ def test_a_dry_run_changes_nothing(machine):
         ("reserve --for soon", "is not a duration"),
         ("reserve --for 0", "between a second and a year"),
         ("reserve --for 999999d", "between a second and a year"),
-        ("reserve 2 --for 1h", "takes no arguments"),
+        ("reserve 2 --for 1h", "not the id of one reservation"),
         ("-n0 reserve --for 1h", "nothing to reserve"),
         ("-n9 reserve --for 1h", "asks for 9 GPUs"),
         ("release", "no reservation"),

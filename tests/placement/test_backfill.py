@@ -130,10 +130,12 @@ def test_the_calls_inside_a_lease_backfill_among_themselves():
 
 
 def test_a_reservation_ends_with_the_last_job_in_it():
-    history, reservation, waiter = with_blocked([timed("all", 2)], need("all"))
+    history, reservation, _ = with_blocked([timed("all", 2)], need("all"))
     history.reservations.add(reservation)
+    history.waiting = []
+    waiter = history.arrive(need("all"), user=2)
     assert history.expected_start(waiter) == 1 + 2 * HOUR
-    inside = need("1", parent=history.held(reservation))
+    inside = need("1")
     starts(history, inside._replace(time=5 * HOUR))
     assert history.expected_start(waiter) == 1 + 5 * HOUR
     starts(history, inside)
@@ -143,6 +145,8 @@ def test_a_reservation_ends_with_the_last_job_in_it():
 def test_behind_a_reservation_only_a_job_known_to_delay_the_waiter_is_kept_back():
     history, reservation, _ = with_blocked([timed("1", 2)], need("all"))
     history.reservations.add(reservation)
+    history.waiting = []
+    history.arrive(need("all"), user=2)
     assert not starts(history, timed("1", 3), user=1)
     assert starts(history, timed("1", 1), user=1)
     assert starts(history, need("1"), user=1)

@@ -91,11 +91,12 @@ def administered(seed):
     random = Random(-seed)
     for history in moments(seed):
         event = random.choices(["nest", "reserve", "drain", None], [3, 1, 1, 10])[0]
-        if event == "nest" and history.running:
-            parent = random.choice(list(history.running))
+        jobs = [job for job in history.running if job not in history.reservations]
+        if event == "nest" and jobs:
+            parent = random.choice(jobs)
             history.arrive(any_need(random, history.held(parent)), parent.user)
         elif event == "reserve":
-            history.reservations.add(history.arrive(need("1"), user=1))
+            history.reservations.add(history.arrive(need("1")._replace(reserves=True), user=1))
         elif event == "drain":
             history.drained = {card.uuid for card in random.sample(CARDS, random.randint(0, 2))}
         history.waiting = [
@@ -111,10 +112,21 @@ def test_nested_calls_stay_within_their_lease_even_after_it_ends(seed):
         capacities = {job.id: cards for job, cards in history.running.items()}
         used = Counter()
         for job, cards in (history.running | history.plan()).items():
+            if job in history.reservations:
+                continue
             parent = next((key for key in job.need.within[::-1] if key in capacities), None)
             for card, share in cards.items():
                 used[parent, card] += share
                 assert used[parent, card] <= (capacities[parent][card] if parent else WHOLE)
+
+
+@seeds
+def test_a_reserved_card_goes_to_nobody_else_and_to_no_other_reservation(seed):
+    for history in administered(seed):
+        reserved = {c for job in history.reservations for c in history.running.get(job, ())}
+        for job, cards in history.plan().items():
+            if not job.need.within and (job.user != 1 or job.need.reserves):
+                assert reserved.isdisjoint(cards)
 
 
 @seeds

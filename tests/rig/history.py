@@ -37,7 +37,8 @@ class History:
         return self._leases[job]._replace(reserved=job in self.reservations)
 
     def parked(self):
-        reasons = planner.parked(map(self.held, self.running), self._entries(), self.drained)
+        held = map(self.held, self.running)
+        reasons = planner.parked(held, self._entries(), self.drained, self.now)
         return {job: reasons[job.id] for job in self.waiting if job.id in reasons}
 
     def plan(self):
