@@ -4,10 +4,9 @@ import grp
 import time
 from contextlib import suppress
 
-from gpuwrap.console import quoted
 from gpuwrap.ledger.records import Lease, Waiter
 from gpuwrap.ledger.snapshot import Snapshot
-from gpuwrap.phrases import count, duration, few
+from gpuwrap.phrases import duration, few
 from gpuwrap.placement.backfill import Claim
 from gpuwrap.placement.reservations import Reservations
 from gpuwrap.system.processes import user_name
@@ -36,14 +35,15 @@ def kept_for(snapshot: Snapshot, claim: Claim, kept: Waiter) -> str:
 
 
 def awaited(waiter: Waiter) -> str:
-    """What its --after and --after-any wait for."""
-    jobs = (quoted(each.job) if each.is_name else each.job[:8] for each in waiter.after)
-    return f"it starts after {few(jobs)}"
+    parts = []
+    for needs_success, verb in (True, "succeed"), (False, "end"):
+        jobs = [each.job for each in waiter.after if each.needs_success == needs_success]
+        parts += [f"{few(jobs)} to {verb}"] if jobs else []
+    return f"waits for {', and for '.join(parts)}"
 
 
 def limited(waiter: Waiter) -> str:
-    jobs = count(waiter.need.limit, "job")
-    return f"--limit lets {jobs} named {quoted(waiter.caller.title())} run at once"
+    return f"--limit allows {waiter.need.limit} with this name at once"
 
 
 def booked(snapshot: Snapshot, waiter: Waiter) -> str:

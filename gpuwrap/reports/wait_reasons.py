@@ -28,6 +28,7 @@ CAUSES = (
     "starting",
     "limit",
     "quota",
+    "planned",
     "queue",
     "ambiguous",
     *_OBSTACLES,
@@ -58,14 +59,14 @@ def of_queue(now: NodeStatus) -> list[Reason]:
             reason = Reason("after", outlook.awaited(waiter))
         elif snapshot.damage:
             reason = Reason("damage", "a lease is damaged")
-        elif waiter.after:
-            reason = Reason("after", _after(waiter))
         elif waiter_id in plan.grants:
             reason = Reason("starting", "about to start")
         elif parked.get(waiter_id) == LIMIT:
-            reason = Reason("limit", f"--limit allows {need.limit} with this name at once")
+            reason = Reason("limit", outlook.limited(waiter))
         elif not need.candidates:
             reason = Reason("starting", "about to start")
+        elif parked.get(waiter_id) == PLANNED:
+            reason = Reason(PLANNED, outlook.booked(snapshot, waiter))
         elif parked.get(waiter_id) == QUOTA:
             reason = Reason("quota", f"a user may hold {gpus(need.quota or 0)}")
         elif pairs := {card: confusable[card] for card in need.uuids if card in confusable}:
@@ -87,14 +88,6 @@ def of_queue(now: NodeStatus) -> list[Reason]:
         )
         reasons.append(Reason(reason.cause, "; ".join(map(str, filter(None, parts))), start))
     return reasons
-
-
-def _after(waiter: Waiter) -> str:
-    parts = []
-    for needs_success, verb in (True, "succeed"), (False, "end"):
-        jobs = [each.job for each in waiter.after if each.needs_success == needs_success]
-        parts += [f"{phrases.few(jobs)} to {verb}"] if jobs else []
-    return f"waits for {', and for '.join(parts)}"
 
 
 def _blocked(now: NodeStatus, waiter: Waiter, behind: int) -> Reason:
