@@ -1,4 +1,4 @@
-"""The process that stays beside a pipeline's engine. It shows the tasks' notices, and cleans up."""
+"""The process beside a pipeline's engine. It shows notices and the final table, and cleans up."""
 
 import os
 import shutil
@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import BinaryIO
 
 from gpuwrap import console
+from gpuwrap.engines.table import Table
 from gpuwrap.errors import Refusal
 from gpuwrap.shims import script
 from gpuwrap.system import children, processes
@@ -14,26 +15,28 @@ from gpuwrap.system.processes import Process
 from gpuwrap.system.watch import Watch, wait_for_any
 
 # Tasks on other nodes may write to the notices file, and inotify would not report that.
-_POLL_SECONDS = 0.5
+_POLL_SECONDS = 0.25
 # Time enough for a process that has found a shim on its PATH to open it.
 _OPEN_SECONDS = 1
 
 
 class Helper:
-    def __init__(self, notices: str, fallback_shims: dict[str, str]) -> None:
+    def __init__(self, notices: str, fallback_shims: dict[str, str], table: Table) -> None:
         """`fallback_shims` has the text of each shim that serves tasks after the run."""
         self._folder = os.path.dirname(notices)
         self._notices = notices
         self._fallback_shims = fallback_shims
+        self._table = table
         self._engine_start = Process.current().start
 
     def start(self) -> None:
         """Fork the helper. Call this in the process that is about to become the engine."""
+        self._table.listen()
         engine, terminal = Watch.on_self(), os.dup(2)
         with open(self._notices, "a+b") as notices:
             keep = [terminal, notices.fileno(), *engine.descriptors]
             notices.seek(0)
-            children.detach(lambda: self._run(engine, terminal, notices), keep)
+            children.detach(lambda: self._run(engine, terminal, notices), keep, "gpuwrap-helper")
 
     def _run(self, engine: Watch, terminal: int, notices: BinaryIO) -> None:
         os.dup2(terminal, 2)
@@ -41,7 +44,10 @@ class Helper:
             while not engine.ended():
                 wait_for_any([engine], _POLL_SECONDS)
                 _show_new_lines(notices)
+                if self._table.is_asked_for:
+                    self._table.answer()
             _show_new_lines(notices)
+            self._table.print()
         finally:
             while not engine.ended():  # Even after an error here, the engine needs its shims.
                 wait_for_any([engine], 60)
@@ -55,8 +61,9 @@ class Helper:
         found = processes.stat(pid)
         if not found or not found.life.alive or found.start < self._engine_start:
             return False
-        is_ours = found.name.startswith("gpuwrap-") or pid == os.getpid()
-        if is_ours or found.flags & processes.KERNEL_THREAD:
+        is_fork = found.flags & processes.FORKED_WITHOUT_EXEC
+        is_helper = is_fork and found.name.startswith("gpuwrap-")
+        if is_helper or found.flags & processes.KERNEL_THREAD:
             return False
         if processes.real_uid(pid) != os.getuid():
             return False

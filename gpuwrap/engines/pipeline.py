@@ -13,12 +13,13 @@ from pathlib import Path
 from typing import NoReturn
 
 from gpuwrap import console
-from gpuwrap.engines import ENGINES, NEXTFLOW_BY_PATH
+from gpuwrap.engines import ENGINES, NEXTFLOW_BY_PATH, hook_files
 from gpuwrap.engines.helper import Helper
+from gpuwrap.engines.table import Table
 from gpuwrap.errors import Refusal
 from gpuwrap.gpus import schedulers, vendors
-from gpuwrap.gpus.pool import Pool
 from gpuwrap.settings.sources import PIPELINE_LIST
+from gpuwrap.settings.values import Settings
 from gpuwrap.shims import run_folder, script
 from gpuwrap.shims.stored import Shim
 from gpuwrap.system import programs, signals
@@ -34,21 +35,25 @@ class Pipeline:
         words: list[str],
         environment: dict[str, str],
         options: dict[str, str],
-        allowed: Pool | None,
-        output: console.Console,
+        settings: Settings,
+        run_id: str,
     ) -> None:
+        allowed = script.pool_to_store(settings)
         self.words = words
+        self.settings = settings
         # The options are GPUWRAP_* variables. The shims store them, so the engine needs none.
         self.environment = {k: v for k, v in environment.items() if k not in options}
         self.cards = allowed.usable if allowed else ()
-        self.console = output
+        self.console = console.Console(settings.verbosity)
         self.shim = script.for_caller(options, allowed, environment)
+        self._id = run_id
         self._until_started = ExitStack()
 
     def __enter__(self) -> "Pipeline":
         """Make the run's folder. It is removed if gpuwrap ends before it has become the engine."""
         try:  # In the current folder, which is the one that compute nodes most likely share.
-            self.folder = os.path.abspath(tempfile.mkdtemp(prefix=".gpuwrap-", dir="."))
+            self.folder = os.path.abspath(f".gpuwrap-{self._id}")
+            os.mkdir(self.folder, 0o700)
         except OSError as error:
             raise Refusal(
                 f"cannot make a folder for the shims in the current one: {error.strerror}",
@@ -126,6 +131,7 @@ class Pipeline:
         (copy := Path(self.folder, name)).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source, copy)
         common = {
+            "hook_files": shutil.copy(hook_files.__file__, self.folder),
             "host_shim": f"{self.folder}/{script.HOST_SHIM}",
             "cancel_file": f"{self.folder}/{run_folder.CANCEL_FILE}",
             "no_cards": vendors.no_cards(),
@@ -137,7 +143,8 @@ class Pipeline:
         """Fork the helper that shows the tasks' notices and cleans up, and exec the engine."""
         path = programs.require(self.words[0], self.environment)
         run_folder.note_engine(self.shim.notices)
-        Helper(self.shim.notices, self._fallback_shims).start()
+        table = Table(self.folder, self._id, self.settings)
+        Helper(self.shim.notices, self._fallback_shims, table).start()
         programs.execute(path, self.words, self.environment)
 
     def _delete_folder(self) -> None:

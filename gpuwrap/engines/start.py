@@ -5,7 +5,6 @@ from importlib import import_module
 from typing import NoReturn
 
 from gpuwrap.acquire.job import Job
-from gpuwrap.console import Console
 from gpuwrap.docker_api import server
 from gpuwrap.docker_api.handler import SocketConfig
 from gpuwrap.engines import ENGINES, NEXTFLOW_BY_PATH
@@ -16,7 +15,7 @@ from gpuwrap.runtimes.docker.settings import local_daemon
 from gpuwrap.settings import intervals
 from gpuwrap.settings.sources import Sources
 from gpuwrap.settings.values import Settings
-from gpuwrap.shims import context, script
+from gpuwrap.shims import context
 from gpuwrap.shims.stored import Shim
 from gpuwrap.system import private_socket, programs
 
@@ -35,8 +34,7 @@ def run(
     """
     program = program or os.path.basename(words[0])
     programs.require(words[0], environment)
-    allowed = script.pool_to_store(settings)
-    with Pipeline(words, environment, options, allowed, Console(settings.verbosity)) as pipeline:
+    with Pipeline(words, environment, options, settings, job.id) as pipeline:
         pipeline.install_shims(for_script=program not in ENGINES)
         if program in ENGINES:
             import_module(f"gpuwrap.engines.{ENGINES[program]}").prepare(pipeline)

@@ -11,6 +11,7 @@ It subclasses cwltool's internals, which are no public API. List each one that i
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import functools
 import inspect
@@ -18,6 +19,7 @@ import json
 import logging
 import os
 import re
+import runpy
 import shutil
 import signal
 import subprocess
@@ -41,6 +43,7 @@ from schema_salad.utils import yaml_no_ts
 SETTINGS = json.loads(Path(sys.argv.pop(0)).with_suffix(".json").read_text())
 POOL_SIZE, HOST_SHIM = SETTINGS["pool_size"], SETTINGS["host_shim"]
 SHIMS: str = os.path.dirname(HOST_SHIM)
+HOOK_FILES = runpy.run_path(SETTINGS["hook_files"])
 
 CUDA = "http://commonwl.org/cwltool#CUDARequirement"
 # Hints that cwltool ignores: Arvados's two, and cwltool's own where its namespace is not declared.
@@ -297,6 +300,7 @@ def run() -> Any:
     words = [*os.environ.get("CWLTOOL_OPTIONS", "").split(), *sys.argv[1:]]
     options = arg_parser().parse_args(words)
     context = LoadingContext({**vars(options), "construct_tool_object": make_tool})
+    atexit.register(HOOK_FILES["ask_for_table"], SHIMS)
     return main.run(
         loadingContext=context,
         executor=functools.partial(execute, options),

@@ -14,6 +14,7 @@ import inspect
 import json
 import os
 import re
+import runpy
 import shlex
 import shutil
 import signal
@@ -31,6 +32,7 @@ from snakemake_interface_executor_plugins.registry import ExecutorPluginRegistry
 SETTINGS = json.loads(Path(__file__).with_suffix(".json").read_text())
 HOST_SHIM = SETTINGS["host_shim"]
 SHIMS = os.path.dirname(HOST_SHIM)
+HOOK_FILES = runpy.run_path(SETTINGS["hook_files"])
 FAULTS = Path(__file__).with_name("faults")
 # True in a Snakemake with software deployment plugins, where one of those starts a job's container.
 HAS_RUN_ARGS = hasattr(local, "RunArgs")
@@ -407,7 +409,20 @@ def _write_faults() -> None:
     FAULTS.write_text(f"it lacks what gpuwrap's plugin uses: {', '.join(faults)}" if faults else "")
 
 
+def _is_first_to_load() -> bool:
+    """Whether this is the run's own Snakemake, and not one that it starts for a job."""
+    first = Path(__file__).with_name("first")
+    try:
+        first.touch(exist_ok=False)
+    except OSError:
+        return False
+    atexit.register(first.unlink, missing_ok=True)  # A wrapper may start another afterwards.
+    return True
+
+
 _keep_shares()
 # The first process to load this is `snakemake --version`. At its exit, all plugins are registered.
 if not FAULTS.exists():
     atexit.register(_write_faults)
+elif _is_first_to_load():
+    atexit.register(HOOK_FILES["ask_for_table"], SHIMS)

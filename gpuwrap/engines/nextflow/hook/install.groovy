@@ -36,6 +36,7 @@ def install(File folder, Map executors) {
     """ }.join(''))
     loader.loadClass('GpuwrapTasks').load(folder)
     loader.loadClass('GpuwrapTaskHandler').findFields()
+    loader.loadClass('GpuwrapTable').askAtExit(folder.parentFile)
 
     for (entry in executors) {
         if (entry.key == 'local' || entry.value in grids) {

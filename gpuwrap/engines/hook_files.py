@@ -1,0 +1,26 @@
+"""The files in a run's folder through which an engine's hook talks to gpuwrap.
+
+A copy of this file runs in the engine's Python, so it imports nothing from gpuwrap.
+GpuwrapTable.groovy asks for the table in the same way.
+"""
+
+import os
+import time
+
+TABLE_DUE = "table.due"
+"""This exists while the pipeline's helper has yet to print the table."""
+TABLE_ASKED = "table.asked"
+"""An engine gives it this name to ask for the table. The helper removes it when it is done."""
+_TABLE_SECONDS = 15
+
+
+def ask_for_table(folder: str) -> None:
+    """Return once the helper has printed the table, or has taken too long."""
+    asked = os.path.join(folder, TABLE_ASKED)
+    try:
+        os.rename(os.path.join(folder, TABLE_DUE), asked)
+    except OSError:
+        return
+    deadline = time.monotonic() + _TABLE_SECONDS
+    while os.path.exists(asked) and time.monotonic() < deadline:
+        time.sleep(0.02)
