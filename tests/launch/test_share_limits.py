@@ -1,5 +1,6 @@
 """A share's job gets the memory limits that frameworks read, unless its user has given some."""
 
+import shlex
 import shutil
 import sys
 
@@ -9,8 +10,12 @@ from rig.runtimes import script
 
 JAX, NEW_JAX = "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"
 CUPY, GROWTH = "CUPY_GPU_MEMORY_LIMIT", "TF_FORCE_GPU_ALLOW_GROWTH"
+JULIA = "JULIA_CUDA_HARD_MEMORY_LIMIT"
+TORCH, OLD_TORCH = "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"
 HALF = {JAX: "0.45", NEW_JAX: "", CUPY: "45%", GROWTH: "true"}
 QUARTER = {**HALF, JAX: "0.225", CUPY: "22.5%"}
+TORCH_HALF, TORCH_QUARTER = "per_process_memory_fraction:0.45", "per_process_memory_fraction:0.225"
+SETTINGS = "expandable_segments:True,roundup_power2_divisions:[256:1,>:4]"
 
 
 def limits(machine, *words, **options):
@@ -43,8 +48,9 @@ def test_a_container_gets_them_and_nothing_else(machine, runtime, options):
     share = machine.variables("-n0.25", *launch(runtime, *options))
     whole = machine.variables(*launch(runtime, *options))
     added = {name: share[name] for name in share.keys() - whole.keys()}
-    assert added.pop("GPUWRAP_LIMITS").split(",") == [f"{k}={v}" for k, v in QUARTER.items()]
-    assert added == {**QUARTER, "GPUWRAP_SHARE": "0.25"}
+    expected = {**QUARTER, JULIA: "22.5%", TORCH: TORCH_QUARTER}
+    assert added.pop("GPUWRAP_LIMITS").split(",") == [f"{k}={v}" for k, v in expected.items()]
+    assert added == {**expected, "GPUWRAP_SHARE": "0.25"}
 
 
 @pytest.mark.parametrize(
@@ -127,3 +133,56 @@ def test_the_api_gives_the_limits_too(machine):
     """
     result = machine.command([sys.executable, "-c", program], env={CUPY: "1024"})
     assert result.stdout == "0.45 None\n0.45 45%\n", result.stderr
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({}, {TORCH: TORCH_HALF, JULIA: "45%"}),
+        ({TORCH: "", JULIA: "2GiB"}, {TORCH: TORCH_HALF, JULIA: "2GiB"}),
+        ({TORCH: f"{SETTINGS}, "}, {TORCH: f"{SETTINGS},{TORCH_HALF}"}),
+        ({TORCH: "per_process_memory_fraction:0.1"}, {TORCH: "per_process_memory_fraction:0.1"}),
+        ({TORCH: "$(false)"}, {TORCH: "$(false)"}),
+        # Releases before 2.10 raise an error if the older name has the limit.
+        ({OLD_TORCH: SETTINGS}, {OLD_TORCH: SETTINGS, TORCH: TORCH_HALF}),
+    ],
+    ids=str,
+)
+def test_pytorch_and_julia(machine, given, expected):
+    seen = machine.variables("-n0.5", "exec", env=given)
+    assert {name: seen.get(name) for name in expected} == expected
+    assert seen.get(OLD_TORCH) == given.get(OLD_TORCH)
+
+
+def test_pytorchs_other_settings_reach_a_container_by_any_route(machine, runtime):
+    is_hpc = runtime.name in ("apptainer", "singularity")  # A shell reads their env files.
+    value = shlex.quote(SETTINGS) if is_hpc else SETTINGS
+    (machine.folder / "job.env").write_text(f"{TORCH}={value}\n")
+    weaker = {TORCH: "max_split_size_mb:64", OLD_TORCH: "backend:native", JULIA: "1G"}
+    routes = [
+        ([], {**weaker, TORCH: SETTINGS}),
+        ([f"--env={TORCH}={SETTINGS}"], weaker),
+        (["--env-file=job.env"], weaker),
+    ]
+    if is_hpc:
+        routes.append(([], {**weaker, f"{runtime.name.upper()}ENV_{TORCH}": SETTINGS}))
+    for options, env in routes:
+        seen = machine.variables("-n0.5", *launch(runtime, *options), env=env)
+        found = seen[TORCH], seen[OLD_TORCH], seen[JULIA]
+        assert found == (f"{SETTINGS},{TORCH_HALF}", "backend:native", "1G"), options
+
+
+def test_an_images_settings_for_pytorch_stay_but_not_its_limit(machine, oci_runtime):
+    oci_runtime(*oci_runtime.launch("--name=torch")[1:], "true")
+    change = f"--change=ENV {TORCH}=per_process_memory_fraction:0.9,expandable_segments:True"
+    oci_runtime("commit", change, "torch", "localhost/torch")
+    seen = machine.variables("-n0.5", *launch(oci_runtime)[:-1], "localhost/torch")
+    assert seen[TORCH] == f"expandable_segments:True,{TORCH_HALF}"
+
+
+def test_a_nested_call_replaces_only_the_outer_limit_for_pytorch(machine, runtime):
+    inherited = machine.variables("-n0.5", "exec", env={TORCH: SETTINGS})
+    for words in ["exec"], launch(runtime):
+        assert machine.variables(*words, env=inherited)[TORCH] == SETTINGS
+        seen = machine.variables("-n0.25", *words, env=inherited)
+        assert seen[TORCH] == f"{SETTINGS},{TORCH_QUARTER}"

@@ -55,14 +55,14 @@ class Toolkit:
         if HOOK in programs:
             script(self._path("/usr/bin/nvidia-container-cli"), _CLI)
 
-    def install_driver(self, library, cards):
-        """Install the driver's library under its version, or give the installed one other cards."""
-        folder = self._path(LIBRARIES)
-        if not (folder / driver.LIBRARY).exists():
-            versioned = f"libnvidia-ml.so.{driver.VERSION}"
-            shutil.copy(library, folder / versioned)
-            (folder / driver.LIBRARY).symlink_to(versioned)
-        driver.install(library, folder, cards)
+    def install_driver(self, library, cards, version=driver.VERSION):
+        """Install the driver's library under its version, with these cards."""
+        folder, versioned = self._path(LIBRARIES), f"libnvidia-ml.so.{version}"
+        for name in versioned, driver.LIBRARY:
+            (folder / name).unlink(missing_ok=True)
+        shutil.copy(library, folder / versioned)
+        (folder / driver.LIBRARY).symlink_to(versioned)
+        driver.install(library, folder, cards, driver=version)
         lines = [f"{name} {' '.join(nodes)}\n" for name, nodes in _nodes_by_name(cards).items()]
         self._path("/etc/nvidia-nodes").write_text("".join(lines))
 

@@ -101,7 +101,7 @@ class ApptainerLaunch(LineLaunch):
     ) -> Invocation:
         environment, files = self.environment, self._line.files
         ours = {**self._masking(grant, files), **grant.variables()}
-        ours |= limits.for_share(grant.share, environment, self.variables, files)
+        ours |= limits.for_share(grant.share, self._callers(), self.variables, files)
         dropped = [option for option in self._options if self._chooses_cards(option, grant, ours)]
         added = ["--nv"] if grant.vendor == NVIDIA else []
         # --rocm also binds the host's libraries, which break an image that has newer ones.
@@ -197,10 +197,14 @@ class ApptainerLaunch(LineLaunch):
         return None
 
     def _given(self) -> dict[str, str]:
-        """The caller's variables, also under the runtime's prefixes, and the command's own."""
+        """The caller's variables, and the command's own."""
+        return self._callers() | self.variables
+
+    def _callers(self) -> dict[str, str]:
+        """The caller's variables. One under a prefix of the runtime's beats the plain one."""
         prefix = re.compile(f"^({'|'.join(PRODUCTS)})ENV_")
-        inherited = self.environment.items()
-        return {prefix.sub("", name): value for name, value in inherited} | self.variables
+        prefixed = {n: value for n, value in self.environment.items() if prefix.match(n)}
+        return self.environment | {prefix.sub("", n): value for n, value in prefixed.items()}
 
     def _may_lack_nodes(self) -> bool:
         """Whether the container may have a minimal /dev, in place of the host's."""

@@ -17,6 +17,7 @@ from gpuwrap.runtimes.oci.edits import Edits, Machine
 from gpuwrap.runtimes.oci.exec import ExecLaunch
 from gpuwrap.runtimes.oci.inspection import ownership
 from gpuwrap.runtimes.oci.launch import OciLaunch
+from gpuwrap.runtimes.oci.route import Route
 from gpuwrap.settings.request import Share
 
 
@@ -38,6 +39,12 @@ class ApiCreate(OciLaunch[bytes]):
 
     def ask_machine(self, grant: GrantedCards, cdi: bool) -> Machine:
         return machine.ask(lambda: self._daemon, self.config, grant, cdi)
+
+    def runs_cdi_hooks_as_root(self, route: Route) -> bool:
+        return machine.runs_cdi_hooks_as_root(self._daemon, route.way)
+
+    def inspect_image(self, name: str) -> Inspection | None:
+        return self._daemon.image(name)
 
     def apply(self, changes: Edits, machine: Machine) -> bytes:
         return self._body.apply(changes, self.environment)

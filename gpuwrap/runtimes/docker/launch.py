@@ -16,6 +16,7 @@ from gpuwrap.runtimes.oci.config import Config
 from gpuwrap.runtimes.oci.edits import Edits, Machine
 from gpuwrap.runtimes.oci.exec import ExecLine
 from gpuwrap.runtimes.oci.grammars import RUN_SWITCHES, RUN_VALUED
+from gpuwrap.runtimes.oci.route import Route
 from gpuwrap.runtimes.oci.run_line import RunLine, repeated
 from gpuwrap.settings.request import Share
 
@@ -36,6 +37,9 @@ class DockerRun(RunLine):
 
     def ask_machine(self, grant: GrantedCards, cdi: bool) -> Machine:
         return machine.ask(self._daemon, self.config, grant, cdi)
+
+    def runs_cdi_hooks_as_root(self, route: Route) -> bool:
+        return machine.runs_cdi_hooks_as_root(self._daemon(), route.way)
 
     def apply(self, changes: Edits, machine: Machine) -> Invocation:
         find_socket(self.command.options, self.environment)  # This refuses a remote daemon.

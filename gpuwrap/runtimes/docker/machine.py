@@ -52,6 +52,17 @@ def route(daemon: Daemon, config: Config, cards: Sequence[Device], cdi: bool) ->
     return _without_hook(daemon, config, cards, setup)
 
 
+def runs_cdi_hooks_as_root(daemon: Daemon, way: Way) -> bool:
+    """See `OciLaunch.runs_cdi_hooks_as_root`."""
+    if way is Way.NODES or (way is Way.GPUS and not toolkit.tries_cdi_first(daemon)):
+        return False
+    info = daemon.info
+    is_confined = {"name=rootless", "name=userns"}.intersection(info.get("SecurityOptions") or ())
+    is_local = "Docker Desktop" not in info.get("OperatingSystem", "")
+    is_plain = info.get("DefaultRuntime") in ("crun", "nvidia", "runc")
+    return info.get("CgroupVersion") == "2" and is_local and is_plain and not is_confined
+
+
 def earmarked(find_daemon: Callable[[], Daemon]) -> list[dict[str, Share]]:
     """See `Launch.earmarked`."""
     try:

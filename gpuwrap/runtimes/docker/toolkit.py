@@ -76,12 +76,17 @@ def read(daemon: Daemon, cards: Sequence[Device]) -> Toolkit:
 
 def gets_wrong_node(daemon: Daemon, cards: Sequence[Device]) -> bool:
     """Whether --gpus would attach another card, from a CDI specification that is out of date."""
+    if not tries_cdi_first(daemon):
+        return False
+    return bool(cdi.outdated(cards, cdi.read(daemon.info.get("CDISpecDirs") or (), CDI_KIND)))
+
+
+def tries_cdi_first(daemon: Daemon) -> bool:
+    """Whether the daemon looks the names of --gpus up in its CDI specifications."""
     if not hook(daemon, _CDI_HOOK):
         return False
     version = re.findall("[0-9]+", daemon.info.get("ServerVersion") or "")[:2]
-    if version and tuple(map(int, version)) < _CDI_COMES_FIRST:
-        return False
-    return bool(cdi.outdated(cards, cdi.read(daemon.info.get("CDISpecDirs") or (), CDI_KIND)))
+    return not version or tuple(map(int, version)) >= _CDI_COMES_FIRST
 
 
 def hook(daemon: Daemon, name: str = HOOK) -> str | None:

@@ -6,6 +6,7 @@ body each apply the same `Edits`.
 
 import re
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 from gpuwrap.console import quoted
@@ -41,6 +42,10 @@ class Machine(NamedTuple):
     """What its own settings add to every container."""
     exposure: str = ""
     """Anything else outside the launch that may give the container further cards."""
+    driver_limit: Mapping[str, str] = MappingProxyType({})
+    """For a share: the driver's own limit, if that will work."""
+    image_variables: Mapping[str, str] = MappingProxyType({})
+    """For a share: the image's variables, if it has been pulled."""
 
 
 class Edits(NamedTuple):
@@ -81,8 +86,11 @@ def edits(
     for vendor in map(vendors.get, grant.vendors):
         if vendor.toolkit_list:
             variables.setdefault(vendor.toolkit_list, "void")
-    with_values = config.variables.keys() - config.copied
-    variables |= limits.for_share(grant.share, environment, with_values, config.env_files)
+    with_values = {k: value for k, value in config.variables.items() if k not in config.copied}
+    variables |= limits.for_share(
+        grant.share, environment, with_values, config.env_files, machine.image_variables
+    )
+    variables |= machine.driver_limit
 
     own = [*config.variables, *variables]
     return Edits(

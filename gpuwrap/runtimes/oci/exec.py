@@ -45,7 +45,13 @@ class ExecLaunch(Launch[Rewritten]):
         self, grant: GrantedCards, patterns: tuple[str, ...] = (), cdi: bool = False
     ) -> Rewritten:
         variables = grant.masking(same_view=True) | grant.variables()
-        variables |= limits.for_share(grant.share, self.environment, self.variables, self.env_files)
+        variables |= limits.for_share(
+            grant.share,
+            self.environment,
+            self.variables,
+            self.env_files,
+            variables_of(self.entered),
+        )
         own = [*self.variables, *variables]
         passed = pass_env.passed(self.environment, patterns, own, self.env_files)
         return self.apply(passed, variables)

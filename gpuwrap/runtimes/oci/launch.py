@@ -2,17 +2,22 @@
 
 import os
 from abc import abstractmethod
+from contextlib import suppress
 from functools import cached_property
 
 from gpuwrap.gpus import vendors
 from gpuwrap.gpus.grant import GrantedCards
+from gpuwrap.runtimes.client import Inspection
 from gpuwrap.runtimes.container import Container
+from gpuwrap.runtimes.errors import Unreachable
 from gpuwrap.runtimes.launch import Launch, Rewritten
 from gpuwrap.runtimes.oci import edits, policies
 from gpuwrap.runtimes.oci.config import Config
 from gpuwrap.runtimes.oci.edits import Edits, Machine
+from gpuwrap.runtimes.oci.route import Route
 from gpuwrap.runtimes.oci.tracker import OciTracker
 from gpuwrap.runtimes.spec import CAPABILITIES
+from gpuwrap.settings.request import WHOLE
 
 
 class OciLaunch(Launch[Rewritten]):
@@ -21,6 +26,13 @@ class OciLaunch(Launch[Rewritten]):
     @abstractmethod
     def ask_machine(self, grant: GrantedCards, cdi: bool) -> Machine:
         """Ask the runtime how it can attach these cards. A remote one is refused."""
+
+    @abstractmethod
+    def runs_cdi_hooks_as_root(self, route: Route) -> bool:
+        """Whether NVIDIA's CDI hooks run on this route, as root, for a cgroup of its own."""
+
+    @abstractmethod
+    def inspect_image(self, name: str) -> Inspection | None: ...
 
     @abstractmethod
     def apply(self, changes: Edits, machine: Machine) -> Rewritten: ...
@@ -54,8 +66,24 @@ class OciLaunch(Launch[Rewritten]):
     def _machine(self, grant: GrantedCards, cdi: bool) -> Machine:
         """Ask once for each grant. The trial before a wait has no lease, so it is not reused."""
         if (grant, cdi) not in self._answers:
-            self._answers[grant, cdi] = self.ask_machine(grant.reachable(), cdi)
+            machine = self.ask_machine(grant.reachable(), cdi)
+            is_share = grant.share < WHOLE
+            self._answers[grant, cdi] = self._with_limits(machine, grant) if is_share else machine
         return self._answers[grant, cdi]
+
+    def _with_limits(self, machine: Machine, grant: GrantedCards) -> Machine:
+        """Add what only a share needs to know. Without an answer, the driver sets no limit."""
+        from gpuwrap.runtimes.oci import driver_limit, inspection
+
+        route = machine.route
+        with suppress(Unreachable):
+            image = inspection.variables_of(self.inspect_image(self.image) or {})
+            machine = machine._replace(image_variables=image)
+            is_exact = route and route.is_known and not route.adds_others
+            if route and is_exact and self.runs_cdi_hooks_as_root(route):
+                limit = driver_limit.variables(self.config, grant, image)
+                machine = machine._replace(driver_limit=limit)
+        return machine
 
     @cached_property
     def _answers(self) -> dict[tuple[GrantedCards, bool], Machine]:

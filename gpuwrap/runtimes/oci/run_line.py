@@ -38,9 +38,6 @@ class RunLine(LineLaunch, OciLaunch[Invocation]):
     def unset_options(self, names: Iterable[str]) -> list[str]:
         """The options that remove these variables of the image."""
 
-    @abstractmethod
-    def inspect_image(self, name: str) -> Inspection | None: ...
-
     def apply(self, changes: Edits, machine: Machine) -> Invocation:
         added = [f"--runtime={changes.runtime}"] if changes.runtime else []
         if changes.gpus:

@@ -1,5 +1,6 @@
 """The lines `podman run`, `create` and `exec`, also where Podman is installed as `docker`."""
 
+import os
 from collections.abc import Iterable
 from contextlib import suppress
 
@@ -17,6 +18,7 @@ from gpuwrap.runtimes.oci.config import Config
 from gpuwrap.runtimes.oci.edits import Machine
 from gpuwrap.runtimes.oci.exec import ExecLine
 from gpuwrap.runtimes.oci.launch import nodes_to_open
+from gpuwrap.runtimes.oci.route import Route, Way
 from gpuwrap.runtimes.oci.run_line import RunLine
 from gpuwrap.runtimes.podman import existing, grammars, machine, pods, settings
 from gpuwrap.runtimes.podman.tracker import PodmanTracker
@@ -51,6 +53,13 @@ class PodmanRun(RunLine):
             defaults=self._defaults,
             exposure=pods.exposure(self._client, self.options, grant),
         )
+
+    def runs_cdi_hooks_as_root(self, route: Route) -> bool:
+        if os.geteuid() != 0 or route.way is not Way.CDI or flags.values(self.options, "userns"):
+            return False
+        runtime = flags.last(self._client.options, "runtime")
+        cgroups = flags.last(self.options, "cgroups")
+        return not runtime and cgroups in ("", "enabled", "no-conmon")
 
     def unset_options(self, names: Iterable[str]) -> list[str]:
         return [f"--unsetenv={name}" for name in names]
