@@ -40,7 +40,7 @@ from cwltool.job import ContainerCommandLineJob, JobBase
 from cwltool.workflow import default_make_tool
 from schema_salad.utils import yaml_no_ts
 
-SETTINGS = json.loads(Path(sys.argv.pop(0)).with_suffix(".json").read_text())
+SETTINGS = json.loads(Path(sys.argv[0]).with_suffix(".json").read_text())
 POOL_SIZE, HOST_SHIM = SETTINGS["pool_size"], SETTINGS["host_shim"]
 SHIMS: str = os.path.dirname(HOST_SHIM)
 HOOK_FILES = runpy.run_path(SETTINGS["hook_files"])
@@ -66,6 +66,13 @@ class Tool(CommandLineTool):
 
     def get_requirement(self, feature: str) -> Any:
         return (None, None) if feature == CUDA else super().get_requirement(feature)
+
+    def job(self, job_order: Any, report: Any, runtimeContext: Any) -> Any:
+        step = runtimeContext.name or process.shortname(self.tool.get("id", "job"))
+        for job in super().job(job_order, report, runtimeContext):
+            if isinstance(job, Step):  # Otherwise its result is in the cache.
+                job.task_name = _task_name(step, job.name)
+            yield job
 
     def evalResources(self, builder: Any, runtimeContext: Any) -> Any:
         resources = super().evalResources(builder, runtimeContext)
@@ -126,7 +133,7 @@ class Step:
         request = self.request_of(builder)
         if request and 0 < (self.timelimit or 0) <= YEAR:
             request["GPUWRAP_TIME"] = str(self.timelimit)
-        self.variables = {**request, "GPUWRAP_TASK": self.name} if request else {}
+        self.variables = {**request, "GPUWRAP_TASK": self.task_name} if request else {}
         on_host = not isinstance(self, ContainerCommandLineJob)
         if on_host and request:
             self.command_line = [HOST_SHIM, *self.command_line]
@@ -161,6 +168,11 @@ class Step:
             message = "[job %s] ran for its time limit of %d seconds, and is being stopped"
             logging.getLogger("cwltool").warning(message, self.name, seconds)
             job.terminate()
+
+
+def _task_name(step: str, job: str) -> str:
+    """cwltool names a step's jobs STEP, STEP_2 and so on, which may also be other steps' names."""
+    return step if job == step else f"{step} ({job.rpartition('_')[2]})"
 
 
 def _is_in_shim(pid: int) -> bool:
@@ -271,14 +283,14 @@ def check() -> str | int | None:
         return "its job classes are compiled, and cannot be extended"
     needed = {
         Builder: "do_eval hints requirements",
-        CommandLineTool: "evalResources get_requirement make_job_runner",
+        CommandLineTool: "evalResources get_requirement job make_job_runner",
         ContainerCommandLineJob: "create_runtime run",
         JobBase: "_execute builder command_line environment mpi_procs name run timelimit",
         LoadingContext: "construct_tool_object",
         MultithreadedJobExecutor: "select_resources",
-        RuntimeContext: "select_resources user_space_docker_cmd",
+        RuntimeContext: "name select_resources user_space_docker_cmd",
         main: "main run setup_schema",
-        process: "custom_schemas use_custom_schema",
+        process: "custom_schemas shortname use_custom_schema",
     }
     missing = [
         f"{owner.__name__}.{name}"
@@ -308,4 +320,5 @@ def run() -> Any:
     )
 
 
+del sys.argv[0]
 sys.exit(run() if sys.argv else check())

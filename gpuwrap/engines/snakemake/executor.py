@@ -205,8 +205,7 @@ class Executor(local.Executor):
         first = members[0]
         counts = [self._count(each) for each in members]
         count = str(sum(map(_whole_cards, counts))) if members[1:] and any(counts) else counts[0]
-        name = ":".join([first.name, *map(str, first.wildcards or ())])
-        request = {"TASK": name, "GPUS": count}
+        request = {"TASK": _task_name(first), "GPUS": count}
         if count != "0":
             request["TIME"] = _time(members)
         if not self._has_schedulers_cards():  # A scheduler matches models, by the site's own names.
@@ -214,9 +213,9 @@ class Executor(local.Executor):
         elif not first.resources.get("gpu") and _has_slurm_gpu_option(first):
             # Such a count may span nodes, or be in words that only the scheduler knows.
             request |= {"GPUS": "all", "OPTIONAL": "1"}
-        # Apptainer has a shell evaluate the values of --env, so special characters are replaced.
-        safe = {key: re.sub(r"[^\w .,:/+-]", "_", value) for key, value in request.items()}
-        return [f"GPUWRAP_{key}={value}" for key, value in safe.items() if value or key == "GPUS"]
+        return [
+            f"GPUWRAP_{key}={_safe(text)}" for key, text in request.items() if text or key == "GPUS"
+        ]
 
     def _gpu_members(self, job: Any) -> list[Any]:
         members = sorted(job, key=lambda each: each.name) if job.is_group() else [job]
@@ -274,6 +273,17 @@ def _keep_shares() -> None:
         initialise(self, name, value, *more, **options)
 
     resource.__init__ = keep_share
+
+
+def _task_name(job: Any) -> str:
+    """The rule's name, and in brackets what tells the job from the rule's others."""
+    wildcards = ", ".join(map(str, job.wildcards or ()))
+    return _safe(f"{job.name} ({wildcards})" if wildcards else job.name)
+
+
+def _safe(value: str) -> str:
+    """Apptainer has a shell read the values of --env in double quotes, so little is let through."""
+    return re.sub(r"[^\w .,:/+()-]", "_", value)
 
 
 def _read(resources: Any) -> Any:
