@@ -5,10 +5,10 @@ import shlex
 
 import pytest
 from rig import nextflow
-from rig.engines import EXAMPLES, installed
+from rig.engines import EXAMPLES, TABLE_HEADING, installed
 from rig.processes import eventually
 
-HEADING = "gpuwrap: the GPU tasks of this run"
+HEADING = TABLE_HEADING.decode()
 TASKS = 'for n in 1 2; do GPUWRAP_TASK="train ($n)" gpuwrap-exec true; done'
 
 

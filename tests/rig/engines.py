@@ -10,6 +10,7 @@ from rig.driver import uuid
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 POOL = uuid(1), uuid(3)
+TABLE_HEADING = b"gpuwrap: the GPU tasks of this run\n"
 
 
 def installed(name):

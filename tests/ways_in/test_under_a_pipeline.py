@@ -11,6 +11,7 @@ from http.client import HTTPConnection
 
 import pytest
 from rig.driver import uuid
+from rig.engines import TABLE_HEADING
 from rig.machine import GPUWRAP, SHOW, set_intervals
 from rig.processes import PATIENCE, eventually
 from rig.runtimes import IMAGE, script
@@ -138,7 +139,8 @@ def test_a_client_is_not_told_to_share_with_a_container_that_it_has_removed(one_
     assert run.line() == "started"
     one_card.stop(one_card.keeper())  # Even a running keeper is slower than the next request.
     printed, said = run.communicate(b"\n\n", timeout=PATIENCE)
-    assert (run.returncode, printed, said) == (0, b"started\n", b"")
+    assert (run.returncode, printed) == (0, b"started\n")
+    assert said.startswith(TABLE_HEADING) and said.count(b"gpuwrap: ") == 1
 
 
 def post(address, target):

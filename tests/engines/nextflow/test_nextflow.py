@@ -8,6 +8,7 @@ import shutil
 import pytest
 from rig import driver, nextflow
 from rig.driver import uuid
+from rig.engines import TABLE_HEADING
 from rig.nextflow import EXAMPLE, HOLD, REPORT
 from rig.runtimes import script
 
@@ -93,7 +94,9 @@ def test_gpu_tasks_get_their_own_cards_and_others_none(machine, pipeline, runtim
     assert "PAIR (1)" in leases and str(pipeline.work("PAIR")) in leases
     for name in "PAIR", "TYPED", "OWN", "CPU":
         pipeline.release(name)
-    assert (run.finish(), run.stderr.read()) == (0, b"")
+    assert run.finish() == 0
+    said = run.stderr.read()
+    assert said.startswith(TABLE_HEADING) and said.count(b"gpuwrap: ") == 1
     assert machine.is_free("-n", "all")
 
 
