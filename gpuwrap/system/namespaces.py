@@ -22,7 +22,7 @@ def life(process: Process, uid: int) -> Life:
     for pid in processes.pids():
         home = processes.namespace(pid, "pid")
         is_below |= home == namespace
-        may_be_it = home in (namespace, "") and _inner_pid(pid) == process.pid
+        may_be_it = home in (namespace, "") and inner_pid(pid) == process.pid
         if may_be_it and (found := processes.stat(pid)) and found.life.alive:
             if not same_clock:  # A time namespace shifts start times.
                 return Life.UNSEEN
@@ -31,7 +31,7 @@ def life(process: Process, uid: int) -> Life:
     return Life.DEAD if is_below else Life.UNSEEN
 
 
-def _inner_pid(pid: int) -> int | None:
+def inner_pid(pid: int) -> int | None:
     """The PID by which a process in a namespace below ours knows itself."""
     listed = processes.read(pid, "status").partition(b"\nNSpid:")[2].partition(b"\n")[0].split()
     return int(listed[-1]) if len(listed) > 1 else None

@@ -1,9 +1,10 @@
-"""Wait for processes that are not our children."""
+"""Wait for processes that are not our children, and signal them."""
 
 import fcntl
 import math
 import os
 import select
+import signal
 import struct
 import time
 from collections.abc import Sequence
@@ -22,6 +23,7 @@ class Watch:
     """A handle on one process, which no reuse of its PID can fool."""
 
     def __init__(self, pid: int, entry: str) -> None:
+        self._pid = pid
         self._stat = os.open(f"/proc/{entry}/stat", os.O_RDONLY)
         self.pidfd: int | None = None
         with suppress(OSError, AttributeError):  # The kernel, or this build of Python, lacks it.
@@ -71,6 +73,14 @@ class Watch:
                 mask, status = _PIDFD_INFO.unpack(fcntl.ioctl(self.pidfd, _PIDFD_GET_INFO, asked))
                 return Ending.of_process(status) if mask & _PIDFD_INFO_EXIT else None
         return None
+
+    def send(self, number: int) -> None:
+        """Signal the process, unless it has ended. Raises PermissionError if we may not."""
+        with suppress(ProcessLookupError):
+            if self.pidfd is not None:
+                signal.pidfd_send_signal(self.pidfd, number)
+            elif not self.ended():
+                os.kill(self._pid, number)
 
     def close(self) -> None:
         for descriptor in self.descriptors:
