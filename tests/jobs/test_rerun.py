@@ -9,7 +9,20 @@ from rig.processes import PATIENCE
 def test_a_rerun_has_the_line_the_options_and_the_folder_but_todays_variables(machine, jobs):
     (work := machine.folder / "work").mkdir()
     text = 'printf "%s|" "$PWD" "$GPUWRAP_COUNT" "$X" "$@" >>seen'
-    words = ["-qn2", "exec", "--log", "%x.log", "--", "sh", "-c", text, "sh", "a b", "", "--n=\udcff"]
+    words = [
+        "-qn2",
+        "exec",
+        "--log",
+        "%x.log",
+        "--",
+        "sh",
+        "-c",
+        text,
+        "sh",
+        "a b",
+        "",
+        "--n=\udcff",
+    ]
     first = jobs.submit(*words, cwd=work, env={"X": "old", "GPUWRAP_NAME": "true"})
     machine.output("wait", first)
     assert machine.output("rerun", "--dry-run", first).startswith(f"would rerun {first}: gpuwrap")

@@ -34,7 +34,10 @@ def test_wait_by_name_covers_past_present_and_later_jobs(machine, jobs):
     assert waiting.poll() is None
     jobs.finish("later", 4)
     assert waiting.wait(PATIENCE) == 3
-    assert waiting.stderr.read().decode() == f"gpuwrap: {past} failed (3)\ngpuwrap: {later} failed (4)\n"
+    assert (
+        waiting.stderr.read().decode()
+        == f"gpuwrap: {past} failed (3)\ngpuwrap: {later} failed (4)\n"
+    )
 
 
 def test_cancel_by_name_leaves_running_jobs_and_other_names(one_card, jobs):
