@@ -67,7 +67,7 @@ def test_a_job_that_it_has_detached_is_left_alone(machine, jobs):
 
 def test_a_pipeline_ends_with_its_tasks_and_those_that_it_starts_meanwhile(one_card, jobs):
     task = shlex.join([GPUWRAP, "exec", "sh", "-c", SLEEPER])
-    text = f"trap '{{ sh task.sh & }}; sleep 2' TERM; sh task.sh & sh task.sh & wait"
+    text = "trap 'sh task.sh & sleep 2' TERM; sh task.sh & sh task.sh & wait"
     (one_card.folder / "task.sh").write_text(f"exec {task}")
     job = jobs.submit("pipeline", "sh", "-c", text)
     jobs.pids("pids")
