@@ -33,14 +33,15 @@ def run(arguments: list[str], environment: dict[str, str]) -> None:
         console.report(f"gpuwrap {__version__}")
     elif not words:
         raise Refusal("no command given", "For example: gpuwrap docker run ... See gpuwrap --help.")
-    elif _detaches(given) and "GPUWRAP_LEASE" in environment:
-        from gpuwrap.launch import detach
-
-        detach.start_outside_job(programs.own_python(__package__), arguments, environment)
-    elif call:
-        _run_own_command(call)
     else:
-        _wrap(runtimes.read(words, environment, *SUBCOMMANDS), given, words)
+        if _detaches(given):
+            from gpuwrap.launch import detach
+
+            detach.leave_enclosing_job([*programs.own_python(__package__), *arguments], environment)
+        if call:
+            _run_own_command(call)
+        else:
+            _wrap(runtimes.read(words, environment, *SUBCOMMANDS), given, words)
 
 
 def _run_own_command(call: Call) -> None:

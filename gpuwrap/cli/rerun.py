@@ -58,14 +58,22 @@ def _choose(
         records = [e for e in every if not (e.rerun or (e.ending and e.ending.outcome == FINISHED))]
     else:
         records = submitted.select(ledger, submissions, selection)
-    chosen = []
-    for job in submitted.with_states(ledger, records, environment):
-        record = job.submission
-        if not (job.is_live or record.rerun):
-            chosen += [record] if _has_failed(job) or not only_failed else []
-        elif selection.typed_ids and not only_failed:
-            raise _not_again(record, submissions)
-    return chosen
+    states = submitted.with_states(ledger, records, environment)
+    for job in states:
+        if (job.is_live or job.submission.rerun) and selection.typed_ids and not only_failed:
+            raise _not_again(job.submission, submissions)
+    ended = [job for job in states if not (job.is_live or job.submission.rerun)]
+    return _failed(ended) if only_failed else [job.submission for job in ended]
+
+
+def _failed(ended: list[Submitted]) -> list[Submission]:
+    """The jobs that have failed, and those that were cancelled for that reason."""
+    chosen = {job.submission.id: job.submission for job in ended if _has_failed(job)}
+    cancelled = [job.submission for job in ended if job.submission.dependency_failed]
+    for each in _dependencies_first(cancelled):
+        if any(_named(text, list(chosen.values())) for text in _after(each)):
+            chosen[each.id] = each
+    return sorted(chosen.values(), key=lambda each: each.since)
 
 
 def _has_failed(job: Submitted) -> bool:

@@ -15,9 +15,9 @@ from typing import NoReturn
 from gpuwrap import console, flags
 from gpuwrap.acquire.job import Job
 from gpuwrap.console import quoted
-from gpuwrap.errors import Refusal, as_refusal
+from gpuwrap.errors import DependencyFailed, Refusal, as_refusal
 from gpuwrap.flags import Option
-from gpuwrap.launch import log_names
+from gpuwrap.launch import log_names, outer
 from gpuwrap.ledger import folder, history, known_jobs, lifecycle, recovery
 from gpuwrap.ledger.known_jobs import KnownJob
 from gpuwrap.ledger.ledger import Ledger
@@ -25,7 +25,7 @@ from gpuwrap.ledger.submissions import Submission, Submissions
 from gpuwrap.settings import options
 from gpuwrap.settings.values import Settings
 from gpuwrap.system import children, descendants, programs
-from gpuwrap.system.ending import Ending
+from gpuwrap.system.ending import CANCELLED, Ending
 
 
 def start(
@@ -69,17 +69,14 @@ def start(
     raise SystemExit(Ending.of_process(os.waitpid(child, 0)[1]).status)
 
 
-def start_outside_job(
-    gpuwrap: list[str], arguments: list[str], environment: dict[str, str]
-) -> NoReturn:
-    """Start gpuwrap again, with the variables that it would have outside the enclosing job.
+def leave_enclosing_job(command: list[str], environment: dict[str, str]) -> None:
+    """If this call comes from a job, become `command` with the variables from outside that job.
 
     A detached job is a job of its own. It takes a new program to change what /proc shows of the
     variables, by which some jobs find their processes.
     """
-    from gpuwrap.launch import outer
-
-    programs.execute(gpuwrap[0], [*gpuwrap, *arguments], outer.restore(environment))
+    if environment.keys() & {"GPUWRAP_LEASE", outer.RECORD}:
+        programs.execute(command[0], command, outer.restore(environment))
 
 
 def _spelled(given: list[Option], settings: Settings) -> tuple[str, ...]:
@@ -138,7 +135,8 @@ class _Detached(Job):
         except (Refusal, OSError, MemoryError) as error:
             status = console.fail(error)
             if not self._has_forked:
-                self.gave_up(Ending.of_refusal(as_refusal(error)))
+                ending = Ending.of_refusal(as_refusal(error))
+                self._never_ran(ending, dependency_failed=isinstance(error, DependencyFailed))
             console.exit_if_cancelled(error)
             raise SystemExit(status) from None
         finally:
@@ -160,10 +158,14 @@ class _Detached(Job):
         os.close(self._accept)
 
     def gave_up(self, ending: Ending) -> None:
+        if ending.outcome != CANCELLED:  # A cancellation is about to reach `run`, with its cause.
+            self._never_ran(ending, dependency_failed=False)
+
+    def _never_ran(self, ending: Ending, *, dependency_failed: bool) -> None:
         if self._is_accepted and not self._has_ended:
             self._has_ended = True
             self._say(f"never ran: {ending}")
-            self._note_ending(ending)
+            self._note_ending(ending, dependency_failed=dependency_failed)
         if self._ledger:
             self._ledger.remove_parent_fifo(self.id)
 
@@ -212,10 +214,11 @@ class _Detached(Job):
         may_still_run = lease and lease.container and not lease.container.is_attached
         return own._replace(ending=Ending()) if may_still_run else own
 
-    def _note_ending(self, ending: Ending) -> None:
+    def _note_ending(self, ending: Ending, *, dependency_failed: bool = False) -> None:
         """Tell `rerun --failed` that no reboot has ended the job. One may erase the history too."""
         if submission := self._submissions.find(self.id):
-            _try_saving(self._submissions, submission._replace(ending=ending))
+            ended = submission._replace(ending=ending, dependency_failed=dependency_failed)
+            _try_saving(self._submissions, ended)
 
     def _say(self, text: str) -> None:
         console.say(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}")

@@ -43,6 +43,8 @@ class Submission(NamedTuple):
     name: str = ""
     ending: Ending | None = None
     """None while the job is live, and if nothing was left to see it end, as at a reboot."""
+    dependency_failed: bool = False
+    """Whether it was cancelled because a job that its --after names did not succeed."""
     rerun: str = ""
     """The id of the job that `rerun` has queued in its place."""
 

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 from rig.driver import uuid
-from rig.machine import GPUWRAP, HOLD
+from rig.machine import GPUWRAP, HOLD, SAMPLER
 from rig.processes import PATIENCE, eventually, kill, state
 from rig.terminal import Terminal
 
@@ -58,7 +58,7 @@ def test_a_sweep_a_logout_and_the_morning_after(one_card):
         f"queued as {keys[2]}\n.*waiting for.*\n.*got GPU 0\nrate 3\n.*ended: failed, with status 1"
     )
     assert re.search(steps, log(one_card, keys[2])) and "never ran" in log(one_card, keys[4])
-    eventually(one_card.is_clean)
+    eventually(lambda: one_card.is_clean() and not one_card.keepers(SAMPLER))
     assert not any(b"SECRET" in path.read_bytes() for path in one_card.state.iterdir())
 
 
@@ -119,7 +119,7 @@ def test_a_killed_waiter_is_in_the_history(one_card):
 
 
 @pytest.mark.parametrize("words", [["-n0", "exec"], ["pipeline"]])
-def test_a_job_with_no_lease_can_be_waited_for_too(machine, words):
+def test_a_job_with_no_card_can_be_waited_for_too(machine, words):
     os.mkfifo(machine.folder / "go")
     key = machine.output("--detach", *words, "sh", "-c", "cat go; exit 5")
     waiting = machine.start("wait", key)
