@@ -1,7 +1,8 @@
 """Replay a trace of jobs through gpuwrap's own placement, on a simulated clock.
 
 TRACE is a CSV file with the columns arrival_s, run_s and gpus, where gpus is as -n takes it, or
-the output of `gpuwrap history --csv` or `--json`.
+the output of `gpuwrap history --csv` or `--json`. It may also have the columns user, and time_s
+for the run time that a job stated.
 """
 
 import argparse
@@ -10,12 +11,11 @@ import heapq
 import io
 import json
 import sys
-from bisect import insort
-from collections import deque
+from collections import defaultdict, deque
 from datetime import datetime
 from functools import cache
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any, NamedTuple
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # So that a bare checkout will do.
@@ -24,10 +24,12 @@ from gpuwrap.console import printable
 from gpuwrap.errors import Refusal
 from gpuwrap.gpus.device import NVIDIA, Device, Node
 from gpuwrap.gpus.pool import Pool
+from gpuwrap.placement import fair
+from gpuwrap.placement.fair import Ticket
 from gpuwrap.placement.matching import Match
 from gpuwrap.placement.need import MOST_CARDS, LeaseSummary, Need, WaiterSummary
 from gpuwrap.placement.planner import Plan
-from gpuwrap.placement.turns import next_turn
+from gpuwrap.placement.standing import Standings
 from gpuwrap.settings.request import WHOLE, Criteria, Share, parse_count
 
 SECOND = 10**9
@@ -40,6 +42,8 @@ class Job(NamedTuple):
     run: int
     gpus: str
     user: int = 0
+    time: int | None = None
+    """The run time that it stated."""
 
 
 class Start(NamedTuple):
@@ -61,9 +65,10 @@ def read(path: str) -> list[Job]:
             raise Refusal(f"{path} needs the header {','.join(COLUMNS)}, or that of a history")
         rows = [dict(zip(names, row, strict=False)) for row in table if "".join(row).strip()]
     jobs = []
+    users: dict[str, int] = {}
     for number, row in enumerate(rows, start=1):
         try:
-            jobs += _from_history(row) if "waited_seconds" in row else [_from_trace(row)]
+            jobs += _from_history(row) if "waited_seconds" in row else [_from_trace(row, users)]
         except KeyError as name:
             raise Refusal(f"job {number} of {path} has no {name}") from None
         except (ValueError, TypeError) as error:
@@ -76,8 +81,15 @@ def read(path: str) -> list[Job]:
     return jobs
 
 
-def _from_trace(row: dict[str, Any]) -> Job:
-    return Job(_nanoseconds(row["arrival_s"]), _nanoseconds(row["run_s"]), row["gpus"])
+def _from_trace(row: dict[str, Any], users: dict[str, int]) -> Job:
+    """A user may have any name. `users` has a number for each name that has been met."""
+    return Job(
+        arrival=_nanoseconds(row["arrival_s"]),
+        run=_nanoseconds(row["run_s"]),
+        gpus=row["gpus"],
+        user=users.setdefault(str(row.get("user", "")).strip(), len(users)),
+        time=_nanoseconds(str(row.get("time_s", "")).strip() or 0) or None,
+    )
 
 
 def _from_history(row: dict[str, Any]) -> list[Job]:
@@ -99,7 +111,8 @@ def _from_history(row: dict[str, Any]) -> list[Job]:
         )
     arrival = _nanoseconds(started) - _nanoseconds(row["waited_seconds"])
     gpus = str(count) if count > 1 else f"{max(total, 0.001):.6f}"
-    return [Job(arrival, _nanoseconds(ended - started), gpus, int(row["uid"]))]
+    time = _nanoseconds(row.get("time_seconds") or 0) or None
+    return [Job(arrival, _nanoseconds(ended - started), gpus, int(row["uid"]), time)]
 
 
 def _nanoseconds(seconds: str | float) -> int:
@@ -111,52 +124,79 @@ def _nanoseconds(seconds: str | float) -> int:
 # Replaying it.
 
 
-def replay(jobs: list[Job], cards: int, factor: float = 0) -> list[Start]:
-    """When each job starts, and on which cards. Each states `factor` times its true run time."""
+def replay(jobs: list[Job], cards: int, *, is_fair: bool = True) -> list[Start]:
+    """When each job starts, and on which cards. If not `is_fair`, the queue is by arrival."""
     arriving = deque(sorted(range(len(jobs)), key=lambda at: jobs[at].arrival))
-    entries = [_waiter(at, job, cards, factor) for at, job in enumerate(jobs)]
-    queue: list[tuple[int, int, int]] = []  # Each waiter's turn, arrival and position in the trace.
-    turns: dict[int, int] = {}
-    held: dict[int, LeaseSummary] = {}
-    ends: list[tuple[int, int]] = []
+    entries = [_waiter(at, job, cards) for at, job in enumerate(jobs)]
+    node = Simulation(cards, is_fair)
+    ends: list[tuple[int, str]] = []
     starts: dict[int, Start] = {}
-    now, is_kept_back = 0, False
-    while arriving or queue:
+    now = 0
+    while arriving or node.waiting:
         events = [jobs[arriving[0]].arrival] if arriving else []
         events += [ends[0][0]] if ends else []
         # A claim can also lapse by the clock alone, as when a lease becomes overdue.
-        now = min([*events, now + RECHECK] if is_kept_back else events)
+        now = min([*events, now + RECHECK] if node.is_kept_back else events)
         while ends and ends[0][0] <= now:
-            del held[heapq.heappop(ends)[1]]
+            node.end(heapq.heappop(ends)[1], now)
         while arriving and jobs[arriving[0]].arrival <= now:
             at = arriving.popleft()
-            if not (entry := entries[at]):
+            if entry := entries[at]:
+                node.waiting[entry.id] = entry
+            else:
                 starts[at] = Start(now, {})
-                continue
-            served = [(jobs[each].user, turns[each]) for each in held]
-            turns[at] = next_turn(
-                entry.user, served, [(jobs[e].user, turn) for turn, _, e in queue]
-            )
-            insort(queue, (turns[at], now, at))
-        waiting = [entry for *_, at in queue if (entry := entries[at])]
-        plan = Plan(held.values(), waiting, {}, now=now)
-        is_kept_back = bool(plan.kept_from)
-        for key, lease in plan.grants.items():
-            held[at := int(key)] = lease
-            starts[at] = Start(now, lease.cards)
-            heapq.heappush(ends, (now + jobs[at].run, at))
-            queue.remove((turns[at], jobs[at].arrival, at))
+        while granted := node.grant(now):
+            for lease in granted:
+                starts[int(lease.id)] = Start(now, lease.cards)
+                heapq.heappush(ends, (now + jobs[int(lease.id)].run, lease.id))
     return [starts[at] for at in range(len(jobs))]
 
 
-def _waiter(at: int, job: Job, cards: int, factor: float) -> WaiterSummary | None:
+class Simulation:
+    """A node's ledger, with no processes."""
+
+    def __init__(self, cards: int, is_fair: bool) -> None:
+        self._capacity, self._is_fair = cards * WHOLE, is_fair
+        self._held: dict[str, LeaseSummary] = {}
+        self._standings = Standings()
+        self.waiting: dict[str, WaiterSummary] = {}
+        """By id, in order of arrival."""
+        self.is_kept_back = False
+        """Whether a claim keeps some waiter from a free card."""
+
+    def end(self, lease_id: str, now: int) -> None:
+        self._standings = self._standings.at(now, self._held.values(), ending={lease_id})
+        del self._held[lease_id]
+
+    def grant(self, now: int) -> list[LeaseSummary]:
+        """Start the next jobs that can start, if there are any."""
+        held, queue = self._held.values(), list(self.waiting.values())
+        room = self._capacity - sum(sum(lease.cards.values()) for lease in held)
+        self.is_kept_back = False
+        if not (room and queue):
+            return []
+        may_reorder = self._is_fair and len({waiter.user for waiter in queue}) > 1
+        if may_reorder:
+            tickets = (Ticket(e.id, e.user, e.since, e.need.priority) for e in queue)
+            queue = [self.waiting[key] for key in fair.order(tickets, held, self._standings)]
+        plan = Plan(held, queue, {}, now=now)
+        self.is_kept_back = bool(plan.kept_from)
+        # Each grant can change the order of those that are left.
+        granted = list(plan.grants.values())[: 1 if may_reorder else None]
+        for lease in granted:
+            self._held[lease.id] = lease
+            del self.waiting[lease.id]
+        return granted
+
+
+def _waiter(at: int, job: Job, cards: int) -> WaiterSummary | None:
     """None for a job that asks for no card."""
     try:
         need = _need(job.gpus, cards)
     except Refusal as refusal:
         raise Refusal(f"job {at + 1}: {refusal.fault}") from None
-    time = max(round(job.run * factor), 1) if factor else None
-    return need and WaiterSummary(str(at), need._replace(time=time), job.user, job.arrival)
+    # Of jobs that arrive together, the order goes by id. So ids must sort as the trace does.
+    return need and WaiterSummary(f"{at:012}", need._replace(time=job.time), job.user, job.arrival)
 
 
 @cache
@@ -176,8 +216,12 @@ def measures(jobs: list[Job], starts: list[Start], cards: int) -> dict[str, str]
     several = [wait for wait, start in zip(waits, starts, strict=True) if len(start.cards) > 1]
     work = sum(job.run * sum(start.cards.values()) for job, start in pairs) / WHOLE
     span = max(start.time + job.run for job, start in pairs) - min(job.arrival for job in jobs)
+    by_user = defaultdict(list)
+    for job, wait in zip(jobs, waits, strict=True):
+        by_user[job.user].append(wait)
     return {
         "jobs": f"{len(jobs)}",
+        "median user's mean wait": f"{median(map(fmean, by_user.values())):.1f} min",
         "mean wait": f"{fmean(waits):.1f} min",
         "mean wait, several cards": f"{fmean(several):.1f} min" if several else "no such jobs",
         "longest wait": f"{max(waits):.1f} min",
@@ -203,7 +247,12 @@ def main() -> None:
         "--times",
         type=float,
         metavar="FACTOR",
-        help="each job states this multiple of its run time",
+        help="each job states this multiple of its run time, in place of time_s",
+    )
+    parser.add_argument(
+        "--baseline",
+        action="store_true",
+        help="keep the queue in order of arrival, with the same backfill",
     )
     given = parser.parse_args()
     if not 1 <= given.cards <= MOST_CARDS:
@@ -212,7 +261,9 @@ def main() -> None:
         parser.error("--times must be above 0, and at most 1000")
     try:
         jobs = read(given.trace)
-        starts = replay(jobs, given.cards, given.times or 0)
+        if given.times:
+            jobs = [job._replace(time=max(round(job.run * given.times), 1)) for job in jobs]
+        starts = replay(jobs, given.cards, is_fair=not given.baseline)
         if given.schedule:
             write_schedule(given.schedule, starts)
     except (Refusal, OSError) as error:

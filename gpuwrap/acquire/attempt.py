@@ -4,13 +4,14 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 
-from gpuwrap.acquire import leases, notes, priority, wakeup
+from gpuwrap.acquire import leases, notes, quota, wakeup
 from gpuwrap.acquire.blockers import Blockers
 from gpuwrap.acquire.entry import QueueEntry
 from gpuwrap.acquire.node_view import NodeView
 from gpuwrap.acquire.waiting import Waiting
 from gpuwrap.acquire.want import Want
 from gpuwrap.gpus.grant import GrantedCards
+from gpuwrap.ledger import order
 from gpuwrap.ledger.folder import Vanished
 from gpuwrap.ledger.lifecycle import OwnedLease
 from gpuwrap.ledger.records import Dependency, Lease, Waiter
@@ -39,6 +40,8 @@ class Attempt:
         self.offered: list[str] = []
         """The cards that are ours once the driver has confirmed that they are healthy and idle."""
         self._last_seen: object = None
+        self._last_counts: tuple[int, int] | None = None
+        self._last_woken: set[str] = set()
 
     @property
     def need(self) -> Need:
@@ -97,8 +100,9 @@ class Attempt:
         if isinstance(outcome, Blockers):
             with ledger.folder.explained():
                 wakeup.ping(ledger.folder, outcome)
+                self._wake_those_due(outcome)
             # Not on every try: waiters that see different strangers would wake each other for ever.
-            if self._may_let_others_pass(outcome):
+            if any([self._may_let_others_pass(outcome), self._may_have_been_reordered(outcome)]):
                 ledger.wake_waiters()
         return outcome
 
@@ -106,27 +110,26 @@ class Attempt:
         self, change: Transaction, entry: QueueEntry, join: bool, may_grant: bool
     ) -> list[OwnedLease] | Blockers:
         view, is_new = self.view, entry.fifo is None
-        snapshot = change.sweep(up_to=None if is_new else entry.waiter.place)
+        keeps_place = entry.waiter.since and entry.waiter.need.within == self.need.within
+        snapshot = change.sweep(up_to=entry.waiter.id if keeps_place and not is_new else "")
         if is_new and (damage := snapshot.lasting_damage):
             raise damage
         stored = next((each for each in snapshot.queue if each.id == entry.waiter.id), None)
-        blockers, outranked = self._take_place(snapshot, entry)
+        blockers = self._take_place(snapshot, entry)
         plan = blockers.plan
         planned = plan.grants.get(entry.waiter.id)
         if planned and not may_grant:
             raise Outdated
-        if join or planned:
-            for waiter in outranked:
-                change.rewrite(waiter)
         offered = _best_offer(list(planned.cards), blockers, view) if planned and view else []
         if planned and not (view and view.unchecked(offered)):
             queued = leases.from_queue(entry.waiter, planned, view.resolution if view else None)
             owned = self._grant(change, snapshot, queued)
-            change.wake_only(snapshot, plan.grants)
+            change.wake_only(snapshot, _due_after_grant(blockers, owned))
             return owned
         self.offered = offered
         if join or planned:
-            entry.waiter = entry.waiter._replace(need=self.need.marked(blockers.busy, offered))
+            need = blockers.me.need.marked(blockers.busy, offered)
+            entry.waiter = entry.waiter._replace(need=need)
             entry.save(change, stored, has_turn=bool(planned))
         else:
             snapshot.queue.remove(entry.waiter)
@@ -144,23 +147,32 @@ class Attempt:
             self.entry.remove()
         return owned
 
-    def _take_place(self, snapshot: Snapshot, entry: QueueEntry) -> tuple[Blockers, list[Waiter]]:
-        """Put this waiter in the snapshot's queue, with all that it now knows about the cards.
-
-        Also returns the waiters that its priority has moved back, whose records must be rewritten.
-        """
-        me, now = entry.waiter._replace(need=self.need), time.time_ns()
+    def _take_place(self, snapshot: Snapshot, entry: QueueEntry) -> Blockers:
+        """Put this waiter in the snapshot's queue, with all that it now knows about the cards."""
+        me = entry.waiter._replace(need=self.need)
+        if entry.was_ever_saved:
+            limit = quota.current(me.need, last=entry.waiter.need.quota)
+            me = me._replace(need=me.need._replace(quota=limit))
         snapshot.stopped.discard(me.id)  # Our FIFO may be unread after a stop, but we run.
         if not me.since:
-            me = me._replace(turn=Blockers(snapshot, me, []).next_turn(), since=now)
-        outranked: list[Waiter] = []
-        if entry.fifo is None:
-            me, outranked = priority.step_ahead(me, snapshot.queue, now)
+            me = order.arrived(me, time.time_ns())
+        snapshot.queue[:] = [*(each for each in snapshot.queue if each.id != me.id), me]
+        snapshot.sort_queue()
         blockers = Blockers(snapshot, me, self.view.gpu_processes if self.view else [])
-        me = entry.waiter = me._replace(need=me.need.marked(blockers.busy, self.offered))
-        by_id = {waiter.id: waiter for waiter in (*snapshot.queue, *outranked, me)}
-        snapshot.queue[:] = sorted(by_id.values(), key=lambda waiter: waiter.place)
-        return blockers, outranked
+        entry.waiter = me._replace(need=me.need.marked(blockers.busy, self.offered))
+        snapshot.queue[:] = [entry.waiter if e.id == me.id else e for e in snapshot.queue]
+        return blockers
+
+    def _wake_those_due(self, blockers: Blockers) -> None:
+        """Wake the waiters that can start or are in front, unless we did so on our last try.
+
+        An arrival or a departure can reorder the queue, and an older gpuwrap's keeper does not know
+        the order at all. So whoever finds another waiter due tells that one.
+        """
+        due = blockers.plan.grants.keys() | blockers.snapshot.front
+        if news := due - self._last_woken - {blockers.me.id}:
+            self._waiting.ledger.wake(blockers.snapshot, news)
+        self._last_woken = due
 
     def _may_let_others_pass(self, blockers: Blockers) -> bool:
         """Whether idle cards that were kept for a waiter may have come free since our last try.
@@ -176,9 +188,28 @@ class Attempt:
         )
         return blockers.has_idle_room and before not in (None, self._last_seen)
 
+    def _may_have_been_reordered(self, blockers: Blockers) -> bool:
+        """Whether a waiter or a lease has come or gone while several users wait for idle cards.
+
+        That can reorder waiters whom no wake-up reaches, so the first waiter looks out for it.
+        """
+        snapshot, before = blockers.snapshot, self._last_counts
+        self._last_counts = len(snapshot.queue) + len(snapshot.unread), len(snapshot.statuses)
+        is_lookout = snapshot.has_several_users and not (blockers.ahead or self.offered)
+        return is_lookout and blockers.has_idle_room and before not in (None, self._last_counts)
+
 
 def _queueing(wants: list[Want]) -> list[Want]:
     return [want for want in wants if not (want.takeover or want.is_cardless)]
+
+
+def _due_after_grant(blockers: Blockers, owned: list[OwnedLease]) -> set[str]:
+    """The waiters to wake. If several users wait, the grant may have changed their order."""
+    snapshot, due = blockers.snapshot, set(blockers.plan.grants)
+    if not snapshot.has_several_users:
+        return due
+    after = snapshot.after_grant(blockers.me.id, (each.lease for each in owned))
+    return due | after.plan({}).grants.keys() | after.front
 
 
 def _best_offer(cards: list[str], blockers: Blockers, view: NodeView) -> list[str]:

@@ -3,8 +3,10 @@
 import time
 from collections.abc import Collection
 from functools import cached_property
+from itertools import takewhile
 
 from gpuwrap.acquire import outlook
+from gpuwrap.acquire.fairness import Fairness
 from gpuwrap.gpus import names
 from gpuwrap.ledger import strangers
 from gpuwrap.ledger.liveness import State
@@ -13,7 +15,6 @@ from gpuwrap.ledger.snapshot import LeaseStatus, Snapshot
 from gpuwrap.ledger.strangers import GpuProcess
 from gpuwrap.phrases import duration, few, gpus
 from gpuwrap.placement.planner import Plan
-from gpuwrap.placement.turns import next_turn
 from gpuwrap.placement.usage import LIMIT, PLANNED, QUOTA
 from gpuwrap.settings.request import WHOLE
 from gpuwrap.system.processes import user_name
@@ -22,6 +23,7 @@ from gpuwrap.system.processes import user_name
 class Blockers:
     def __init__(self, snapshot: Snapshot, me: Waiter, gpu_processes: list[GpuProcess]) -> None:
         self.snapshot, self.me = snapshot, me
+        self._earlier = list(takewhile(lambda each: each.id != me.id, snapshot.queue))
         self._unleased = strangers.among(gpu_processes, snapshot.leases)
         self.loads = strangers.loads(self._unleased)
 
@@ -59,17 +61,16 @@ class Blockers:
         need = self.me.need
         return [card for card in need.uuids if need.is_too_busy(card, self.loads.get(card, 0))]
 
-    @property
-    def rivals(self) -> list[Waiter]:
-        """The waiters, ourselves included, that compete for our cards."""
-        return [e for e in self.snapshot.contenders if self.me.need.shares_queue_with(e.need)]
-
     @cached_property
     def ahead(self) -> list[Waiter]:
-        """The rivals before us. Parked ones keep no cards back, and count only if we are too."""
+        """The waiters before us that compete for our cards.
+
+        Parked ones keep no cards back, and count only if we are parked too.
+        """
         parked = self.snapshot.parked
         passed = () if self.me.id in parked else parked
-        return [r for r in self.rivals if r.place < self.me.place and r.id not in passed]
+        earlier = self.snapshot._replace(queue=self._earlier).contenders
+        return [e for e in earlier if self.me.need.shares_queue_with(e.need) and e.id not in passed]
 
     @cached_property
     def nearest_ahead(self) -> list[Waiter]:
@@ -98,23 +99,13 @@ class Blockers:
     def cards_without(self, freed: Collection[str]) -> list[str]:
         """The cards that we would get if the strangers had left the `freed` ones."""
         me = self.me._replace(need=self.me.need.marked(set(self.busy) - set(freed), ()))
-        queue = [each for each in self.snapshot.queue if each.place < me.place]
-        return list(self.snapshot._replace(queue=[*queue, me]).plan({}).cards(me.id))
+        return list(self.snapshot._replace(queue=[*self._earlier, me]).plan({}).cards(me.id))
 
     def is_own(self, lease: Lease) -> bool:
         """Whether the lease is of a container that our own run has started and left running."""
         me, holder = self.me.caller, lease.caller
         is_same_run = bool(me.pipeline) and (holder.pipeline, holder.uid) == (me.pipeline, me.uid)
         return is_same_run and lease.container is not None and not lease.container.is_attached
-
-    def next_turn(self) -> int:
-        # The calls inside a lease have a queue, and so turns, of their own.
-        peers = [each.lease for each in self.statuses if each.lease.within == self.me.need.within]
-        return next_turn(
-            self.me.caller.uid,
-            served=[(lease.caller.uid, lease.turn) for lease in peers],
-            waiting=[(rival.caller.uid, rival.turn) for rival in self.rivals],
-        )
 
     def expected_start(self) -> int | None:
         return self.snapshot.expected_starts(self.loads).get(self.me.id)
@@ -149,12 +140,17 @@ class Blockers:
             self.confusable and names.explain(self.confusable),
             unleased and f"used without a lease by {few(unleased)}",
             queue and (ahead := self.ahead) and f"{len(ahead)} ahead in the queue",
+            queue and self.ahead and self._fair_share(),
             queue and _own_containers([e.lease.name for e in outermost if self.is_own(e.lease)]),
         ]
         return (
             "; ".join(part for part in parts if part and isinstance(part, str))
             or "see `gpuwrap status`"
         )
+
+    def _fair_share(self) -> str:
+        snapshot = self.snapshot._replace(queue=[*self.ahead, self.me])
+        return Fairness(snapshot).explain(self.me, is_own=True)
 
 
 def _holder(status: LeaseStatus) -> str:

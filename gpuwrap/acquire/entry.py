@@ -36,7 +36,7 @@ class QueueEntry:
         """Learn what other calls have done to this entry. Call this inside a transaction."""
         check_not_cancelled(self._ledger.folder, self.waiter)
         stored = self._ledger.find_waiter(self.waiter.id) if self.was_ever_saved else None
-        if stored and stored.caller == self.waiter.caller:
+        if stored and stored.caller == self.waiter.caller:  # An older gpuwrap moves waiters back.
             self.waiter = self.waiter._replace(turn=stored.turn, moved=stored.moved)
 
     def leave(self, ending: Ending, why: str) -> None:

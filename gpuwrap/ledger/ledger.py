@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from gpuwrap.errors import Refusal
@@ -43,8 +43,11 @@ class Ledger(Reader):
         since has seen the change, and any that has left has woken the next.
         """
         snapshot = self.read()
-        transaction.wake(self, snapshot, snapshot.plan({}).grants.keys() | snapshot.orphans)
+        self.wake(snapshot, snapshot.plan({}).grants.keys() | snapshot.orphans | snapshot.front)
         return snapshot
+
+    def wake(self, snapshot: Snapshot, waiter_ids: Iterable[str]) -> None:
+        transaction.wake(self, snapshot, waiter_ids)
 
     def read_for_report(self) -> Snapshot:
         """Read as a report does: with the lock only if that is needed, and can be had."""
@@ -99,7 +102,7 @@ class Ledger(Reader):
         if row and not history.record_unlocked(self.folder, row):
             with suppress(Refusal), self.change(deadline=0) as change:
                 change.record([row])
-        # The record is removed twice: until the FIFO is gone, a newcomer may write it again.
+        # The record is removed twice: until the FIFO is gone, an older gpuwrap may write it again.
         cancelled = files.name(waiter.id, Kind.CANCELLED)
         self.folder.remove(waiter.file, waiter.fifo, waiter.file, cancelled)
 

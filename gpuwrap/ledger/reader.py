@@ -4,15 +4,16 @@ import math
 import os
 import time
 from contextlib import suppress
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from gpuwrap.errors import Refusal
-from gpuwrap.ledger import estimates, fifo, files, records, ties
+from gpuwrap.ledger import estimates, fifo, files, records, standings, ties
 from gpuwrap.ledger.files import File, Kind
 from gpuwrap.ledger.folder import Folder
 from gpuwrap.ledger.liveness import ENDED, State, Verdict
-from gpuwrap.ledger.records import Caller, Lease, Place, Waiter
+from gpuwrap.ledger.records import Caller, Lease, Waiter
 from gpuwrap.ledger.snapshot import LeaseStatus, RestorableDamage, Snapshot
+from gpuwrap.placement.standing import Standings
 from gpuwrap.settings import intervals
 from gpuwrap.system.ending import Ending
 from gpuwrap.system.processes import Life, this_boot
@@ -28,6 +29,13 @@ _BEING_RECORDED = Verdict(State.UNSURE, "its keeper is about to record what it h
 _Record = TypeVar("_Record", Lease, Waiter)
 
 
+class _Seen(NamedTuple):
+    """A waiter as it was last read, with the inode and the time that its file had."""
+
+    waiter: Waiter
+    version: tuple[int, int]
+
+
 class Reader:
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
@@ -36,14 +44,14 @@ class Reader:
         self.own_waiters: set[str] = set()
         """The ids of the waiters that this process has ever added."""
         self._has_protected = False
-        self._places: dict[str, Place] = {}
-        """The place of each waiter seen so far, which can only move back. See `read`."""
+        self._seen: dict[str, _Seen] = {}
 
-    def read(self, *, queue: bool = True, up_to: Place | None = None) -> Snapshot:
+    def read(self, *, queue: bool = True, up_to: str = "") -> Snapshot:
         """Read the leases and drains and, with `queue`, the waiters.
 
-        Waiters known to be behind the place `up_to` are not read, since they cannot affect what
-        that place gets. With 500 queued, that spares the first waiter over nine tenths of its work.
+        Waiters behind the one with the id `up_to` cannot take what that one gets. Those that have
+        been read before, and are unchanged, are therefore only listed in `Snapshot.unread`. With
+        500 queued, that spares the first waiter most of its work.
         """
         snapshot = Snapshot.blank()
         with self.folder.explained():
@@ -51,20 +59,23 @@ class Reader:
             if not self._has_protected:
                 self.protect(names)
             listed = files.parse(names)
-            known = self._places.keys() & {file.id for file in listed}
-            behind = {e: self._places[e] for e in known if up_to and self._places[e] > up_to}
+            waiter_ids = {file.id for file in listed if file.kind is Kind.WAITER}
+            if queue:
+                self._seen = {key: self._seen[key] for key in waiter_ids & self._seen.keys()}
+            unread = self._unchanged(waiter_ids - {up_to}) if up_to else {}
             self._read_files(
-                [e for e in listed if e.kind in _ALWAYS_READ or (queue and e.id not in behind)],
+                [e for e in listed if e.kind in _ALWAYS_READ or (queue and e.id not in unread)],
                 snapshot,
             )
+            snapshot.unread.extend(unread.values())
             if files.TIES in names:
                 snapshot.ties.update(ties.by_card(self.folder))
             if files.ESTIMATES in names:
                 snapshot = snapshot._replace(estimates=estimates.read(self.folder))
-        if queue:
-            self._places = behind | {waiter.id: waiter.place for waiter in snapshot.queue}
-        snapshot.statuses.sort(key=lambda status: status.lease.since)
-        snapshot.queue.sort(key=lambda waiter: waiter.place)
+            if (queue and waiter_ids) or snapshot.ended:
+                snapshot = snapshot._replace(standings=self._standings(snapshot))
+            snapshot.statuses.sort(key=lambda status: status.lease.since)
+            self._read_those_ahead(up_to, listed, snapshot)
         return snapshot
 
     def protect(self, names: list[str] | None = None) -> list[str]:
@@ -122,6 +133,32 @@ class Reader:
         return record._replace(caller=record.caller._replace(boot=boot._replace(host=ours.host)))
 
     # The steps of `read`.
+
+    def _unchanged(self, waiter_ids: set[str]) -> dict[str, Waiter]:
+        """Those of these waiters whose records are as this process has last read them."""
+        found = {}
+        for waiter_id in waiter_ids & self._seen.keys():
+            waiter, version = self._seen[waiter_id]
+            if (status := self.folder.status(waiter.file)) and _version(status) == version:
+                found[waiter_id] = waiter
+        return found
+
+    def _standings(self, snapshot: Snapshot) -> Standings:
+        """The stored standings, with the ends that no sweep has yet added to them."""
+        stored = standings.read(self.folder)
+        ended = [each.lease for each in snapshot.ended if each.lease.cards]
+        if not ended:
+            return stored
+        return standings.after_ends(stored, ended, snapshot.leases, time.time_ns())
+
+    def _read_those_ahead(self, up_to: str, listed: list[File], snapshot: Snapshot) -> None:
+        """Sort the queue, and read the unread waiters that prove to be ahead of `up_to`."""
+        while ahead := snapshot.sort_queue(up_to):
+            snapshot.unread[:] = [each for each in snapshot.unread if each.id not in ahead]
+            # If one of them is found dead, the order may change again.
+            self._read_files(
+                [e for e in listed if e.id in ahead and e.kind not in _ALWAYS_READ], snapshot
+            )
 
     def _read_files(self, listed: list[File], snapshot: Snapshot) -> None:
         waiters = {file.id for file in listed if file.kind in (Kind.WAITER, Kind.CANCELLED)}
@@ -208,6 +245,7 @@ class Reader:
 
     def _read_waiter(self, file: File, snapshot: Snapshot) -> None:
         its_fifo = files.name(file.id, Kind.WAITER_FIFO)
+        self._seen.pop(file.id, None)
         try:
             data, status = self.folder.read(file.name)
             waiter = self._under_todays_name(records.decode_waiter(data, file.id, status.st_uid))
@@ -220,6 +258,7 @@ class Reader:
             snapshot.stale_files.extend([file.name, its_fifo])
         elif waiter:
             snapshot.queue.append(waiter)
+            self._seen[file.id] = _Seen(waiter, _version(status))
             if is_stopped(waiter, unread):
                 snapshot.stopped.add(file.id)
 
@@ -245,6 +284,10 @@ def is_stopped(waiter: Waiter, unread_for: float) -> bool:
     life = waiter.caller.process.life()
     limits = {Life.UNSEEN: intervals.UNREAD_BY_UNSEEN, Life.RUNNING: intervals.UNREAD_BY_RUNNING}
     return life is Life.STOPPED or unread_for > limits.get(life, math.inf)
+
+
+def _version(status: os.stat_result) -> tuple[int, int]:
+    return status.st_ino, status.st_mtime_ns
 
 
 def _lost_in_a_crash(data: bytes, status: os.stat_result) -> bool:

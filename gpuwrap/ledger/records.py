@@ -28,15 +28,12 @@ from gpuwrap.settings.request import WHOLE, Share
 from gpuwrap.system.ending import Ending
 from gpuwrap.system.processes import Process
 
-__all__ = ["Caller", "Dependency", "Drain", "Lease", "Place", "Waiter"]
+__all__ = ["Caller", "Dependency", "Drain", "Lease", "Waiter"]
 
 FORMAT = 1
 
 # The options whose values can be too large for a record, by the field that they go into.
 _OPTIONS = {"tolerance": "--busy-above", "time": "--time", "due": "--time", "until": "--for"}
-
-Place = tuple[int, int, str]
-"""A waiter's turn, when it entered that turn, and its id. The queue is sorted by these."""
 
 
 class Dependency(NamedTuple):
@@ -55,7 +52,7 @@ class Waiter(NamedTuple):
     since: int
     """Nanoseconds since the epoch."""
     moved: int = 0
-    """When a job of its user's with a higher priority last moved it back a turn."""
+    """Earlier releases order the queue by `turn`, and then by this. See `order`."""
     after: tuple[Dependency, ...] = ()
     """The jobs that must end first. Until they have, it does not compete for cards."""
 
@@ -70,10 +67,6 @@ class Waiter(NamedTuple):
     @property
     def fifo(self) -> str:
         return files.name(self.id, Kind.WAITER_FIFO)
-
-    @property
-    def place(self) -> Place:
-        return self.turn, self.moved or self.since, self.caller.id
 
     @property
     def summary(self) -> WaiterSummary:

@@ -1,17 +1,21 @@
 """A snapshot: what one reading of the ledger shows."""
 
 import time
+from collections import Counter
 from collections.abc import Collection, Iterable
+from itertools import takewhile
 from typing import NamedTuple
 
 from gpuwrap.errors import Refusal
 from gpuwrap.gpus import names
+from gpuwrap.ledger import order
 from gpuwrap.ledger.estimates import Estimates, retried
-from gpuwrap.ledger.liveness import State, Verdict
+from gpuwrap.ledger.liveness import BUSY, State, Verdict
 from gpuwrap.ledger.records import Drain, Lease, Waiter
 from gpuwrap.placement import estimate, forecast, planner
 from gpuwrap.placement.need import LeaseSummary, WaiterSummary
 from gpuwrap.placement.planner import Plan
+from gpuwrap.placement.standing import Standings
 from gpuwrap.system import processes
 from gpuwrap.system.processes import Process
 
@@ -72,10 +76,14 @@ class Snapshot(NamedTuple):
     all_drains: list[Drain]
     """The planned ones too, and each of several that one card may have."""
     estimates: Estimates
+    standings: Standings
+    """What each user has lately had. It is only read if someone waits, or a lease has ended."""
+    unread: list[Waiter]
+    """The waiters that count for the order, but are left out of `queue`. See `Reader.read`."""
 
     @classmethod
     def blank(cls) -> "Snapshot":
-        return cls([], [], set(), [], [], {}, [], set(), {}, [], [], Estimates())
+        return cls([], [], set(), [], [], {}, [], set(), {}, [], [], Estimates(), Standings(), [])
 
     @property
     def leases(self) -> list[Lease]:
@@ -84,6 +92,45 @@ class Snapshot(NamedTuple):
     @property
     def contenders(self) -> list[Waiter]:
         return [each for each in self.queue if each.id not in self.stopped and not each.after]
+
+    @property
+    def has_several_users(self) -> bool:
+        """Whether several users wait. Only then can a grant or an end reorder the queue."""
+        return len({each.caller.user for each in (*self.queue, *self.unread)}) > 1
+
+    @property
+    def front(self) -> set[str]:
+        """The first two waiters for each card, if the order can have changed. Otherwise none.
+
+        The first looks out for dead keepers and lapsed claims, and the second for the first. So
+        each must be woken when it comes to be there.
+        """
+        if not self.has_several_users:
+            return set()
+        parked, ahead, found = self.parked, Counter[object](), set()
+        for waiter in self.contenders:
+            cards = [(waiter.need.within or waiter.need.job, card) for card in waiter.need.uuids]
+            if waiter.id not in parked and any(ahead[card] < 2 for card in cards):
+                found.add(waiter.id)
+                ahead.update(cards)
+        return found
+
+    def sort_queue(self, up_to: str = "") -> set[str]:
+        """Put the queue in order. Returns the unread waiters that come before the one `up_to`."""
+        unread = {each.id for each in self.unread}
+        everyone = order.sort([*self.queue, *self.unread], self.leases, self.standings)
+        self.queue[:] = [each for each in everyone if each.id not in unread]
+        return unread.intersection(takewhile(up_to.__ne__, (each.id for each in everyone)))
+
+    def after_grant(self, waiter_id: str, granted: Iterable[Lease]) -> "Snapshot":
+        """The ledger once this waiter has these leases. Unread waiters are assumed to live."""
+        after = self._replace(
+            statuses=[*self.statuses, *(LeaseStatus(each, BUSY, True) for each in granted)],
+            queue=[each for each in (*self.queue, *self.unread) if each.id != waiter_id],
+            unread=[],
+        )
+        after.sort_queue()
+        return after
 
     @property
     def planned_drains(self) -> list[Drain]:

@@ -7,11 +7,11 @@ from contextlib import suppress
 from typing import Any
 
 from gpuwrap.errors import Refusal
-from gpuwrap.ledger import estimates, fifo, files, history, measurements, records, ties
+from gpuwrap.ledger import estimates, fifo, files, history, measurements, records, standings, ties
 from gpuwrap.ledger.files import File, Kind
 from gpuwrap.ledger.folder import LARGEST_LEDGER, LONGEST_QUEUE, MOST_ENTRIES, new_id
 from gpuwrap.ledger.reader import RESTORE, Reader
-from gpuwrap.ledger.records import Drain, Lease, Place, Waiter
+from gpuwrap.ledger.records import Drain, Lease, Waiter
 from gpuwrap.ledger.snapshot import RestorableDamage, Snapshot
 from gpuwrap.ledger.work import ContainerRun
 from gpuwrap.placement.estimate import Estimate
@@ -40,7 +40,7 @@ class Transaction:
         """Whether a change may have let a waiter start."""
         return self._has_made_room and not self._has_woken
 
-    def sweep(self, *, queue: bool = True, up_to: Place | None = None) -> Snapshot:
+    def sweep(self, *, queue: bool = True, up_to: str = "") -> Snapshot:
         """Read the ledger, remove its stale files, and add the ended jobs to the history."""
         self._reader.known_ended |= self._to_end
         self._to_end = {}
@@ -49,6 +49,9 @@ class Transaction:
         if self._reader.lacks_a_record(snapshot):
             deleted = f"a job's lease has been deleted from {self._folder.path}"
             snapshot.damage.append(RestorableDamage(deleted, RESTORE))
+        if any(each.lease.cards for each in snapshot.ended):
+            with suppress(OSError):  # That costs some fairness, and must cost no release.
+                self._folder.write(files.STANDINGS, standings.encode(snapshot.standings))
         stale = files.parse(snapshot.stale_files)
         rows = dict(self._history_of(snapshot, stale))
         for file in stale:
@@ -104,10 +107,6 @@ class Transaction:
             self._has_made_room |= not before or before.summary != record.summary
             self._remember_place(record)
         self._folder.write(record.file, records.encode(record), record.caller.uid)
-        if isinstance(record, Waiter) and record.id not in self._reader.own_waiters:
-            self._has_made_room = True
-            if not self._folder.status(record.fifo):  # It has just left, which takes no lock.
-                self._folder.remove(record.file)
 
     def amend(self, lease_id: str, **changes: Any) -> Lease | None:
         """Change some fields of a lease's record. Returns the result, or None if it has none."""

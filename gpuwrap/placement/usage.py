@@ -36,7 +36,8 @@ class Usage:
         self._by_user: dict[int, Counter[str]] = defaultdict(Counter)
         """What each user's jobs hold of each card."""
         self._has_packed = False
-        self._at_quota: set[int] = set()
+        self._at_quota: set[tuple[int, int | None]] = set()
+        """Each with the limit that it has met. A waiter may not yet know that this was raised."""
         self._next_in_line: Counter[tuple[int, str]] = Counter()
         """By user and name, the waiters so far that their --limit lets compete."""
         self._by_name: dict[tuple[int, str], list[LeaseSummary]] = defaultdict(list)
@@ -238,7 +239,7 @@ class Usage:
     def _is_over_quota(self, waiter: WaiterSummary) -> bool:
         """Once a request is over, its user's later ones wait too, or small ones would starve it."""
         if self.allowance(waiter) < waiter.need.least:
-            self._at_quota.add(waiter.user)
+            self._at_quota.add((waiter.user, waiter.need.quota))
         elif self.inherited(waiter):
             return False
-        return waiter.user in self._at_quota
+        return (waiter.user, waiter.need.quota) in self._at_quota

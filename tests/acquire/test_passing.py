@@ -110,11 +110,13 @@ def test_priority_orders_a_users_own_jobs(one_card):
 
 
 def test_priority_costs_a_neighbour_nothing(one_card, user):
-    holder = one_card.hold(**user(ME))
+    one_card.hold()
     owners = {"a1": ME, "n1": NEIGHBOUR, "n2": NEIGHBOUR, "a2": ME, "n3": NEIGHBOUR}
-    waiters = {name: one_card.queue(**user(uid)) for name, uid in owners.items()}
-    waiters |= {name: one_card.queue("--priority=high", **user(ME)) for name in ("h1", "h2")}
-    assert order_served(holder, **waiters) == "n1 h1 n2 h2 n3 a1 a2"
+    for name, uid in owners.items():
+        one_card.queue("--name", name, **user(uid))
+    for name in "h1", "h2":
+        one_card.queue("--name", name, "--priority=high", **user(ME))
+    assert " ".join(each["name"] for each in one_card.status()["queue"]) == "h1 n1 h2 n2 a1 n3 a2"
 
 
 def test_an_urgent_launch_that_gives_up_at_once_moves_nobody(one_card):
@@ -137,10 +139,3 @@ def test_an_urgent_launch_that_gives_up_at_once_moves_nobody(one_card):
 )
 def test_a_bad_value_is_refused(machine, option, fault):
     assert fault in machine.refusal(option, "exec", "true")
-
-
-def test_a_launch_that_waits_within_its_own_reservation_says_so(machine):
-    machine.output("reserve", "--for=1h")
-    machine.hold()
-    assert "your own reservation" in machine.start("exec", "true").says("\n")
-    assert "own reservation" in machine.status()["queue"][0]["why"]

@@ -25,10 +25,10 @@ def starts(history, asked, user=0):
     return None
 
 
-def with_blocked(holders, waiter):
+def with_blocked(holders, waiter, user=0):
     history = History()
     jobs = [starts(history, asked) for asked in holders]
-    return history, *jobs, history.arrive(waiter)
+    return history, *jobs, history.arrive(waiter, user)
 
 
 def test_a_service_and_a_request_for_all_idle_nothing():
@@ -143,7 +143,7 @@ def test_a_reservation_ends_with_the_last_job_in_it():
 
 
 def test_behind_a_reservation_only_a_job_known_to_delay_the_waiter_is_kept_back():
-    history, reservation, _ = with_blocked([timed("1", 2)], need("all"))
+    history, reservation, _ = with_blocked([timed("1", 2)], need("all"), user=2)
     history.reservations.add(reservation)
     history.waiting = []
     history.arrive(need("all"), user=2)

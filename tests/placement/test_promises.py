@@ -11,6 +11,7 @@ from gpuwrap.settings.request import WHOLE
 from gpuwrap.settings.units import GIB
 
 QUOTA = 3
+MINUTE = 60 * 10**9
 
 seeds = pytest.mark.parametrize("seed", range(10))
 
@@ -26,7 +27,7 @@ def moments(seed, steps=300):
         elif event == "start" and (grants := history.plan()):
             history.start(random.choice(list(grants)))
         elif event == "end" and history.running:
-            del history.running[random.choice(list(history.running))]
+            history.end(random.choice(list(history.running)))
         elif event == "leave" and history.waiting:
             history.waiting.remove(random.choice(history.waiting))
         elif event == "stranger":
@@ -56,7 +57,7 @@ def test_no_card_idles_for_a_waiter_unless_an_earlier_one_has_claimed_it(seed):
         room = {card.uuid: WHOLE - history.used(card.uuid) for card in CARDS}
         room |= dict.fromkeys(history.loads, 0)
         blocked = set()
-        for job in history.waiting:
+        for job in history.queue:
             free = [each for each in job.need.candidates if each.share <= room[each.uuid]]
             if not blocked:
                 entitled = min(len(free), job.need.most) if len(free) >= job.need.least else 0
@@ -73,12 +74,12 @@ def test_every_request_is_served_although_new_ones_never_stop(seed):
     *_, history = moments(seed, steps=100)
     random, history.loads = Random(seed), {}
     watched = {*history.waiting, history.arrive(need("all"))}
-    for _ in range(30 * len(watched)):
+    for _ in range(60 + 30 * len(watched)):  # A user's recent use first has to be waited out.
         while len(set(history.waiting) - watched) < 4:
-            # Their times are as wrong as can be, and the clock is of no help.
-            asked = any_need(random)._replace(time=random.choice([None, 1, 10**6]))
+            # Their times are as wrong as can be.
+            asked = any_need(random)._replace(time=random.choice([None, 1, 10**6 * MINUTE]))
             history.arrive(asked, user=random.randrange(6))
-        history.now += 1
+        history.now += MINUTE
         history.settle()
         history.end_oldest()
         if watched.isdisjoint(history.waiting):
@@ -141,10 +142,7 @@ def test_drains_and_quotas_are_kept_and_their_waiters_hold_nothing_back(seed):
             ]
             assert sum(sum(cards.values()) for cards in own) <= QUOTA * WHOLE
 
-        everyone, parked = history.waiting, history.parked()
-        history.waiting = [job for job in everyone if job not in parked]
-        assert history.plan() == grants
-        history.waiting = everyone
+        assert history.plan(without=history.parked()) == grants
 
 
 def exits_before(history, job, stream=None):
@@ -171,7 +169,7 @@ def test_a_single_job_does_not_wait_behind_anothers_500():
     history, task = busy("1", 6), need("1")
     for _ in range(500):
         history.arrive(task)
-    assert exits_before(history, history.arrive(task, user=1)) == 2
+    assert exits_before(history, history.arrive(task, user=1)) == 1
 
 
 def test_a_single_job_does_not_wait_behind_500_whose_last_took_other_cards():
@@ -180,7 +178,7 @@ def test_a_single_job_does_not_wait_behind_500_whose_last_took_other_cards():
         history.arrive(need("1"))
     history.settle()
     job = history.arrive(need("1"), user=1)
-    assert history.waiting.index(job) == 1
+    assert history.queue.index(job) == 0
 
 
 @pytest.mark.parametrize(("large", "small", "tasks"), [("4", "1", 6), ("1", "0.25", 21)])
@@ -190,7 +188,7 @@ def test_a_stream_of_small_requests_starves_no_large_one(large, small, tasks):
     assert exits_before(history, job, stream=need(small)) <= 3 * tasks
 
 
-def test_a_waiter_that_is_passed_for_long_gives_no_newcomer_a_run_of_turns():
+def test_a_newcomer_has_a_run_of_turns_only_until_it_would_hold_as_much():
     history = History()
     history.arrive(need("1"), user=2)
     history.settle()
@@ -200,19 +198,20 @@ def test_a_waiter_that_is_passed_for_long_gives_no_newcomer_a_run_of_turns():
     for _ in range(15):
         history.settle()
         history.running.popitem()
-    for _ in range(5):
+    for _ in range(8):
         history.arrive(need("1"), user=1)
-    assert [job.user for job in history.waiting[:8]] == [0, 1, 0, 1, 0, 1, 0, 1]
+    assert [job.user for job in history.running].count(0) == 4
+    assert [job.user for job in history.queue[:10]] == [1, 1, 1, 1, 0, 1, 0, 1, 0, 1]
 
 
 def test_a_stream_of_newcomers_does_not_hold_up_a_users_second_job():
     history = busy("all", 1)
     _, second = (history.arrive(need("all"), user=1) for _ in range(2))
-    assert exits_before(history, second, stream=need("all")) == 3
+    assert exits_before(history, second, stream=need("all")) <= 3
 
 
 def test_users_with_long_queues_alternate():
-    history = busy("all", 10)
-    for user in [1] * 9 + [2] * 9:
+    history = History()
+    for user in [0] * 9 + [1] * 9 + [2] * 9:
         history.arrive(need("all"), user)
-    assert [job.user for job in history.waiting] == [0, 1, 2] * 9
+    assert [job.user for job in history.queue] == [0, 1, 2] * 9

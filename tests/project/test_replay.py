@@ -37,6 +37,23 @@ def test_a_trace_from_a_spreadsheet_gives_the_same(tmp_path):
     assert replay(tmp_path, saved) == replay(tmp_path, TRACE)
 
 
+def test_users_share_fairly_unless_it_is_the_baseline(tmp_path):
+    rows = ["0,600,2,ann", "1,600,2,ann", "2,600,2,ann", "3,60,2,ben", "4,60,2, cat "]
+    trace = "arrival_s,run_s,gpus,user\n" + "\n".join(rows)
+    said, rows = replay(tmp_path, trace)
+    assert [row.split(",")[0] for row in rows] == ["0", "720", "1320", "600", "660"]
+    assert "median user's mean wait: 10.9 min" in said
+    said, rows = replay(tmp_path, trace, "--baseline")
+    assert [row.split(",")[0] for row in rows] == ["0", "600", "1200", "1800", "1860"]
+    assert "median user's mean wait: 29.9 min" in said
+
+
+@pytest.mark.parametrize(("stated", "start"), [("300", "120,1"), ("", "1200,0"), ("0", "1200,0")])
+def test_a_job_passes_on_the_time_that_it_states(tmp_path, stated, start):
+    trace = f"arrival_s,run_s,gpus,time_s\n0,600,1,600\n60,600,all,600\n120,6000,1,{stated}\n"
+    assert replay(tmp_path, trace)[1][2] == start
+
+
 @pytest.mark.parametrize(
     ("text", "fault"),
     [
@@ -45,6 +62,7 @@ def test_a_trace_from_a_spreadsheet_gives_the_same(tmp_path):
         (HEADER + "0,1,3\n", "job 1: gpus 3 asks for 3 GPUs of a pool of 2"),
         (HEADER + "0,1,1\n0,nan,1\n", "job 2 of trace: nan is not"),
         (HEADER + "0,1\n", "has no 'gpus'"),
+        ("arrival_s,run_s,gpus,time_s\n0,1,1,-5\n", "job 1 of trace: -5 is not"),
         ("{", "cannot read trace"),
     ],
 )

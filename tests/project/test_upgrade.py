@@ -16,7 +16,7 @@ import pytest
 from rig import CHECKOUT, require
 from rig.compose import Project
 from rig.driver import uuid
-from rig.machine import HOLD, SHOW, STANDBY
+from rig.machine import GPUWRAP, HOLD, SHOW, STANDBY
 from rig.processes import eventually, kill
 from rig.runtimes import script
 from rig.ways_in import docker_run
@@ -388,6 +388,20 @@ def test_an_old_keeper_that_cannot_import_its_docker_client_leaks_nothing(
     assert waiter.line() == "0"
     assert waiter.finish() == 0
     eventually(lambda: machine.is_clean() and not machine.keepers())
+
+
+@only_from(SECOND)
+def test_old_and_new_waiters_that_arrive_in_any_order_all_run(one_card):
+    """Both releases are installed, and the old keeper does not know which new waiter is first."""
+    old_program = one_card.program
+    holder, waiters = one_card.hold(), []
+    for is_new, priority in [(1, "low"), (0, "high"), (1, "low"), (1, "high"), (0, "low")]:
+        one_card.program = [GPUWRAP] if is_new else old_program
+        waiters.append(one_card.queue("--priority", priority))
+    while waiters:
+        holder.finish()
+        holder = eventually(lambda: next((each for each in waiters if each.has_printed()), None))
+        waiters.remove(holder)
 
 
 @only_from(SECOND)
