@@ -23,6 +23,7 @@ from rich.text import Text
 
 from gpuwrap.acquire.waiting import new_caller
 from gpuwrap.ledger import files, history
+from gpuwrap.ledger.measurements import Measured
 from gpuwrap.ledger.records import Lease
 from gpuwrap.settings.request import WHOLE
 
@@ -107,30 +108,35 @@ def populate(machine):
         lease["since"] -= minutes * 60 * 10**9
         path.write_text(json.dumps(lease))
     start("speech", "finetune", "--pool=0,1,7", "-n2").queued()
-    start("vision", "eval.py", "--pool=0,1").queued()
+    for _ in range(6):
+        start("vision", "eval.py", "--pool=0,1", "--name=sweep").queued()
 
 
 def remember(machine):
     """Record a week of finished leases on the first four cards."""
     dice, hour, now = random.Random(4), 3600 * 10**9, time.time_ns()
-    jobs = [("vision", "train.py", 30), ("speech", "finetune", 12), ("genomes", "dorado", 6)]
-    leases = []
+    # Each has its longest run in hours, and its utilisation.
+    jobs = [
+        ("vision", "train.py", 30, 93),
+        ("speech", "finetune", 12, 55),
+        ("genomes", "dorado", 6, 20),
+    ]
+    lines = []
     for cards in [0, 1], [2], [3]:
         start = now - 166 * hour
         while start < now:
-            name, program, longest = dice.choice(jobs)
+            name, program, longest, percent = dice.choice(jobs)
             end = start + int(dice.uniform(1, longest) * hour)
             caller = new_caller(program)._replace(uid=ACCOUNTS[name])
             shares = {uuid(index): WHOLE for index in cards}
             waited = int(dice.expovariate(6) * hour)
-            # A reservation is the one lease whose end can be given.
-            leases += [Lease(caller, shares, (), 0, start, None, waited, end)] * (end < now)
+            lease = Lease(caller, shares, (), 0, start, None, waited)
+            measured = Measured(utilization=percent)
+            if end < now:
+                lines += [history.of_lease(lease, None, has_keeper=True, at=end, measured=measured)]
             start = end + int(dice.expovariate(1 / 5) * hour)
-    lines = [
-        history.of_lease(each, None, has_keeper=True)
-        for each in sorted(leases, key=lambda e: e.until)
-    ]
-    text = "".join(json.dumps(line | {"reservation": False}) + "\n" for line in lines)
+    lines.sort(key=lambda line: line["ended_ms"])
+    text = "".join(json.dumps(line) + "\n" for line in lines)
     machine.state.mkdir()
     machine.state.chmod(0o777)
     (machine.state / files.HISTORY).write_text(text)
@@ -157,7 +163,7 @@ def main():
         try:
             machine.cards(4)
             remember(machine)
-            draw(machine, "history", "--since", "7d", "--last", "3")
+            draw(machine, "history", "--totals", "--since", "7d")
             populate(machine)
             draw(machine, "status")
         finally:
