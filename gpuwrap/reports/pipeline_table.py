@@ -18,7 +18,7 @@ from gpuwrap.settings.units import GIB, MIB
 _HEADING = ["PROCESS", "TASKS", "MEAN WAIT", "HELD", "USED", "PEAK", "ENOUGH"]
 _LONGEST_NAME = 22
 _MOST_ROWS = 30
-_MARGIN = 1.2
+_MARGIN = 1.25
 """Samples can miss a peak, and the next input may be larger."""
 
 

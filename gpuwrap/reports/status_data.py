@@ -189,11 +189,12 @@ def held_part(leases: Iterable[Lease], card: str) -> Share:
 def _devices(discovered: Iterable[Device], snapshot: Snapshot) -> list[tuple[Device, Device]]:
     """Each card to be listed, beside what the driver or the pool gave for it.
 
-    A card that has failed may no longer tell its UUID, which the leases on it then supply.
+    A card that has failed may no longer tell its UUID, which a lease or a drain then supplies.
     Leased and drained cards that this caller cannot see come last.
     """
     discovered = list(discovered)
     labels = {card: lease.labels.get(card, "") for lease in snapshot.leases for card in lease.cards}
+    labels |= {drain.card: drain.label for drain in snapshot.drains.values() if drain.label}
     missing = sorted({*snapshot.drains, *labels} - {device.uuid for device in discovered})
     found = []
     for device in discovered:

@@ -7,8 +7,9 @@ from gpuwrap.ledger.liveness import State
 from gpuwrap.ledger.records import Caller, Drain, Waiter
 from gpuwrap.ledger.snapshot import LeaseStatus
 from gpuwrap.ledger.strangers import GpuProcess
-from gpuwrap.reports import user_name, wait_reasons
+from gpuwrap.reports import plans, user_name, wait_reasons
 from gpuwrap.reports.history_rows import Use
+from gpuwrap.reports.plans import Planned
 from gpuwrap.reports.status_data import CardStatus, NodeStatus
 from gpuwrap.reports.wait_reasons import Reason
 from gpuwrap.settings.request import PRIORITIES, WHOLE
@@ -35,6 +36,7 @@ def render(now: NodeStatus, indent: int | None) -> str:
             for place, pair in enumerate(waiting, start=1)
             if now.shows(pair[0].caller)
         ],
+        "planned": list(map(_plan, plans.of(now))),
         "unleased": [
             {"runtime": e.runtime, "name": e.name, "devices": e.cards} for e in now.unleased
         ],
@@ -68,7 +70,25 @@ def _device(card: CardStatus) -> _Object:
 
 
 def _drain(drain: Drain) -> _Object:
-    return {**_user(drain.uid), "reason": drain.reason, "since": _seconds(drain.since)}
+    return {
+        **_user(drain.uid),
+        "reason": drain.reason,
+        "since": _seconds(drain.since),
+        "until": drain.until and _seconds(drain.until),
+    }
+
+
+def _plan(plan: Planned) -> _Object:
+    return {
+        "kind": plan.kind,
+        "id": plan.id or None,
+        **_user(plan.uid),
+        "gid": plan.group,
+        "devices": plan.cards,
+        "since": _seconds(plan.since),
+        "until": plan.until and _seconds(plan.until),
+        "reason": plan.reason or None,
+    }
 
 
 def _stranger(stranger: GpuProcess) -> _Object:
@@ -114,6 +134,7 @@ def _lease(status: LeaseStatus, now: NodeStatus) -> _Object:
         "other_devices": use.other_cards,
         "device_fault": use.card_fault or None,
         "packed": lease.is_packed,
+        "gid": lease.group,
     }
 
 

@@ -1,4 +1,4 @@
-"""The screen of `gpuwrap status`: the cards, the jobs, the queue, and notes beneath them."""
+"""The screen of `gpuwrap status`: the cards, the jobs, the queue, plans and notes."""
 
 import math
 import re
@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from gpuwrap import phrases
+from gpuwrap.acquire import outlook
 from gpuwrap.gpus import names
 from gpuwrap.gpus.device import Device
 from gpuwrap.ledger.liveness import State
@@ -15,8 +16,17 @@ from gpuwrap.ledger.records import Drain, Lease
 from gpuwrap.ledger.snapshot import LeaseStatus
 from gpuwrap.ledger.work import Reservation
 from gpuwrap.phrases import duration
-from gpuwrap.reports import incidents, status_cells, status_jobs, status_queue, user_name
+from gpuwrap.reports import (
+    figures,
+    incidents,
+    plans,
+    status_cells,
+    status_jobs,
+    status_queue,
+    user_name,
+)
 from gpuwrap.reports.likeness import Likeness
+from gpuwrap.reports.plans import Planned
 from gpuwrap.reports.status_cells import WHO, WIDE
 from gpuwrap.reports.status_data import CardStatus, NodeStatus, held_part
 from gpuwrap.reports.terminal import SHORT_ID, Column, Screen, text
@@ -48,6 +58,13 @@ _CARDS = [
     *WHO,
     Column("ID"),
 ]
+_PLANS = [
+    Column("PLANNED FROM"),
+    Column("FOR", "right"),
+    Column("GPU", may_shrink=True),
+    Column("WHAT", may_shrink=True),
+    Column("ID"),
+]
 
 _Row = tuple[list[Text], str]
 """Cells, and a remark to go beneath them."""
@@ -61,6 +78,7 @@ def draw(now: NodeStatus) -> Screen:
         _cards(screen, now, has_models=not model)
     is_tree_folded = status_jobs.draw(screen, now)
     is_queue_folded = status_queue.draw(screen, now)
+    screen.table(_PLANS, (_plan(now, plan) for plan in plans.of(now)))
     screen.gap()
     if is_tree_folded or is_queue_folded or any(_folded(now, card) for card in now.cards):
         screen.say("Like jobs share a row. To list each: gpuwrap status --name PATTERN", "dim")
@@ -117,7 +135,8 @@ def _occupants(now: NodeStatus, card: CardStatus, *, wide: bool) -> Iterator[_Ro
     if card.state == "failed":
         yield [_state("failed")], card.device.fault
     if drain := card.drain:
-        who = [text(user_name(drain.uid)), Text(), Text(), status_cells.age(now, drain.since)]
+        left = _time_left(now, drain.until) if drain.until else Text()
+        who = [text(user_name(drain.uid)), Text(), left, status_cells.age(now, drain.since)]
         yield [_state("drained"), *who], _drain_remark(now, card, drain)
     statuses = [status for status in card.statuses if now.shows(status.lease.caller)]
     strangers = [stranger for stranger in card.strangers if now.shows_stranger(stranger)]
@@ -179,13 +198,27 @@ def _lease(now: NodeStatus, card: CardStatus, status: LeaseStatus, *, wide: bool
         remarks = _time_remark(lease, now.time), status_cells.task_remark(caller)
         remark = "; ".join(filter(None, remarks))
     else:
-        left = f"{duration((work.until - now.time) / 10**9)} left"
-        who = [text(user_name(caller.user)), Text(), text(left)]
-        remark = "" if wide else f"reservation {caller.id}"  # `gpuwrap release` takes this id.
+        who = [text(user_name(caller.user)), Text(), _time_left(now, work.until)]
+        remark = "" if lease.group is None else f"reserved for {outlook.holder_of(lease)}"
     first_card = next(each for each in now.cards if each.device.uuid in lease.cards)
     state = _held(name, lease.cards[card.device.uuid])
     cells = [state, *who, status_cells.age(now, lease.since), _id(lease, wide=wide)]
     return cells, remark if card is first_card else ""
+
+
+def _time_left(now: NodeStatus, until: int) -> Text:
+    return text(f"{duration((until - now.time) / 10**9)} left")
+
+
+def _plan(now: NodeStatus, plan: Planned) -> list[Text]:
+    what = f"reserved for {plan.holder}" if plan.holder else "drained"
+    return [
+        text(figures.date(plan.since // 10**6)),
+        text(duration((plan.until - plan.since) / 10**9) if plan.until else ""),
+        text(figures.grant(plan.cards, now.devices)),
+        text(f"{what}: {plan.reason}" if plan.reason else what),
+        text(plan.id, "dim"),
+    ]
 
 
 def _held(state: str, share: Share) -> Text:

@@ -15,7 +15,7 @@ def narrowed(now: NodeStatus, selection: Selection) -> NodeStatus:
     """A selection may also name jobs that have ended, and the report then says so."""
     snapshot = now.snapshot
     names = {each.id: each.caller.title() for each in snapshot.queue}
-    names |= {each.id: each.name for each in snapshot.leases}
+    names |= {each.id: each.name for each in (*snapshot.leases, *snapshot.planned)}
     tasks = defaultdict(set)
     for caller in [each.caller for each in snapshot.queue] + [e.caller for e in snapshot.leases]:
         for parent in filter(None, [caller.part_of, caller.pipeline]):

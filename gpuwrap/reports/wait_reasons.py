@@ -73,9 +73,7 @@ def of_queue(now: NodeStatus) -> list[Reason]:
             reason = Reason("ambiguous", names.explain(pairs))
         else:
             wanted = [(need.within or need.job, uuid) for uuid in need.uuids]
-            reason = _blocked(
-                now, waiter, max((wanted_by.get(each, 0) for each in wanted), default=0)
-            )
+            reason = _blocked(now, waiter, max(wanted_by.get(each, 0) for each in wanted))
             if waiter_id not in parked:
                 wanted_by |= dict.fromkeys(wanted, place)
             if claim := plan.kept_from.get(waiter_id):
@@ -97,9 +95,9 @@ def _blocked(now: NodeStatus, waiter: Waiter, behind: int) -> Reason:
     candidates = {candidate.uuid: candidate for candidate in waiter.need.candidates}
     for card in now.cards:
         if candidate := candidates.get(card.device.uuid):
-            kind, uids = _obstacle(now, card, waiter, candidate.share)
+            kind, whose = _obstacle(now, card, waiter, candidate.share)
             labels[kind].append(card.device.label)
-            users[kind] += map(_short_name, uids)
+            users[kind] += map(_shortened, whose)
 
     kinds = [kind for kind in _OBSTACLES if kind in labels]
     parts = [f"behind #{behind}"] if behind else []
@@ -113,7 +111,7 @@ def _blocked(now: NodeStatus, waiter: Waiter, behind: int) -> Reason:
 
 def _obstacle(
     now: NodeStatus, card: CardStatus, waiter: Waiter, share: Share
-) -> tuple[str, list[int | None]]:
+) -> tuple[str, list[str]]:
     """What keeps the waiter off one card, if anything does, and the users responsible."""
     need, uuid = waiter.need, card.device.uuid
     if card.state in ("failed", "drained"):
@@ -124,7 +122,7 @@ def _obstacle(
     if others := [
         e for e in reservations if need.reserves or not e.summary.admits(me.user, me.groups)
     ]:
-        return "reserved", [each.caller.user for each in others]
+        return "reserved", list(map(outlook.holder_of, others))
 
     # The leases that enclose the waiter are its to divide.
     outer = [each for each in leases if each.id in need.within and each not in reservations]
@@ -134,13 +132,13 @@ def _obstacle(
     capacity = min((lease.cards[uuid] for lease in outer), default=WHOLE)
     is_kept_apart = any(e.caller.user != me.user and (e.is_packed or me.kind) for e in rivals)
     if rivals and (taken + share > capacity or is_kept_apart):
-        return "held", [lease.caller.user for lease in rivals]
+        return "held", [user_name(lease.caller.user) for lease in rivals]
     if need.is_too_busy(uuid, now.loads.get(uuid, 0)):
-        return "stranger", [each.uid for each in card.strangers] or [None]
+        uids = [each.uid for each in card.strangers] or [None]
+        return "stranger", ["someone" if uid is None else user_name(uid) for uid in uids]
     return "", []
 
 
-def _short_name(uid: int | None) -> str:
+def _shortened(name: str) -> str:
     """A directory service can have very long user names, which would swamp a sentence."""
-    name = "someone" if uid is None else user_name(uid)
-    return name if len(name) <= 20 else name[:17] + "..."
+    return name if len(name) <= 24 else name[:21] + "..."

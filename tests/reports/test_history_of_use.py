@@ -191,7 +191,7 @@ def test_a_pipelines_table(machine):
         line("reservation", 9, 0, reservation=True),
         task("a", "FOLD:ALIGN (a)", 5, 3, waited_ms=60_000, within=["reservation"], **use(20, 3)),
         task("b", "FOLD:ALIGN (b)", 3, 1, {1: 1}, packed=True, outcome="failed", **use(30, 3.9)),
-        task("c", "train_1", 5, 2, {2: 1, 3: 1}, **use(100, 38)),
+        task("c", "train (1)", 5, 2, {2: 1, 3: 1}, **use(100, 38)),
         task("d", "its container", 5, 2, {2: 1, 3: 1}, within=["c"], **use(100, 38)),
         task("e", "\x1b[2J", 1, 0),
         task("f", "cancelled", 1, 1, {}),
