@@ -1,6 +1,6 @@
 """Hand out a machine's free GPUs to containers."""
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 __all__ = ["Card", "Grant", "OutOfTime", "Refusal", "lease"]
 

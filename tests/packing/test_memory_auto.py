@@ -31,7 +31,9 @@ def learn(machine, *load, **more):
 
 
 def shares(machine):
-    return sorted(share for each in machine.status()["leases"] for share in each["devices"].values())
+    return sorted(
+        share for each in machine.status()["leases"] for share in each["devices"].values()
+    )
 
 
 def test_the_first_job_is_alone_and_those_that_wait_then_share(one_card):
