@@ -17,7 +17,7 @@ from gpuwrap.acquire.want import Want, without_cards
 from gpuwrap.errors import Refusal, Unavailable
 from gpuwrap.gpus.device import labels
 from gpuwrap.gpus.grant import GrantedCards
-from gpuwrap.ledger import keeper
+from gpuwrap.ledger import keeper, order
 from gpuwrap.ledger.card_cache import CardCache
 from gpuwrap.ledger.keeper import Beside
 from gpuwrap.ledger.ledger import Ledger, read_snapshot
@@ -97,8 +97,9 @@ def preview(wants: Sequence[Want], waiting: Waiting) -> list[GrantedCards]:
     """What the wants would get now, or else what they would get on an idle node."""
     view, snapshot = NodeView(wants, waiting), read_snapshot(waiting.state)
     notes.describe_pool(view.resolution, waiting.console)
-    me = Waiter(waiting.caller, view.need, turn=0, since=0)
+    me = order.arrived(Waiter(waiting.caller, view.need, turn=0, since=0), time.time_ns())
     snapshot.queue.append(me)
+    snapshot.sort_queue()
     loads = Blockers(snapshot, me, view.gpu_processes).loads
     if not (planned := snapshot.plan(loads).grants.get(me.id)):
         waiting.console.note(f"this launch would wait for {view.need.describe()}")

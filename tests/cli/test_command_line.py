@@ -62,7 +62,7 @@ def tripwire(machine):
         ("status --promethues", {}, "See gpuwrap status --help"),
         ("exec", {}, "Write: gpuwrap exec COMMAND"),
         ("exec -n 9 /bin/true", {}, "asks for 9 GPUs"),
-        ("status now", {}, "takes no arguments"),
+        ("resume 0 now", {}, "takes one argument"),
         ("podman compose up", {}, "`podman compose up` is not supported"),
         ("apptainer instance start img", {}, "needs a name after the image"),
         ("docker -H ssh://node run img", {}, "remote Docker daemon"),
