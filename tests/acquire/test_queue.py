@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from rig.driver import uuid
-from rig.machine import GPUWRAP, HOLD, set_intervals
+from rig.machine import GPUWRAP, HOLD, job_files, set_intervals
 from rig.processes import eventually, kill
 
 import gpuwrap
@@ -162,9 +162,9 @@ def test_a_waiter_whose_record_is_lost_queues_again(one_card):
 
 def test_no_wait_names_the_holder_and_leaves_nothing(one_card):
     holder = one_card.hold()
-    before = sorted(os.listdir(one_card.state))
+    before = sorted(job_files(one_card.state))
     assert f"(sh, PID {holder.pid})" in one_card.refusal("--no-wait", "exec", "true", status=75)
-    assert sorted(os.listdir(one_card.state)) == before
+    assert sorted(job_files(one_card.state)) == before
 
 
 def test_a_timeout_is_waited_out(one_card):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from rig.compose import attached
 from rig.driver import node
-from rig.machine import KEEPER
+from rig.machine import KEEPER, SAMPLER
 from rig.processes import eventually, kill
 from rig.runtimes import IMAGE
 from rig.ways_in import NAME, docker_run, in_script
@@ -119,7 +119,7 @@ def test_a_job_that_never_calls_docker_has_one_helper_and_leaves_nothing(machine
     job = machine.start("exec", "sh", "-c", 'echo "$DOCKER_HOST"; read line')
     folder = Path(*Path(job.line().removeprefix("unix://")).parts[:3])
     assert folder.name.startswith("gpuwrap.api-") and folder.exists()
-    eventually(lambda: sorted(machine.processes().values()) == [KEEPER, "sh"])
+    eventually(lambda: sorted(set(machine.processes().values()) - {SAMPLER}) == [KEEPER, "sh"])
     if end == "exits":
         job.finish()
     else:
