@@ -152,6 +152,7 @@ def _waiter(place: int, waiter: Waiter, reason: Reason) -> _Object:
         "expected_start": reason.start and _seconds(reason.start),
         "cause": reason.cause,
         "why": reason.text,
+        "recent_use_gpu_seconds": round(reason.recent_use, 3),
         "limit": need.limit or None,
         "after": [{"job": e.job, "needs_success": e.needs_success} for e in waiter.after],
     }

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from gpuwrap import phrases
 from gpuwrap.acquire import outlook
+from gpuwrap.acquire.fairness import Fairness
 from gpuwrap.gpus import names
 from gpuwrap.ledger.records import Waiter
 from gpuwrap.phrases import gpus
@@ -40,6 +41,8 @@ class Reason(NamedTuple):
     text: str
     start: int | None = None
     """When the waiter is expected to start, if that can be known."""
+    recent_use: float = 0
+    """The GPU-seconds that count against its user."""
 
 
 def of_queue(now: NodeStatus) -> list[Reason]:
@@ -50,7 +53,7 @@ def of_queue(now: NodeStatus) -> list[Reason]:
     # The place of the latest waiter for each card. Each enclosing lease or job has its own queue.
     wanted_by: dict[tuple[object, str], int] = {}
     confusable = snapshot.confusable(card for each in snapshot.queue for card in each.need.uuids)
-    reasons = []
+    fairness, reasons = Fairness(snapshot), []
     for place, waiter in enumerate(snapshot.queue, start=1):
         waiter_id, need = waiter.id, waiter.need
         if waiter_id in snapshot.stopped:
@@ -82,9 +85,11 @@ def of_queue(now: NodeStatus) -> list[Reason]:
         parts = (
             reason.text,
             reason.cause != PLANNED and snapshot.has_plans and outlook.booked(snapshot, waiter),
+            reason.cause != "starting" and fairness.explain(waiter),
             start and outlook.expected(start),
         )
-        reasons.append(Reason(reason.cause, "; ".join(map(str, filter(None, parts))), start))
+        text = "; ".join(map(str, filter(None, parts)))
+        reasons.append(Reason(reason.cause, text, start, fairness.recent_use(waiter)))
     return reasons
 
 
