@@ -184,6 +184,8 @@ def _queue(record: Submission, submissions: Submissions, environment: dict[str, 
         console.say(f"{record.id} was not queued again")
         return done.returncode if done.returncode > 0 else Refusal.status
     new_id = done.stdout.strip()
-    console.report(new_id)
-    submissions.save(record._replace(rerun=new_id))
+    try:
+        submissions.save(record._replace(rerun=new_id))
+    finally:
+        console.report(new_id)
     return 0

@@ -32,8 +32,7 @@ def find(ledger: Ledger, text: str, uid: int) -> Dependency | None:
         found = [e for e in known_jobs.with_ids(ledger, live, [start]) if e.startswith(start)]
         if len(found) == 1:
             return Dependency(job=found[0], is_name=False, needs_success=False)
-    is_live = any((job.uid, job.name) == (uid, name) for job in live.values())
-    if name and (is_live or known_jobs.with_name(ledger, live, _named(name), uid)):
+    if name and known_jobs.first_with_name(ledger, live, _named(name), uid):
         return Dependency(job=name, is_name=True, needs_success=False)
     return None
 
@@ -62,7 +61,7 @@ def progress(
     for each in dependencies:
         if each.is_name:
             followed = jobs.follow_name(
-                ledger, _named(each.job), os.geteuid(), environment, but=own_id
+                ledger, _named(each.job), os.geteuid(), environment, but=own_id, past=each.needs_success
             )
         else:
             followed = jobs.follow_ids(ledger, [submissions.last_rerun(each.job)], environment)

@@ -75,17 +75,19 @@ def follow_name(
     environment: dict[str, str],
     *,
     but: str,
+    past: bool = True,
 ) -> Followed:
     """See how far a user's jobs with a name have got, apart from the job with the id `but`.
 
-    A job that has been rerun counts no more, and a task counts only through its job.
+    A job that has been rerun counts no more, and a task counts only through its job. Without
+    `past`, only what is live is looked for.
     """
     submissions = Submissions(ledger.folder.path, environment)
 
     def look() -> Followed:
         for _ in range(2):  # A rerun that was queued during one look is seen by the next.
             live = known_jobs.live(ledger)
-            named = known_jobs.with_name(ledger, live, selection, uid)
+            named = known_jobs.with_name(ledger, live, selection, uid, past=past)
             failed = [
                 e.id for e in named.values() if not e.is_live and e.ending.outcome != FINISHED
             ]
@@ -165,7 +167,7 @@ def _has_helper(ledger: Ledger, job_id: str) -> bool:
 def _has_own(ledger: Ledger, selection: Selection) -> bool:
     if not selection.pattern:
         return False
-    return bool(known_jobs.with_name(ledger, known_jobs.live(ledger), selection, os.geteuid()))
+    return bool(known_jobs.first_with_name(ledger, known_jobs.live(ledger), selection, os.geteuid()))
 
 
 def _without_stale(

@@ -88,11 +88,14 @@ class _Killer:
     def run(self) -> Killings:
         """Go round until nothing is left: a job may start tasks until it has ended."""
         pause, last_active = _FIRST_PAUSE, time.monotonic()
-        while members := self._members(live := known_jobs.live(self._ledger)):
+        while True:
+            live = known_jobs.live(self._ledger)
+            members = self._members(live)
             has_cancelled = self._cancel(members)
-            running = self._running(members)
-            if self._signal(running, live) or has_cancelled:
+            if self._signal(self._running(members), live) or has_cancelled:
                 last_active = time.monotonic()
+            elif not members:
+                return self._result([])
             else:
                 jobs.clear_stale(self._ledger, [job.id for job in members], self._environment)
             holding = [job for job in members if self._ledger.has(job.id, Kind.WAITER, Kind.LEASE)]
@@ -101,7 +104,6 @@ class _Killer:
                 return self._result(holding)
             time.sleep(pause)
             pause = min(pause * 1.5, _LONGEST_PAUSE)
-        return self._result([])
 
     def _members(self, live: Jobs) -> list[KnownJob]:
         """The live jobs of the family, which grows by any new task."""
@@ -134,15 +136,14 @@ class _Killer:
             owners.setdefault(record.caller.process, set()).add(record.caller.uid)
         table = ProcessTable(self._ledger.folder, owners)
         leases = [each for each in records if isinstance(each, Lease)]
-        found = [each for each in running if self._termination(each.id).look(each, leases, table)]
-        self._mark([each.id for each in found if each.id not in self._killed])
-        for lease in found:
-            self._termination(lease.id).act()
+        held, terminations = {lease.id: lease for lease in running}, self._terminations
+        for lease in running:
+            terminations.setdefault(lease.id, Termination(lease, self._deadline, self._environment))
+        found = [e for e in terminations if terminations[e].look(held.get(e), leases, table)]
+        self._mark([lease_id for lease_id in found if lease_id not in self._killed])
+        for lease_id in found:
+            terminations[lease_id].act()
         return bool(found)
-
-    def _termination(self, lease_id: str) -> Termination:
-        new = Termination(self._deadline, self._environment)
-        return self._terminations.setdefault(lease_id, new)
 
     def _mark(self, lease_ids: list[str]) -> None:
         """Have these leases count as killed, even if their work exits with 0 when it gets TERM."""
@@ -164,9 +165,9 @@ class _Killer:
     def _not_ended(self, job: KnownJob) -> Refusal:
         if not _may_end(job):
             return Refusal(f"the task {job.id} is root's", f"Write: sudo gpuwrap kill {job.id}")
-        if trouble := self._termination(job.id).trouble:
+        if (termination := self._terminations.get(job.id)) and termination.trouble:
             return Refusal(
-                f"{job.id} has not ended: {trouble}",
+                f"{job.id} has not ended: {termination.trouble}",
                 "Stop its container through its runtime, or try again as its owner or as root.",
             )
         return Refusal(

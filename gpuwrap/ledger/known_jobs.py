@@ -1,8 +1,9 @@
 """Jobs as a command sees them from outside, whether they wait, run or have ended."""
 
 import os
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
+from itertools import chain
 from typing import NamedTuple
 
 from gpuwrap.errors import Refusal
@@ -78,24 +79,45 @@ def with_ids(ledger: Ledger, live_jobs: Jobs, starts: Collection[str]) -> Jobs:
     return _merged(map(of_row, rows.values()), live_jobs)
 
 
-def with_name(ledger: Ledger, live_jobs: Jobs, selection: Selection, uid: int | None) -> Jobs:
-    """The live and past jobs of a user, or of anyone, whose names match. The oldest is first."""
+def with_name(
+    ledger: Ledger, live_jobs: Jobs, selection: Selection, uid: int | None, *, past: bool = True
+) -> Jobs:
+    """The jobs of a user, or of anyone, whose names match. The oldest is first.
 
-    def is_wanted(job: KnownJob) -> bool:
-        return uid in (None, job.uid) and selection.matches(job.name)
+    Without `past`, a job that has ended is among them only if a task of its is live.
+    """
+    if past:
+        with ledger.folder.explained():
+            jobs = _merged(_past_with_name(ledger, selection, uid), live_jobs)
+    else:
+        tasks = [job for job in live_jobs.values() if uid in (None, job.uid)]
+        starts = {each for job in tasks for each in (job.id, *job.parents)}
+        jobs = with_ids(ledger, live_jobs, starts)
+    named = [job for job in jobs.values() if _has_name(job, selection, uid)]
+    return {job.id: job for job in sorted(named, key=lambda job: job.since)}
 
+
+def first_with_name(
+    ledger: Ledger, live_jobs: Jobs, selection: Selection, uid: int | None
+) -> KnownJob | None:
+    """One job, live or past, whose name matches. No more of the history is read than it takes."""
+    named = (job for job in live_jobs.values() if _has_name(job, selection, uid))
     with ledger.folder.explained():
-        past = map(of_row, history_search.containing(ledger.folder, selection.fixed_text, uid))
-        jobs = _merged(filter(is_wanted, past), live_jobs)
-    in_order = sorted(filter(is_wanted, jobs.values()), key=lambda job: job.since)
-    return {job.id: job for job in in_order}
+        return next(chain(named, _past_with_name(ledger, selection, uid)), None)
 
 
 def select(ledger: Ledger | None, selection: Selection, uid: int | None) -> list[KnownJob]:
-    """The selected jobs, live or past. A name selects only among those of `uid`, if it is given."""
+    """The jobs with the selected IDs, live or past, or those of a name that have any work left.
+
+    A name selects only among the jobs of `uid`, if it is given. If none of those has work left,
+    the result is one that has ended. An unknown ID, or a name that none has ever had, is refused.
+    """
     jobs: Jobs = {}
     if ledger and selection.pattern:
-        jobs = with_name(ledger, live(ledger), selection, uid)
+        live_jobs = live(ledger)
+        jobs = with_name(ledger, live_jobs, selection, uid, past=False)
+        if not jobs and (ended := first_with_name(ledger, live_jobs, selection, uid)):
+            jobs = {ended.id: ended}
     elif ledger:
         jobs = with_ids(ledger, live(ledger), selection.typed_ids)
     names = {job.id: job.name for job in jobs.values()}
@@ -146,6 +168,15 @@ def with_tasks(roots: Iterable[KnownJob], jobs: Mapping[str, KnownJob]) -> Jobs:
             found[job.id] = job
             pending += [task for task in children.get(job.id, ()) if _may_be_task(task, job)]
     return found
+
+
+def _has_name(job: KnownJob, selection: Selection, uid: int | None) -> bool:
+    return uid in (None, job.uid) and selection.matches(job.name)
+
+
+def _past_with_name(ledger: Ledger, selection: Selection, uid: int | None) -> Iterator[KnownJob]:
+    rows = history_search.containing(ledger.folder, selection.fixed_text, uid)
+    return (job for job in map(of_row, rows) if _has_name(job, selection, uid))
 
 
 def _may_be_task(task: KnownJob, parent: KnownJob) -> bool:

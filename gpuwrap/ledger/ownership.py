@@ -42,13 +42,15 @@ class ProcessTable:
 
     def named(self, process: Process | None, lease: Lease) -> set[Process]:
         """A process that the record names, with its descendants, if it is really the lease's."""
-        if not process or process.pid not in self._stats or self._process(process.pid) != process:
-            return set()
-        if not _is_owners(process.pid, lease):
+        if not (process and self._has(process) and _is_owners(process.pid, lease)):
             return set()
         if _mentions(process.pid, lease) or self._is_watched_by_keeper(process.pid, lease):
             return self.with_descendants([process.pid], lease)
         return set()
+
+    def remaining(self, proved: Iterable[Process], lease: Lease) -> set[Process]:
+        """Those of a lease's processes that still live, with their descendants."""
+        return self.with_descendants((each.pid for each in proved if self._has(each)), lease)
 
     def in_container(self, tracker: Tracker, lease: Lease) -> set[Process]:
         """The processes of a command that `docker exec` has started, which have its variable."""
@@ -78,6 +80,9 @@ class ProcessTable:
                 found.add(process)
                 pending += self._children.get(process.pid, ())
         return found
+
+    def _has(self, process: Process) -> bool:
+        return process.pid in self._stats and self._process(process.pid) == process
 
     def _process(self, pid: int) -> Process:
         return Process(pid=pid, start=self._stats[pid].start, view=processes.view())

@@ -31,11 +31,11 @@ done
 
 
 class Termination:
-    """Call `look` and then `act`, again and again until the lease has ended."""
+    """Call `look` and then `act`, again and again until no work is left."""
 
-    def __init__(self, deadline: float, environment: dict[str, str]) -> None:
+    def __init__(self, lease: Lease, deadline: float, environment: dict[str, str]) -> None:
         """`deadline` is the end of the grace, on the monotonic clock."""
-        self._deadline, self._environment = deadline, environment
+        self._lease, self._deadline, self._environment = lease, deadline, environment
         self.trouble = ""
         """Why the work could not be reached, the last time that it could not."""
         self._tracker: Tracker | None = None
@@ -44,24 +44,20 @@ class Termination:
         """The id of the container to stop, and of the one in which to signal the processes."""
         self._warned: set[Process] = set()
         """Those that have had their TERM."""
+        self._out_of_reach: set[Process] = set()
         self._stops: dict[str, Thread] = {}
         self._spares_client_until = 0.0
 
-    def look(self, lease: Lease, others: Collection[Lease], table: ProcessTable) -> bool:
-        """Find what is proved to be the lease's work. Returns whether there is any."""
-        self._container, self._processes = "", set()
-        if lease.container:
-            try:
-                self._look_at_container(lease, others, table)
-            except Unreachable as error:
-                self.trouble = error.fault
-                self._processes = table.named(lease.container.process, lease)
-                self._spares_client_until = math.inf  # Its end would not end the container.
-        if lease.work.covers_descendants:
-            self._processes |= table.on_host(lease)
-        elif time.monotonic() > self._spares_client_until:
-            self._processes |= table.caller(lease)
-        return bool(self._container or self._processes)
+    def look(self, lease: Lease | None, others: Collection[Lease], table: ProcessTable) -> bool:
+        """Find what is proved to be the lease's work. Returns whether any of it can be ended.
+
+        `lease` is None once it has ended. A process that has lost its parent may still be left.
+        """
+        self._container, self._processes = "", table.remaining(self._processes, self._lease)
+        if lease:
+            self._lease = lease
+            self._look_at_lease(lease, others, table)
+        return bool(self._container or self._processes - self._out_of_reach)
 
     def act(self) -> None:
         left = self._deadline - time.monotonic()
@@ -79,13 +75,26 @@ class Termination:
             self._send(signal.SIGTERM)
             self._send(signal.SIGCONT)
 
+    def _look_at_lease(self, lease: Lease, others: Collection[Lease], table: ProcessTable) -> None:
+        if lease.container:
+            try:
+                self._look_at_container(lease, others, table)
+            except Unreachable as error:
+                self.trouble = error.fault
+                self._processes |= table.named(lease.container.process, lease)
+                self._spares_client_until = math.inf  # Its end would not end the container.
+        if lease.work.covers_descendants:
+            self._processes |= table.on_host(lease)
+        elif time.monotonic() > self._spares_client_until:
+            self._processes |= table.caller(lease)
+
     def _look_at_container(
         self, lease: Lease, others: Collection[Lease], table: ProcessTable
     ) -> None:
         assert lease.container
         container, is_active = lease.container, False
         if isinstance(lease.work, work.Instance):
-            self._processes = table.named(container.process, lease)
+            self._processes |= table.named(container.process, lease)
             is_active = bool(self._processes)
         else:
             runtime = runtimes.get(container.runtime)
@@ -95,7 +104,8 @@ class Termination:
             self._tracker, seen = tracker, tracker.find(lease.id, container)
             is_active = bool(seen and seen.phase in (Phase.ACTIVE, Phase.STRANDED))
             if is_active and container.is_entered:
-                self._entered, self._processes = container.id, table.in_container(tracker, lease)
+                self._entered = container.id
+                self._processes |= table.in_container(tracker, lease)
             elif is_active and seen and ownership.has_container(lease, seen, others):
                 self._container = seen.container.id
         if is_active or self._spares_client_until == math.inf:
@@ -120,6 +130,8 @@ class Termination:
             words = ["sh", "-c", _KILL_INSIDE, "sh", number.name.removeprefix("SIG"), *inside]
             with suppress(Unreachable):  # The container may have no shell.
                 self._tracker.execute(self._entered, words)
+                return
+        self._out_of_reach.update(denied)
 
 
 def _try_sending(process: Process, number: int) -> bool:

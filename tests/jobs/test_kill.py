@@ -160,12 +160,12 @@ def test_a_program_that_holds_a_lease(one_card, jobs):
     text = """
 import gpuwrap, subprocess
 with gpuwrap.lease(name="notebook") as grant:
-    print(subprocess.Popen(["sleep", "600"], start_new_session=True).pid, flush=True)
+    subprocess.Popen(["sh", "-c", "trap '' TERM; echo $$; exec sleep 600"], start_new_session=True)
     input()
 """
     program = one_card.spawn([sys.executable, "-c", text])
     child = int(program.line())
-    one_card.output("kill", "--name=notebook")
+    one_card.output("kill", "--grace=1", "--name=notebook")
     assert program.wait(PATIENCE) == -15 and are_gone([child]) and one_card.is_free()
 
 

@@ -123,8 +123,8 @@ def test_patterns_in_the_history(tmp_path, pattern, expected):
     (tmp_path / "history.1.jsonl").write_text("".join(lines[:2]))
     (tmp_path / "history.jsonl").write_text("".join(lines[2:]))
     with open_ledger(str(tmp_path)) as ledger:
-        found = known_jobs.select(ledger, Selection.of([], pattern), uid=0)
-    assert [int(job.id, 16) for job in found] == expected
+        found = known_jobs.with_name(ledger, {}, Selection.of([], pattern), uid=0)
+    assert [int(job_id, 16) for job_id in found] == expected
 
 
 def test_only_the_lines_that_can_match_are_parsed(tmp_path, monkeypatch):
