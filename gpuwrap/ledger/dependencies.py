@@ -61,7 +61,12 @@ def progress(
     for each in dependencies:
         if each.is_name:
             followed = jobs.follow_name(
-                ledger, _named(each.job), os.geteuid(), environment, but=own_id, past=each.needs_success
+                ledger,
+                _named(each.job),
+                os.geteuid(),
+                environment,
+                but=own_id,
+                past=each.needs_success,
             )
         else:
             followed = jobs.follow_ids(ledger, [submissions.last_rerun(each.job)], environment)

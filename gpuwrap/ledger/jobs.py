@@ -167,7 +167,9 @@ def _has_helper(ledger: Ledger, job_id: str) -> bool:
 def _has_own(ledger: Ledger, selection: Selection) -> bool:
     if not selection.pattern:
         return False
-    return bool(known_jobs.first_with_name(ledger, known_jobs.live(ledger), selection, os.geteuid()))
+    return bool(
+        known_jobs.first_with_name(ledger, known_jobs.live(ledger), selection, os.geteuid())
+    )
 
 
 def _without_stale(
