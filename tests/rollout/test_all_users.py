@@ -157,7 +157,7 @@ def test_shims_serve_zsh_sudo_and_cron_and_outlast_gpuwrap(machine, docker, defa
     assert output(machine, default.as_user("zsh", "-c", shlex.join(launch))) == uuid(1)
     eventually(lambda: len(machine.leases()) == 1)
     assert output(machine, default.as_user("sudo", *launch)) == uuid(1)
-    eventually(lambda: len(machine.leases()) == 1)
+    eventually(lambda: machine.output("history", "--csv").count(f",{UID},") == 2)
 
     in_a_job = default.as_user("gpuwrap", "-n2", "exec", "sh", "-c", shlex.join(launch))
     assert output(machine, in_a_job) == f"{uuid(1)},{uuid(2)}"

@@ -216,13 +216,14 @@ def connect(machine, node, line, *options):
         ("-T", "JOB >LOG 2>&1"),
         ("-T", "JOB 2>&1 | cat; true"),
         ("-T", "JOB &"),
+        ("-T", "GPUWRAP_AFTER=first JOB"),
         ("-tt", "JOB"),
         ("-tt", "JOB >LOG 2>&1; true"),
     ],
 )
 def test_a_dropped_connection_leaves_no_waiter(machine, nodes, option, line):
     node = nodes[0]
-    holder = node.hold()
+    holder = node.hold("--name=first")
     client, waiter = connect(machine, node, line, option)
     kill(client.pid)
     eventually(lambda: state(waiter) == "Z")
