@@ -1,4 +1,4 @@
-"""The table in docs/administration.md. tests/ledger/test_planted.py has more of what they cannot."""
+"""The table in docs/administration.md. What other users cannot do is also in test_planted.py."""
 
 import json
 
