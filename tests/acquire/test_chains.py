@@ -1,5 +1,7 @@
 """A job that starts its successor in the background must not keep its card from the queue."""
 
+import shlex
+
 from rig.driver import uuid
 from rig.machine import SHOW
 from rig.processes import eventually
@@ -29,7 +31,8 @@ def test_a_chain_of_nested_calls_lets_a_waiter_in(one_card):
 
 def test_a_job_that_was_left_running_still_divides_its_card(one_card):
     gpuwrap = one_card.program[0]
-    inner = f"touch begun; until [ -e go ]; do sleep 0.05; done; {gpuwrap} exec {SHOW[0]} -c '{SHOW[2]}'"
+    nested = shlex.join([gpuwrap, "exec", *SHOW])
+    inner = f"touch begun; until [ -e go ]; do sleep 0.05; done; {nested}"
     script(one_card.folder / "inner.sh", inner)
     outer = f"{gpuwrap} exec ./inner.sh & until [ -e begun ]; do sleep 0.05; done"
     job = one_card.start("exec", "sh", "-c", outer)
