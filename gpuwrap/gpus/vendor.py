@@ -8,11 +8,14 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from gpuwrap.finding import Finding
 from gpuwrap.gpus.device import Device, Node
 from gpuwrap.gpus.visibility import Listed, from_variable
+
+if TYPE_CHECKING:
+    from gpuwrap.gpus.meter import Meter
 
 Progress = Callable[[], object]
 """Called whenever a driver has answered about a card, to show that it has not hung."""
@@ -101,6 +104,12 @@ class Vendor(ABC):
     def diagnose(self, node: Node, environment: dict[str, str]) -> Iterable[tuple[str, Finding]]:
         """What `gpuwrap doctor` should say about these cards, each with the name of its check."""
         return ()
+
+    def meter(self, card: Device) -> "Meter":
+        """Open a card for its sampler. With this default, what its jobs use is unknown."""
+        from gpuwrap.gpus.meter import Meter
+
+        return Meter()
 
     # Reading which cards a caller or a command line has chosen.
 

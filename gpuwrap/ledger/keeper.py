@@ -1,7 +1,8 @@
 """The keeper: a detached process that releases a lease as soon as its work ends.
 
 It only makes the release prompt: if it dies, the next caller judges the lease instead.
-While the work goes on, it restores the lease's record if that is deleted or damaged.
+While the work goes on, it restores the lease's record if that is deleted or damaged, and sees that
+the lease's cards are sampled.
 """
 
 import os
@@ -91,6 +92,9 @@ class _Keeper:
     def __init__(
         self, ledger: Ledger, owned: OwnedLease, tracker: Tracker | None, client: Watch | None
     ) -> None:
+        from gpuwrap.ledger.sampling.start import Samplers  # The launch does not wait for this.
+
+        self._samplers = Samplers(ledger, owned.lease)
         self._ledger = ledger
         self._lease = owned.lease
         self._fifo = owned.keeper_fifo
@@ -280,8 +284,11 @@ class _Keeper:
 
     def _sleep(self, watches: list[Watch], seconds: float) -> bool:
         """Sleep for at most `seconds`. Returns whether a process has ended or a wake-up came."""
-        wait_for_any(watches, seconds, [self._fifo])
+        wait_for_any(watches, min(seconds, self._samplers.seconds_until_first), [self._fifo])
         if fifo.receive(self._fifo):
             self._read_record()
             return True
-        return any(watch.ended() for watch in watches)
+        if any(watch.ended() for watch in watches):
+            return True
+        self._samplers.ensure(self._lease)
+        return False

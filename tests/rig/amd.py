@@ -32,8 +32,10 @@ def card(index, **changes):
         "memory": 64 * GIB,
         "used": 0,
         "utilisation": 0,
+        "watts": 100,
         "display": False,
         "processes": [],
+        "occupancy": [],  # Of (PID, compute units).
         "socket": 0,
         "hive": None,
         "withheld": False,
@@ -91,10 +93,17 @@ class Namespace(namespace.Namespace):
             ]
             self._card(key, each, hive if each["hive"] else [])
 
+    def use(self, index, **changes):
+        """Change what is on one of the healthy cards, which never vanishes meanwhile."""
+        self._files(_SOCKETS + index, card(index, **changes), [])
+
     def _card(self, key, card, hive):
-        render, gpu_id = f"renderD{card['minor']}", 50000 + key
-        self._device(f"/dev/dri/{render}", RENDER_GROUP)
+        self._device(f"/dev/dri/renderD{card['minor']}", RENDER_GROUP)
         self._device(f"/dev/dri/card{card['minor'] - 128}", KFD_GROUP)
+        self._files(key, card, hive)
+
+    def _files(self, key, card, hive):
+        render, gpu_id = f"renderD{card['minor']}", 50000 + key
         if card["withheld"]:
             # The kernel refuses to read its files. Root could read a stand-in's, so leave them out.
             self._write(f"kfd/kfd/topology/nodes/{key}", {"caches/0": ""})
@@ -121,6 +130,7 @@ class Namespace(namespace.Namespace):
             "product_name": card["name"],
             "mem_info_vram_used": card["used"],
             "gpu_busy_percent": card["utilisation"],
+            "hwmon/hwmon3/power1_average": card["watts"] * 10**6,
             "drm/card0/card0-DP-1/enabled": "enabled" if card["display"] else "disabled",
         }
         self._write(f"kfd/kfd/topology/nodes/{key}", topology)
@@ -130,9 +140,12 @@ class Namespace(namespace.Namespace):
             device = f"pci/devices/0000:{card['bus']:02x}:00.0"
         self._write(f"../bus/{device}", drm)
         link = self.root / f"sys/class/drm/{render}/device"
-        link.parent.mkdir(parents=True)
-        link.symlink_to(f"../../../bus/{device}")
+        if not link.parent.exists():
+            link.parent.mkdir(parents=True)
+            link.symlink_to(f"../../../bus/{device}")
         self._write("kfd/kfd/proc", {f"{pid}/vram_{gpu_id}": n for pid, n in card["processes"]})
+        units = {f"{pid}/stats_{gpu_id}/cu_occupancy": n for pid, n in card["occupancy"]}
+        self._write("kfd/kfd/proc", units)
 
     def _write(self, folder, files):
         for name, content in files.items():
@@ -141,7 +154,9 @@ class Namespace(namespace.Namespace):
             path = self.root / "sys/class" / folder / name
             path.parent.mkdir(parents=True, exist_ok=True)
             pairs = content.items() if isinstance(content, dict) else None
-            path.write_text("".join(f"{k} {v}\n" for k, v in pairs) if pairs else f"{content}\n")
+            draft = path.with_name("draft")  # A sampler may be reading the file.
+            draft.write_text("".join(f"{k} {v}\n" for k, v in pairs) if pairs else f"{content}\n")
+            draft.rename(path)
 
     def _device(self, name, group):
         self.add_device(name, group, 0o660)

@@ -3,12 +3,16 @@
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping
+from typing import TYPE_CHECKING
 
 from gpuwrap.finding import Finding, warning
-from gpuwrap.gpus.device import NVIDIA, Node
+from gpuwrap.gpus.device import NVIDIA, Device, Node
 from gpuwrap.gpus.vendor import GrantView, Progress, Vendor, View
 from gpuwrap.gpus.vendors.amd import kfd, rocm
 from gpuwrap.gpus.vendors.amd.kfd import AMD, KFD
+
+if TYPE_CHECKING:
+    from gpuwrap.gpus.meter import Meter
 
 
 class Amd(Vendor):
@@ -32,6 +36,11 @@ class Amd(Vendor):
 
     def discover(self, progress: Progress, *, topology: bool, activity: bool) -> Node:
         return kfd.discover(topology=topology, activity=activity)
+
+    def meter(self, card: Device) -> "Meter":
+        from gpuwrap.gpus.vendors.amd.meter import KfdMeter
+
+        return KfdMeter(card)
 
     def diagnose(self, node: Node, environment: dict[str, str]) -> Iterator[tuple[str, Finding]]:
         if not os.access(KFD, os.R_OK | os.W_OK):

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from gpuwrap.errors import Refusal
@@ -19,7 +20,7 @@ _SAME_SOCKET, _OTHER_SOCKET = 5, 6
 _INTEGRATED = re.compile(r"gfx(90[29c]|1013|103[3567]|1103|115.)$")
 
 
-class _Gpu(NamedTuple):
+class Gpu(NamedTuple):
     key: str
     """Its folder under the topology's nodes."""
     on_host: int
@@ -52,18 +53,22 @@ def discover(*, topology: bool, activity: bool) -> Node:
         return NO_DRIVER
     if not _numbered(_NODES):
         raise Refusal(f"AMD's driver is present, but {_NODES} cannot be read")
-    # The nodes of cards that a device cgroup withholds are there, but cannot be read.
-    keys = [key for key in _numbered(_NODES) if _read(f"{_NODES}/{key}/gpu_id") != "0"]
-    every = [_Gpu(key, i, _facts(f"{_NODES}/{key}")) for i, key in enumerate(keys)]
-    readable = [gpu for gpu in every if "drm_render_minor" in gpu.facts]
+    readable = readable_gpus()
     gpus = [gpu for gpu in readable if os.path.exists(gpu.render_node)]
 
     devices = {gpu.key: _device(gpu, number, readable) for number, gpu in enumerate(gpus)}
-    uses = {device.uuid: _uses(key) for key, device in devices.items()}
+    uses = {device.uuid: uses_of(key) for key, device in devices.items()}
     distances = _distances(devices) if topology else {}
-    busy = {devices[gpu.key].uuid: _activity(gpu) for gpu in gpus if activity}
+    busy = {devices[gpu.key].uuid: activity_of(gpu) for gpu in gpus if activity}
     driver = _read("/sys/module/amdgpu/version")  # The kernel's own module has none.
     return Node(tuple(devices.values()), (AMD,), None, distances, uses, busy, driver)
+
+
+def readable_gpus() -> list[Gpu]:
+    # The nodes of cards that a device cgroup withholds are there, but cannot be read.
+    keys = [key for key in _numbered(_NODES) if _read(f"{_NODES}/{key}/gpu_id") != "0"]
+    every = [Gpu(key, i, _facts(f"{_NODES}/{key}")) for i, key in enumerate(keys)]
+    return [gpu for gpu in every if "drm_render_minor" in gpu.facts]
 
 
 def sees_every_card() -> bool:
@@ -74,7 +79,7 @@ def sees_every_card() -> bool:
     )
 
 
-def _device(gpu: _Gpu, number: int, every: list[_Gpu]) -> Device:
+def _device(gpu: Gpu, number: int, every: list[Gpu]) -> Device:
     serial = gpu.facts.get("unique_id", 0)
     twins = [each for each in every if each.facts.get("unique_id", 0) == serial]
     name = f"GPU-{serial:016x}"
@@ -101,7 +106,7 @@ def _device(gpu: _Gpu, number: int, every: list[_Gpu]) -> Device:
     )
 
 
-def _model(gpu: _Gpu) -> str:
+def _model(gpu: Gpu) -> str:
     name = _read(f"/sys/bus/pci/devices/{gpu.address}.0/product_name")
     name = name or _read(f"{_NODES}/{gpu.key}/name")
     version = gpu.facts.get("gfx_target_version", 0)
@@ -109,7 +114,7 @@ def _model(gpu: _Gpu) -> str:
     return " ".join(dict.fromkeys(filter(None, [name.replace("ip discovery", ""), target])))
 
 
-def _has_display(gpu: _Gpu) -> bool:
+def _has_display(gpu: Gpu) -> bool:
     folder = f"{_drm(gpu)}/drm"
     return any(
         _read(f"{folder}/{card}/{connector}/enabled") == "enabled"
@@ -119,16 +124,35 @@ def _has_display(gpu: _Gpu) -> bool:
     )
 
 
-def _uses(key: str) -> list[Use]:
+def uses_of(key: str) -> list[Use]:
     """A process that opens KFD has a file for every card, with 0 for a card it does not use."""
     name = "vram_" + _read(f"{_NODES}/{key}/gpu_id")
     sizes = {int(pid): _read(f"{_PROCESSES}/{pid}/{name}") for pid in _numbered(_PROCESSES)}
     return [(pid, int(size)) for pid, size in sizes.items() if size.isdigit() and int(size)]
 
 
-def _activity(gpu: _Gpu) -> Activity:
+def activity_of(gpu: Gpu) -> Activity:
     used, busy = _read(f"{_drm(gpu)}/mem_info_vram_used"), _read(f"{_drm(gpu)}/gpu_busy_percent")
     return int(used) if used.isdigit() else None, int(busy) if busy.isdigit() else None
+
+
+def occupancy(key: str, pids: Iterable[int]) -> dict[int, int]:
+    """The compute units that each of these processes has at this instant, if it has any."""
+    name = "stats_" + _read(f"{_NODES}/{key}/gpu_id")
+    units = {pid: _read(f"{_PROCESSES}/{pid}/{name}/cu_occupancy") for pid in pids}
+    return {pid: int(count) for pid, count in units.items() if count.isdigit() and int(count)}
+
+
+def watts(gpu: Gpu) -> float | None:
+    for monitor in _list(f"{_drm(gpu)}/hwmon"):
+        for name in "power1_average", "power1_input":  # A model has one or the other.
+            if (microwatts := _read(f"{_drm(gpu)}/hwmon/{monitor}/{name}")).isdigit():
+                return int(microwatts) / 10**6 or None
+    return None
+
+
+def is_present(gpu: Gpu) -> bool:
+    return os.path.exists(_drm(gpu))
 
 
 def _distances(devices: dict[str, Device]) -> dict[tuple[str, str], int]:
@@ -150,7 +174,7 @@ def _distances(devices: dict[str, Device]) -> dict[tuple[str, str], int]:
     return distances
 
 
-def _drm(gpu: _Gpu) -> str:
+def _drm(gpu: Gpu) -> str:
     return f"/sys/class/drm/{os.path.basename(gpu.render_node)}/device"
 
 

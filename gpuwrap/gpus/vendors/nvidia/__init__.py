@@ -1,12 +1,16 @@
 """NVIDIA's cards. A container needs the driver's libraries too: see `runtimes.oci.route`."""
 
 from collections.abc import Collection, Iterator
+from typing import TYPE_CHECKING
 
 from gpuwrap import phrases
 from gpuwrap.finding import Finding, ok, warning
 from gpuwrap.gpus.device import CDI_KIND, CUDA_LIST, NVIDIA, NVIDIA_LIST, Device, Node
 from gpuwrap.gpus.vendor import GrantView, Progress, Vendor, View
 from gpuwrap.gpus.vendors.nvidia import kernel, lists
+
+if TYPE_CHECKING:
+    from gpuwrap.gpus.meter import Meter
 
 
 class Nvidia(Vendor):
@@ -37,6 +41,11 @@ class Nvidia(Vendor):
 
     def load(self) -> None:
         from gpuwrap.gpus.vendors.nvidia import nvml  # noqa: F401
+
+    def meter(self, card: Device) -> "Meter":
+        from gpuwrap.gpus.vendors.nvidia.meter import NvmlMeter
+
+        return NvmlMeter(card)
 
     def diagnose(self, node: Node, environment: dict[str, str]) -> Iterator[tuple[str, Finding]]:
         if asleep := dict.fromkeys(str(d.number) for d in node.devices if d.persistent is False):

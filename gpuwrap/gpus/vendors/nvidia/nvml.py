@@ -1,4 +1,4 @@
-"""Ask NVML for the node's cards. Only the probe's child process calls this module."""
+"""Ask NVML for the node's cards. Only the probe's child and a sampler call this module."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -14,9 +14,9 @@ from gpuwrap.gpus.vendors.nvidia import kernel
 from gpuwrap.settings.units import GIB, MIB, Version
 
 _NO_DRIVER = pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED
-_CARD_FAILED = pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED
+CARD_FAILED = pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED
 # An idle card shows some hundreds of megabytes in use, depending on the driver.
-_IDLE_MEMORY = GIB
+IDLE_MEMORY = GIB
 # Desktop programs, such as terminals and browsers, are listed as both drawing and computing (C+G).
 # So are renderers and simulators, but they use more memory than these limits.
 _DESKTOP_PROGRAM, _DESKTOP_PROGRAM_BESIDE_A_DISPLAY = 256 * MIB, GIB
@@ -97,8 +97,8 @@ def _start() -> bool:
 
 def _versions() -> tuple[Version | None, str]:
     """The newest CUDA that the driver supports, and its own."""
-    cuda = _ask(pynvml.nvmlSystemGetCudaDriverVersion)
-    driver = _ask(pynvml.nvmlSystemGetDriverVersion)
+    cuda = ask(pynvml.nvmlSystemGetCudaDriverVersion)
+    driver = ask(pynvml.nvmlSystemGetDriverVersion)
     return (cuda // 1000, cuda % 1000 // 10) if cuda else None, driver or ""
 
 
@@ -130,35 +130,35 @@ def _card(index: int) -> list[_Found]:
     try:
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)
         card = card._replace(uuid=pynvml.nvmlDeviceGetUUID(handle))
-        minor = _ask(pynvml.nvmlDeviceGetMinorNumber, handle)
-        model = _ask(pynvml.nvmlDeviceGetName, handle) or ""
-        persistent = _ask(pynvml.nvmlDeviceGetPersistenceMode, handle)
+        minor = ask(pynvml.nvmlDeviceGetMinorNumber, handle)
+        model = ask(pynvml.nvmlDeviceGetName, handle) or ""
+        persistent = ask(pynvml.nvmlDeviceGetPersistenceMode, handle)
         card = card._replace(
             model=model,
             is_integrated="nvgpu" in model,  # As in "Orin (nvgpu)".
             persistent=None if persistent is None else bool(persistent),
-            capability=_ask(pynvml.nvmlDeviceGetCudaComputeCapability, handle),
-            has_display=bool(_ask(pynvml.nvmlDeviceGetDisplayActive, handle)),
+            capability=ask(pynvml.nvmlDeviceGetCudaComputeCapability, handle),
+            has_display=bool(ask(pynvml.nvmlDeviceGetDisplayActive, handle)),
             node="" if minor is None else f"/dev/nvidia{minor}",
         )
-        if (_ask(pynvml.nvmlDeviceGetMigMode, handle) or [0])[0]:
+        if (ask(pynvml.nvmlDeviceGetMigMode, handle) or [0])[0]:
             no_slices = _Found(card._replace(fault="it is in MIG mode and has no slices"))
             return _slices(card, handle) or [no_slices]
-        pci = _ask(pynvml.nvmlDeviceGetPciInfo, handle)
+        pci = ask(pynvml.nvmlDeviceGetPciInfo, handle)
         address = (pci.domain, pci.bus, pci.device) if pci else None
         return [_measure(card, handle)._replace(address=address)]
     except pynvml.NVMLError as error:
-        is_lost = error.value in _CARD_FAILED
+        is_lost = error.value in CARD_FAILED
         return [_Found(card._replace(fault=str(error), is_broken=True, is_lost=is_lost))]
 
 
 def _slices(parent: Device, handle: Any) -> list[_Found]:
     found = []
-    for slot in range(_ask(pynvml.nvmlDeviceGetMaxMigDeviceCount, handle) or 0):
-        if not (part := _ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, slot)):
+    for slot in range(ask(pynvml.nvmlDeviceGetMaxMigDeviceCount, handle) or 0):
+        if not (part := ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, slot)):
             continue  # An empty slot, or a slice that is another job's.
-        gi = _ask(pynvml.nvmlDeviceGetGpuInstanceId, part)
-        ci = _ask(pynvml.nvmlDeviceGetComputeInstanceId, part)
+        gi = ask(pynvml.nvmlDeviceGetGpuInstanceId, part)
+        ci = ask(pynvml.nvmlDeviceGetComputeInstanceId, part)
         device = parent._replace(
             uuid=pynvml.nvmlDeviceGetUUID(part),
             model=_slice_model(parent, part),
@@ -171,21 +171,17 @@ def _slices(parent: Device, handle: Any) -> list[_Found]:
 
 
 def _slice_model(parent: Device, handle: Any) -> str:
-    if "MIG" in (name := _ask(pynvml.nvmlDeviceGetName, handle) or ""):
+    if "MIG" in (name := ask(pynvml.nvmlDeviceGetName, handle) or ""):
         return name
-    if not (size := _ask(pynvml.nvmlDeviceGetAttributes, handle)):
+    if not (size := ask(pynvml.nvmlDeviceGetAttributes, handle)):
         return f"{parent.model} MIG"
     return f"{parent.model} MIG {size.gpuInstanceSliceCount}g.{-(-size.memorySizeMB // 1024)}gb"
 
 
 def _measure(device: Device, handle: Any) -> _Found:
     """Add the facts that a slice has of its own: its memory, its mode and who computes on it."""
-    # Only the second version leaves the driver's own reserve out of what is used.
-    memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
-    # A card that has fallen off the bus often says "unknown error". On WSL that means unsupported.
-    fatal = None if kernel.is_wsl() else pynvml.NVML_ERROR_UNKNOWN
-    memory = memory or _ask(pynvml.nvmlDeviceGetMemoryInfo, handle, fatal=fatal)
-    mode = _ask(pynvml.nvmlDeviceGetComputeMode, handle)
+    memory = memory_of(handle)
+    mode = ask(pynvml.nvmlDeviceGetComputeMode, handle)
     device = device._replace(
         memory=(memory and memory.total) or None,
         shareable=not mode,
@@ -195,23 +191,36 @@ def _measure(device: Device, handle: Any) -> _Found:
     )
     found = _Found(device, handle, used=memory.used if device.memory else None)
 
-    computing = _processes("Compute", handle)
+    computing = processes("Compute", handle)
     if computing is None:
         return found
-    drawers = _processes("Graphics", handle) or {}
+    drawers = processes("Graphics", handle) or {}
     uses = {
         pid: size
-        for pid, size in (computing | (_processes("MPSCompute", handle) or {})).items()
+        for pid, size in (computing | (processes("MPSCompute", handle) or {})).items()
         if not (pid in drawers and _is_desktop_program(size, device))
     }
     # A PID namespace hides other people's processes, so memory with no owner counts as a job. The
     # exceptions are a desktop's memory, and cards whose memory Linux or Windows manages itself.
-    if memory and not uses and memory.used > _IDLE_MEMORY and not device.has_display:
+    if memory and not uses and memory.used > IDLE_MEMORY and not device.has_display:
         drawing = sum(filter(None, drawers.values()))
-        is_system_memory = _ask_by_name("nvmlDeviceGetNumaNodeId", handle) is not None
-        if memory.used - drawing > _IDLE_MEMORY and not is_system_memory and not kernel.is_wsl():
+        is_managed = is_system_memory(handle) or kernel.is_wsl()
+        if memory.used - drawing > IDLE_MEMORY and not is_managed:
             uses[0] = memory.used - drawing
     return found._replace(uses=tuple(uses.items()))
+
+
+def memory_of(handle: Any) -> Any:
+    # Only the second version leaves the driver's own reserve out of what is used.
+    memory = ask(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
+    # A card that has fallen off the bus often says "unknown error". On WSL that means unsupported.
+    fatal = None if kernel.is_wsl() else pynvml.NVML_ERROR_UNKNOWN
+    return memory or ask(pynvml.nvmlDeviceGetMemoryInfo, handle, fatal=fatal)
+
+
+def is_system_memory(handle: Any) -> bool:
+    """Whether Linux manages the card's memory, and so uses it for other things too."""
+    return _ask_by_name("nvmlDeviceGetNumaNodeId", handle) is not None
 
 
 def _is_desktop_program(size: int | None, card: Device) -> bool:
@@ -228,7 +237,7 @@ def _activity(card: _Found) -> Activity:
         return card.used, None
 
 
-def _processes(kind: str, handle: Any) -> dict[int, int | None] | None:
+def processes(kind: str, handle: Any) -> dict[int, int | None] | None:
     for version in "_v3", "_v2":
         listed = _ask_by_name(f"nvmlDeviceGet{kind}RunningProcesses{version}", handle)
         if listed is not None:
@@ -249,16 +258,16 @@ def _distances(cards: list[_Found]) -> dict[tuple[str, str], int]:
     return distances
 
 
-def _ask(query: Callable[..., Any], *arguments: Any, fatal: int | None = None) -> Any:
+def ask(query: Callable[..., Any], *arguments: Any, fatal: int | None = None) -> Any:
     """None where this driver or card has no answer, which does not make the card unusable."""
     try:
         return query(*arguments)
     except pynvml.NVMLError as error:
-        if error.value in (*_CARD_FAILED, fatal):
+        if error.value in (*CARD_FAILED, fatal):
             raise
         return None
 
 
 def _ask_by_name(name: str, handle: Any) -> Any:
     """For calls that not every version of the binding has."""
-    return _ask(getattr(pynvml, name), handle) if hasattr(pynvml, name) else None
+    return ask(getattr(pynvml, name), handle) if hasattr(pynvml, name) else None

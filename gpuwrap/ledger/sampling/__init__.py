@@ -1,0 +1,1 @@
+"""The sampler: one process for each leased card, which writes what `ledger.measurements` reads."""
