@@ -6,12 +6,11 @@ Every launch loads this module, so whatever only a reader needs is in `reports/`
 import errno
 import json
 import os
-import re
 import stat
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from gpuwrap.ledger import files
 from gpuwrap.ledger.files import HISTORY
@@ -33,16 +32,8 @@ _UNLOCKED_BYTES = FILE_BYTES * 3 // 2
 _LONGEST_TEXT = 512
 
 _LINE_START = b'{"format":%d,"id":"' % FORMAT
-_FOLLOWS = b',"follows":"'
 
 Row = dict[str, object]
-
-
-class Found(NamedTuple):
-    endings: dict[str, Ending]
-    """By id."""
-    successors: dict[str, str]
-    """By a lease's id, that of the lease to which a `restart` moved its container."""
 
 
 def record(folder: Folder, rows: Iterable[Row]) -> None:
@@ -135,35 +126,6 @@ def latest(folder: Folder, job_id: str) -> Row | None:
     return None
 
 
-def look_up(folder: Folder, job_ids: set[str]) -> Found:
-    """How these jobs ended, and who followed them. No more is read than from the oldest on."""
-    found = Found(endings={}, successors={})
-    for data in _newest_first(folder):
-        for job_id in job_ids - found.endings.keys():
-            if row := _last_row(data, job_id):
-                found.endings[job_id] = ending_of(row)
-        for match in re.finditer(_FOLLOWS, data):
-            if row := _row_at(data, data.rfind(b"\n", 0, match.start()) + 1):
-                found.successors[str(row.get("follows"))] = str(row.get("id"))
-        if len(found.endings) == len(job_ids):
-            break
-    return found
-
-
-def ids_starting(folder: Folder, prefixes: set[str]) -> set[str]:
-    """The ids in the history that start with one of these. A whole id ends the search for it."""
-    found: set[str] = set()
-    contents = _newest_first(folder)
-    while wanted := prefixes - found:
-        data = next(contents, None)
-        if data is None:
-            break
-        starts = b"|".join(re.escape(os.fsencode(each)) for each in wanted)
-        pattern = re.escape(_LINE_START) + b'(?=%s)([0-9a-f]{16})"' % starts
-        found.update(each.decode() for each in re.findall(pattern, data))
-    return found
-
-
 def read_file(folder: Folder, name: str, not_before: float = 0) -> bytes:
     """One of the history's files. Empty if it is absent, or was last written before that time."""
     try:
@@ -179,15 +141,6 @@ def read_file(folder: Folder, name: str, not_before: float = 0) -> bytes:
         return os.read(descriptor, min(status.st_size, 2 * FILE_BYTES))
     finally:
         os.close(descriptor)
-
-
-def _newest_first(folder: Folder) -> Iterator[bytes]:
-    """The content of each file. The older ones are listed late, in case one is being set aside."""
-    with suppress(OSError):
-        yield read_file(folder, HISTORY)
-    for name in reversed(names(folder)[:-1]):
-        with suppress(OSError):
-            yield read_file(folder, name)
 
 
 def _last_row(data: bytes, job_id: str) -> Row | None:

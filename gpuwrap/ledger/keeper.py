@@ -22,7 +22,7 @@ from gpuwrap.runtimes.container import Tracker
 from gpuwrap.runtimes.errors import Unreachable
 from gpuwrap.settings import intervals
 from gpuwrap.system import children, descendants
-from gpuwrap.system.ending import FAILED, KILLED, Ending
+from gpuwrap.system.ending import FAILED, FINISHED, KILLED, STOPPED, Ending
 from gpuwrap.system.processes import Life, Process
 from gpuwrap.system.watch import Watch, wait_for_any
 
@@ -173,7 +173,7 @@ class _Keeper:
                 if verdict.container:  # It still exists, and can be started again.
                     self._note_ties()
                 own = None if has_outlived_client else self._client_ending()
-                return verdict.ending or self._ending_of_removed(own, watched)
+                return self._ending_of_container(verdict.ending, own, watched)
             if verdict.container:
                 seen = self._lease.with_container(verdict.container).container
                 if seen != self._lease.container:
@@ -186,16 +186,33 @@ class _Keeper:
             if running:
                 with closing(running):
                     self._wait([*watches, running], _IDLE_SECONDS)
-                    watched = running.ending() or watched
+                    if running.ended():
+                        watched = self._ending_of_process(running)
             else:
                 self._wait(watches, pause)
             has_changed = running or self._client_ended() != client_ended
             pause = _FIRST_PAUSE if has_changed else min(pause * 1.5, intervals.KEEPER_RETRY)
 
+    def _ending_of_process(self, first: Watch) -> Ending | None:
+        """How the container's first process has ended this instant, as far as the kernel shows."""
+        ending = first.ending()
+        is_finished = ending and ending.outcome == FINISHED
+        if self._tracker and not is_finished and self._contained.is_being_stopped(self._tracker):
+            return Ending(STOPPED, ending.status if ending else None)
+        return ending
+
+    def _ending_of_container(
+        self, told: Ending | None, client: Ending | None, watched: Ending | None
+    ) -> Ending:
+        """How a container ended, given what its runtime has told, and its client and process."""
+        ending = told or self._ending_of_removed(client, watched)
+        if watched and watched.outcome == STOPPED and ending.outcome != FINISHED:
+            return ending._replace(outcome=STOPPED)
+        return told or self._contained.with_cause(ending, self._tracker)
+
     def _ending_of_removed(self, client: Ending | None, watched: Ending | None) -> Ending:
         """How a container that no longer exists ended, given how its client and its process did."""
-        contained = self._work
-        assert isinstance(contained, work.Contained)
+        contained = self._contained
         if client and client.outcome != KILLED and contained.container.is_attached:
             return Ending.of_container(client.status or 0)
         with suppress(Unreachable):
@@ -216,6 +233,12 @@ class _Keeper:
     @property
     def _work(self) -> work.Processes:
         return work.of(self._lease.caller, self._lease.container, self._lease.survivor)
+
+    @property
+    def _contained(self) -> work.Contained:
+        contained = self._work
+        assert isinstance(contained, work.Contained)
+        return contained
 
     # The client.
 

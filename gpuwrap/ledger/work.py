@@ -16,7 +16,7 @@ from gpuwrap.ledger.liveness import BUSY, ENDED, State, Verdict
 from gpuwrap.runtimes.container import Container, ContainerStatus, Phase, Tracker, label
 from gpuwrap.runtimes.errors import Unreachable
 from gpuwrap.system import descendants, namespaces, processes
-from gpuwrap.system.ending import Ending
+from gpuwrap.system.ending import FINISHED, STOPPED, Ending
 from gpuwrap.system.processes import Life, Process
 
 # A restarting container shows as exited for an instant, and a start takes a moment to show.
@@ -150,6 +150,18 @@ class Contained(Processes):
         """The exit code of the work, if its runtime remembers that of a removed container."""
         return tracker.last_exit_code(self.container.mark or self.caller.id)
 
+    def is_being_stopped(self, tracker: Tracker) -> bool:
+        """Whether a `stop` is what has ended the work's first process this instant."""
+        return tracker.is_being_stopped(self.container)
+
+    def with_cause(self, ending: Ending, tracker: Tracker | None) -> Ending:
+        """The same ending, as STOPPED if the runtime remembers an ordinary `stop`."""
+        if tracker and ending.outcome != FINISHED:
+            with suppress(Unreachable):
+                if tracker.was_stopped(self.container.mark or self.caller.id, self.container):
+                    return ending._replace(outcome=STOPPED)
+        return ending
+
     def _without_processes(self) -> Verdict:
         if self.caller.boot.is_over and not self.outlasts_reboot:
             return ENDED
@@ -189,6 +201,11 @@ class Instance(Contained):
         if may_run:
             return BUSY
         return ENDED if can_see else _INSTANCE_UNSEEN
+
+    def with_cause(self, ending: Ending, tracker: Tracker | None) -> Ending:
+        """An instance outlasts its programs, however they end. So one that ran has been stopped."""
+        is_stopped = self.container.process and ending.outcome != FINISHED
+        return ending._replace(outcome=STOPPED) if is_stopped else ending
 
     def _of_first_process(self) -> Verdict:
         if not self.container.process:
@@ -240,7 +257,7 @@ class ContainerRun(Contained):
                 return Verdict(State.UNSURE, why)
         if seen.exit_code is None:
             return ENDED
-        ending = Ending.of_container(seen.exit_code)
+        ending = self.with_cause(Ending.of_container(seen.exit_code), tracker)
         return Verdict(State.ENDED, container=seen.container, ending=ending)
 
     def _look_again(self, tracker: Tracker, seen: ContainerStatus) -> ContainerStatus | None:
@@ -275,6 +292,12 @@ class ContainerCommand(ContainerRun):
 
     def last_exit_code(self, tracker: Tracker) -> int | None:
         return None  # The runtime remembers only the container's.
+
+    def is_being_stopped(self, tracker: Tracker) -> bool:
+        return False  # A command that its container's `stop` cuts short has not been done.
+
+    def with_cause(self, ending: Ending, tracker: Tracker | None) -> Ending:
+        return ending
 
     def _is_abandoned(self, seen: ContainerStatus) -> bool:
         return False

@@ -107,6 +107,17 @@ class Tracker(ABC):
         """That of a lease's container which has been removed, if the runtime remembers it."""
         return None
 
+    def was_stopped(self, lease: str, container: Container) -> bool:
+        """Whether the runtime remembers that `stop` or `restart` ended the container's last run."""
+        return False
+
+    def is_being_stopped(self, container: Container) -> bool:
+        """Whether a `stop` is at work on a container whose process has ended this instant.
+
+        This is for a runtime that will not remember it.
+        """
+        return False
+
     def at(self, container: Container) -> "Tracker":
         """The tracker for `container.place`. A launch can be sent elsewhere while it waits."""
         return self

@@ -133,11 +133,16 @@ class Daemon:
             return [each["Id"] for each in client.containers(all=True, filters={"label": label})]
 
     def last_exit_code(self, label: str) -> int | None:
-        """That of the last container with this label to die. The daemon keeps 256 events."""
-        wanted = {"event": "die", "label": label}
+        """That of the last container with this label to die."""
+        events = self.events(event="die", label=label)
+        with suppress(LookupError, ValueError):
+            return int(events[-1]["Actor"]["Attributes"]["exitCode"])
+        return None
+
+    def events(self, **filters: str) -> list[dict[str, Any]]:
+        """Those that pass the filters, oldest first. The daemon keeps 256 events in all."""
         with self._sdk() as client:
-            events = list(client.events(1, f"{time.time():.9f}", wanted, decode=True))  # type: ignore[call-overload]
-            return int(events[-1]["Actor"]["Attributes"]["exitCode"]) if events else None
+            return list(client.events(1, f"{time.time():.9f}", filters, decode=True))  # type: ignore[call-overload]
 
     def remove(self, container_id: str) -> None:
         with self._sdk() as client:

@@ -1,6 +1,7 @@
 """Ask the Docker daemon about a lease's container."""
 
 import re
+import time
 from types import MappingProxyType
 
 from gpuwrap.runtimes.client import Inspection, labels
@@ -8,9 +9,18 @@ from gpuwrap.runtimes.container import LABEL, Container, Made, Phase, label
 from gpuwrap.runtimes.docker import replica
 from gpuwrap.runtimes.docker.daemon import ANSWER_SECONDS, Daemon
 from gpuwrap.runtimes.oci import policies
-from gpuwrap.runtimes.oci.tracker import LONG_VARIABLES, OciTracker, has_retries_left, has_started
+from gpuwrap.runtimes.oci.tracker import (
+    LONG_VARIABLES,
+    OciTracker,
+    has_retries_left,
+    has_started,
+    runs,
+)
 from gpuwrap.system import processes
 from gpuwrap.system.processes import Process
+
+# The daemon tells of a container's end a moment after the kernel does.
+_EVENT_SECONDS, _EVENT_PAUSE = 5, 0.05
 
 
 class DockerTracker(OciTracker):
@@ -44,6 +54,18 @@ class DockerTracker(OciTracker):
 
     def last_exit_code(self, lease: str) -> int | None:
         return self._daemon.last_exit_code(label(lease))
+
+    def was_stopped(self, lease: str, container: Container) -> bool:
+        which = {"container": container.id} if container.id else {"label": label(lease)}
+        deadline = time.monotonic() + _EVENT_SECONDS
+        while True:
+            events = self._daemon.events(type="container", **which)
+            each_run = runs([event.get("Action", "") for event in events])
+            ended = [run for run in each_run if "die" in run or "stop" in run]
+            is_ending = "kill" in each_run[-1] and each_run[-1] not in ended
+            if not is_ending or time.monotonic() > deadline:
+                return bool(ended) and "stop" in ended[-1]
+            time.sleep(_EVENT_PAUSE)
 
     def made(self) -> list[Made]:
         return self._made(self._daemon.listed(label=LABEL))

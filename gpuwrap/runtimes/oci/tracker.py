@@ -170,3 +170,14 @@ def has_retries_left(found: Inspection, policy: str) -> bool:
     """Whether this `on-failure` policy would restart a container, by its last exit."""
     most = policies.retries(policy)
     return bool(found["State"]["ExitCode"] != 0 and (most == 0 or found["RestartCount"] < most))
+
+
+def runs(events: list[str]) -> list[list[str]]:
+    """Split the names of a container's events at each start."""
+    found: list[list[str]] = [[]]
+    for event in events:
+        if event == "start":
+            found.append([])
+        else:
+            found[-1].append(event)
+    return found

@@ -13,7 +13,7 @@ from gpuwrap.runtimes.container import LABEL, Container, Made, Phase, label
 from gpuwrap.runtimes.errors import Unreachable
 from gpuwrap.runtimes.oci import policies
 from gpuwrap.runtimes.oci.inspection import name_of, ownership, policy_of
-from gpuwrap.runtimes.oci.tracker import OciTracker, has_retries_left, has_started
+from gpuwrap.runtimes.oci.tracker import OciTracker, has_retries_left, has_started, runs
 from gpuwrap.runtimes.podman import settings
 from gpuwrap.system import processes, programs
 from gpuwrap.system.processes import Process
@@ -22,6 +22,7 @@ _ANSWER_SECONDS = 30
 _HELPERS = "conmon", "podman"
 # gpuwrap's questions use part of an id, or `_has_helper` would mistake them for a restart.
 _SHORT_ID = 32
+_STOPPING = {"restart", "stop"}
 
 _STORE_OPTIONS = "db-backend", "module", "root", "runroot", "tmpdir", "transient-store"
 _STORE_VARIABLES = (
@@ -55,10 +56,34 @@ class PodmanTracker(OciTracker):
         self._client.ask(*words, seconds=self._seconds)
 
     def last_exit_code(self, lease: str) -> int | None:
-        words = "events", "--stream=false", "--format=json", "--filter=event=died"
-        printed = self._client.ask(*words, f"--filter=label={label(lease)}", seconds=self._seconds)
-        codes = [event.get("ContainerExitCode") for event, _ in documents(printed) if "ID" in event]
-        return codes[-1] if codes else None
+        deaths = [event for event in self._events(lease) if event.get("Status") == "died"]
+        return deaths[-1].get("ContainerExitCode") if deaths else None
+
+    def was_stopped(self, lease: str, container: Container) -> bool:
+        events = [each for each in self._events(lease) if container.id in ("", each["ID"])]
+        ended = [run for run in runs([each.get("Status", "") for each in events]) if "died" in run]
+        if not ended:
+            return False
+        run = ended[-1]
+        if "stop" in run or "restart" in run[: run.index("died")]:  # A later one is its policy's.
+            return True
+        # A `stop` that had to kill the container leaves no event. `kill` sets this flag too.
+        found = self.inspect(container.id) if container.id and "kill" not in run else None
+        return bool(found and found["State"].get("StoppedByUser"))
+
+    def is_being_stopped(self, container: Container) -> bool:
+        """With --rm, nothing is left to show a `stop` that had to kill the container."""
+        for pid in processes.pids():
+            if processes.read(pid, "comm").startswith(b"podman"):
+                words = os.fsdecode(processes.read(pid, "cmdline")).split("\0")
+                if not _STOPPING.isdisjoint(words) and any(_selects(w, container) for w in words):
+                    return True
+        return False
+
+    def _events(self, lease: str) -> list[Inspection]:
+        words = "events", "--stream=false", "--format=json", f"--filter=label={label(lease)}"
+        printed = self._client.ask(*words, seconds=self._seconds)
+        return [event for event, _ in documents(printed) if "ID" in event]
 
     def made(self) -> list[Made]:
         words = "ps", "--all", "--format=json", f"--filter=label={LABEL}"
@@ -151,6 +176,12 @@ def may_run(client: Process, uid: int) -> bool:
         and processes.real_uid(pid) == uid
         for pid in processes.pids()
     )
+
+
+def _selects(word: str, container: Container) -> bool:
+    """Whether a word of `podman stop` means this container."""
+    is_id = len(word) > 2 and container.id.startswith(word)  # A shorter one may be a time.
+    return is_id or bool(word and word in (container.name, "-a", "--all"))
 
 
 def _store_digest(client: Client) -> str:
