@@ -49,7 +49,7 @@ def _signal(job):
     number, role = SIGNALS[fault.action], "waiter" if client.is_gpuwrap else "client"
     helpers = [] if fault.target == "client" else processes.helpers(job.plan.number, client)
     helpers = [each for each in helpers if fault.target == "all" or each.is_keeper]
-    needed = [each for each in helpers if not each.is_keeper]
+    needed = [each for each in helpers if not (each.is_keeper or each.is_sampler)]
     hit = [each for each in helpers if each.send(number)]
     # The client may have detached, or have failed for want of a helper before its own signal.
     if fault.target != "keeper" and (client.send(number) or set(needed) & set(hit)):

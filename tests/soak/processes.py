@@ -5,7 +5,7 @@ import signal
 from contextlib import suppress
 from pathlib import Path
 
-from rig.machine import KEEPER
+from rig.machine import KEEPER, SAMPLER
 from rig.public import PYTHON
 
 JOB_VARIABLE = "SOAK_JOB"
@@ -41,6 +41,10 @@ class Process:
     @property
     def is_keeper(self):
         return self.read("comm") == f"{KEEPER}\n".encode()
+
+    @property
+    def is_sampler(self):
+        return self.read("comm") == f"{SAMPLER}\n".encode()
 
     def send(self, number):
         """Send a signal, and return whether the process was alive to get it."""
