@@ -1,22 +1,22 @@
 """What sampling costs with 32 jobs: `PYTHONPATH=tests python benchmarks/sampling.py`.
 
 The jobs are loads on the stand-in driver, whose calls take far less time than a real driver's.
-Run it with the Python that has gpuwrap. It takes about two minutes, and needs a C compiler.
+Run it with the Python that has gpuwrap. It takes about a minute and a half, and needs a C compiler.
 """
 
 import platform
 import tempfile
 import time
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from rig import driver
 from rig.loads import HOLD
-from rig.machine import SAMPLER, Machine
+from rig.machine import SAMPLER, Machine, set_intervals
 from rig.processes import eventually
 
 JOBS_BY_CARD = 1, 1, 2, 2, 4, 4, 8, 10
-YOUNG_SECONDS, OLD_AGE, OLD_SECONDS = 6, 55, 30
+SECONDS = 20
 
 
 def start_jobs(machine):
@@ -36,15 +36,15 @@ def processor_seconds(pids):
     return sum(int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) for pid in pids) / 1e9
 
 
-def percent_of_a_core(pids, seconds):
+def percent_of_a_core(pids):
     before = processor_seconds(pids)
-    time.sleep(seconds)
-    return (processor_seconds(pids) - before) / seconds * 100
+    time.sleep(SECONDS)
+    return (processor_seconds(pids) - before) / SECONDS * 100
 
 
 def print_calls(folder):
     driver.sampled(folder)
-    time.sleep(16)
+    time.sleep(4)
     calls = driver.sampled(folder)
     print("jobs on the card  calls of a sample")
     for card, count in enumerate(JOBS_BY_CARD):
@@ -53,20 +53,29 @@ def print_calls(folder):
         print(f"{count:16}  {1 + len(one_sample)}")
 
 
-def main():
+@contextmanager
+def busy_machine(**intervals):
     with tempfile.TemporaryDirectory(prefix="gw-", dir="/tmp") as name:
         folder = Path(name)
         with closing(Machine(folder, lambda: driver.build(folder))) as machine:
             machine.cards(len(JOBS_BY_CARD))
+            set_intervals(machine, **intervals)
             start_jobs(machine)
-            started, samplers = time.monotonic(), machine.keepers(SAMPLER)
-            print(f"{sum(JOBS_BY_CARD)} jobs, {len(samplers)} samplers", platform.platform())
-            so_far = processor_seconds(samplers) / len(samplers) * 1000
-            print(f"a sampler's start and first samples: {so_far:.0f} ms")
-            print(f"young jobs: {percent_of_a_core(samplers, YOUNG_SECONDS):.2f}% of a core")
-            time.sleep(OLD_AGE - (time.monotonic() - started))
-            print(f"old jobs: {percent_of_a_core(samplers, OLD_SECONDS):.2f}% of a core")
-            print_calls(folder / "driver")
+            yield machine
+
+
+def main():
+    print(f"{sum(JOBS_BY_CARD)} jobs on {len(JOBS_BY_CARD)} cards, {platform.platform()}")
+    with busy_machine() as machine:
+        samplers = machine.keepers(SAMPLER)
+        so_far = processor_seconds(samplers) / len(samplers) * 1000
+        print(f"a sampler's start and first samples: {so_far:.0f} ms")
+        print(f"the jobs' next {SECONDS} s: {percent_of_a_core(samplers):.2f}% of a core")
+        print(f"after that: {percent_of_a_core(samplers):.2f}% of a core")
+    with busy_machine(SAMPLE=1) as machine:
+        percent = percent_of_a_core(machine.keepers(SAMPLER))
+        print(f"every card sampled every second: {percent:.2f}% of a core")
+        print_calls(machine.folder / "driver")
 
 
 if __name__ == "__main__":

@@ -77,6 +77,8 @@ def of_lease(
     elif own and not ending:
         is_also_the_works = not container or (container.is_attached and own.outcome != KILLED)
         ending = own if is_also_the_works else None
+    if lease.is_killed:  # Even if it has exited with 0 on TERM, its work was cut short.
+        ending = Ending(KILLED, ending.status if ending else None)
     occasional: Row = {
         "container": container and container.name[:_LONGEST_TEXT],
         "within": lease.within,

@@ -29,7 +29,7 @@ from gpuwrap.settings.request import WHOLE
 from gpuwrap.system import watch
 
 # The pause between samples is this part of the youngest job's age, within the intervals' bounds.
-_PART_OF_AGE = 0.1
+_PART_OF_AGE = 1 / 3
 # A driver that takes longer than this for our own card is not asked about the others.
 _QUICK_SECONDS = 0.5
 
