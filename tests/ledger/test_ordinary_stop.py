@@ -80,3 +80,15 @@ def test_an_instance(machine, apptainer):
     finally:
         machine.command(["apptainer", "instance", "stop", "-t1", name])
     assert endings(machine)[0][0] == "stopped"
+
+
+def test_a_container_without_cards_keeps_its_restart_policy(machine, docker):
+    words = docker.launch("--name=web", "--restart=always", "-d")
+    machine.output("-n0", "--detach", *words, "sleep", "600")
+    eventually(machine.leases)
+    first_process(machine)
+    docker("stop", "-t0", "web")
+    assert endings(machine) == [("stopped", 137)]
+    assert docker.inspect("web")["HostConfig"]["RestartPolicy"]["Name"] == "always"
+    docker("start", "web")
+    assert not machine.status()["unleased"]

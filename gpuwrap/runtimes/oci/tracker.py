@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from gpuwrap.runtimes.client import Inspection, labels
 from gpuwrap.runtimes.container import (
+    CARDS_LABEL,
     LABEL,
     Container,
     ContainerStatus,
@@ -57,7 +58,8 @@ class OciTracker(Tracker):
             id=found["Id"],
             name=name_of(found),
         )
-        safe_policy = "" if phase is Phase.ACTIVE else self._safe_policy(found, policy_of(found))
+        is_safe = phase is Phase.ACTIVE or _is_cardless(found)
+        safe_policy = "" if is_safe else self._safe_policy(found, policy_of(found))
         code = found["State"].get("ExitCode") if phase is Phase.OVER else None
         return ContainerStatus(seen, phase, labels(found).get(LABEL, ""), safe_policy, code)
 
@@ -104,10 +106,10 @@ class OciTracker(Tracker):
         return {"HOSTNAME", *filter(str.isidentifier, variables_of(found))}
 
     def _made(self, rows: Iterable[Inspection]) -> list[Made]:
-        """Those of the rows of `ps` that gpuwrap made."""
+        """Those of the rows of `ps` that gpuwrap gave cards."""
         made = []
         for row in rows:
-            if owned := ownership(row, self):
+            if not _is_cardless(row) and (owned := ownership(row, self)):
                 name, is_running = row["Names"][0].lstrip("/"), row["State"] in _RUNNING
                 made.append(
                     Made(name=name, mark=owned.mark, cards=owned.cards, is_running=is_running)
@@ -170,6 +172,11 @@ def has_retries_left(found: Inspection, policy: str) -> bool:
     """Whether this `on-failure` policy would restart a container, by its last exit."""
     most = policies.retries(policy)
     return bool(found["State"]["ExitCode"] != 0 and (most == 0 or found["RestartCount"] < most))
+
+
+def _is_cardless(found: Inspection) -> bool:
+    """Whether a container had a lease of no cards, and so may start without one."""
+    return labels(found).get(CARDS_LABEL) == ""
 
 
 def runs(events: list[str]) -> list[list[str]]:
