@@ -109,10 +109,9 @@ class Attempt:
     def _try_in_queue(
         self, change: Transaction, entry: QueueEntry, join: bool, may_grant: bool
     ) -> list[OwnedLease] | Blockers:
-        view, is_new = self.view, entry.fifo is None
-        keeps_place = entry.waiter.since and entry.waiter.need.within == self.need.within
-        snapshot = change.sweep(up_to=entry.waiter.id if keeps_place and not is_new else "")
-        if is_new and (damage := snapshot.lasting_damage):
+        view = self.view
+        snapshot = self._sweep_without_queue(change, entry) or self._sweep(change, entry)
+        if entry.fifo is None and (damage := snapshot.lasting_damage):
             raise damage
         stored = next((each for each in snapshot.queue if each.id == entry.waiter.id), None)
         blockers = self._take_place(snapshot, entry)
@@ -134,6 +133,28 @@ class Attempt:
         else:
             snapshot.queue.remove(entry.waiter)
         return blockers
+
+    def _sweep_without_queue(self, change: Transaction, entry: QueueEntry) -> Snapshot | None:
+        """Leave the queue out, if that is long, wants none of our cards, and those are free."""
+        need, may_start = self.need, entry.fifo is None or self.offered
+        # With a quota or a --limit, our user's waiters count whatever cards they want.
+        if not may_start or need.quota or need.limit:
+            return None
+        if not self._waiting.ledger.is_long_queue_elsewhere(need.uuids):
+            return None
+        snapshot = change.sweep(queue=False)
+        alone = snapshot._replace(queue=[entry.waiter._replace(need=need)])
+        if entry.waiter.id not in alone.plan({}).grants:
+            return None
+        if entry.fifo is not None:
+            snapshot.queue.append(entry.waiter)
+        return snapshot
+
+    def _sweep(self, change: Transaction, entry: QueueEntry) -> Snapshot:
+        """Sweep the ledger. A waiter that keeps its place need not read those behind it."""
+        me = entry.waiter
+        keeps_place = entry.fifo is not None and me.since and me.need.within == self.need.within
+        return change.sweep(up_to=me.id if keeps_place else "")
 
     def _grant(
         self, change: Transaction, snapshot: Snapshot, queued: Iterator[Lease]

@@ -1,8 +1,10 @@
 """Read the ledger. Every record is whole without the lock, but only under it do they all agree."""
 
+import json
 import math
 import os
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
@@ -26,6 +28,9 @@ _ALWAYS_READ = Kind.LEASE, Kind.ENDED, Kind.DRAIN
 # The next job's share depends on what this one has used, so its card is not handed on before that.
 _BEING_RECORDED = Verdict(State.UNSURE, "its keeper is about to record what it has used")
 
+# A queue of at most this length is always read, which also clears away what dead waiters have left.
+_SHORT_QUEUE = 20
+
 _Record = TypeVar("_Record", Lease, Waiter)
 
 
@@ -34,6 +39,7 @@ class _Seen(NamedTuple):
 
     waiter: Waiter
     version: tuple[int, int]
+    size: int
 
 
 class Reader:
@@ -45,6 +51,8 @@ class Reader:
         """The ids of the waiters that this process has ever added."""
         self._has_protected = False
         self._seen: dict[str, _Seen] = {}
+        self._elsewhere: dict[tuple[str, ...], set[str]] = {}
+        """By a list of cards, the waiters that were found to want none of them."""
 
     def read(self, *, queue: bool = True, up_to: str = "") -> Snapshot:
         """Read the leases and drains and, with `queue`, the waiters.
@@ -77,6 +85,25 @@ class Reader:
             snapshot.statuses.sort(key=lambda status: status.lease.since)
             self._read_those_ahead(up_to, listed, snapshot)
         return snapshot
+
+    def is_long_queue_elsewhere(self, cards: Sequence[str]) -> bool:
+        """Whether the queue is long, and yet no waiter of another process wants one of these cards.
+
+        This only searches the records for the cards' names, which takes far less than `read`.
+        """
+        quoted = [json.dumps(card).encode() for card in cards]
+        elsewhere = self._elsewhere.setdefault(tuple(cards), set())
+        with self.folder.explained():
+            others = files.ids(self.folder.names(), Kind.WAITER) - self.own_waiters
+            if len(others) <= _SHORT_QUEUE:
+                return False
+            for waiter_id in others - elsewhere:
+                with suppress(OSError, ValueError):
+                    data, _ = self.folder.read(files.name(waiter_id, Kind.WAITER))
+                    if any(card in data for card in quoted):
+                        return False
+                    elsewhere.add(waiter_id)
+        return True
 
     def protect(self, names: list[str] | None = None) -> list[str]:
         """Keep systemd-tmpfiles from an older gpuwrap's files. Returns those left exposed."""
@@ -138,7 +165,7 @@ class Reader:
         """Those of these waiters whose records are as this process has last read them."""
         found = {}
         for waiter_id in waiter_ids & self._seen.keys():
-            waiter, version = self._seen[waiter_id]
+            waiter, version, _ = self._seen[waiter_id]
             if (status := self.folder.status(waiter.file)) and _version(status) == version:
                 found[waiter_id] = waiter
         return found
@@ -245,22 +272,32 @@ class Reader:
 
     def _read_waiter(self, file: File, snapshot: Snapshot) -> None:
         its_fifo = files.name(file.id, Kind.WAITER_FIFO)
+        waiter = self._load_waiter(file)
+        if waiter and not waiter.caller.boot.is_current and not waiter.caller.boot.is_over:
+            del self._seen[file.id]
+            return  # It waits on another machine, which shares the folder.
+        unread = fifo.unread_for(self.folder, its_fifo)
+        if unread is None:
+            snapshot.stale_files.extend([file.name, its_fifo])
+            self._seen.pop(file.id, None)
+        elif waiter:
+            snapshot.queue.append(waiter)
+            if is_stopped(waiter, unread):
+                snapshot.stopped.add(file.id)
+
+    def _load_waiter(self, file: File) -> Waiter | None:
+        """A waiter's record, which is decoded again only if it has changed."""
+        if self._unchanged({file.id}):
+            self.folder.bytes_read += self._seen[file.id].size
+            return self._seen[file.id].waiter
         self._seen.pop(file.id, None)
         try:
             data, status = self.folder.read(file.name)
             waiter = self._under_todays_name(records.decode_waiter(data, file.id, status.st_uid))
         except (OSError, ValueError):
-            waiter = None  # It holds no card, and if it lives it will write its record again.
-        if waiter and not waiter.caller.boot.is_current and not waiter.caller.boot.is_over:
-            return  # It waits on another machine, which shares the folder.
-        unread = fifo.unread_for(self.folder, its_fifo)
-        if unread is None:
-            snapshot.stale_files.extend([file.name, its_fifo])
-        elif waiter:
-            snapshot.queue.append(waiter)
-            self._seen[file.id] = _Seen(waiter, _version(status))
-            if is_stopped(waiter, unread):
-                snapshot.stopped.add(file.id)
+            return None  # It holds no card, and if it lives it will write its record again.
+        self._seen[file.id] = _Seen(waiter=waiter, version=_version(status), size=status.st_size)
+        return waiter
 
     def _read_cancelled(self, file: File, snapshot: Snapshot) -> None:
         """Keep the record while its waiter lives, which would otherwise join the queue again."""
