@@ -44,6 +44,7 @@ def test_a_freed_card_does_not_go_back_to_the_user_who_holds_the_rest(machine, u
     more = machine.queue(**user(ANN))
     other = machine.queue(**user(BEN))
     assert queued_users(machine) == [BEN, ANN]
+    assert "fair share: its user holds 4 GPUs" in machine.status()["queue"][1]["why"]
     held[2].finish()
     assert other.line() == uuid(2) and machine.still_waits(more)
     held[0].finish()
@@ -68,6 +69,9 @@ def test_a_job_that_has_ended_still_counts(one_card, user):
     assert seconds_of(one_card, ANN) > 0
     has_had(one_card, ANN, hours=50)
     heavy, light = one_card.queue(**user(ANN)), one_card.queue(**user(BEN))
+    ahead, behind = one_card.status()["queue"]
+    assert [round(each["recent_use_gpu_seconds"] / 3600) for each in (ahead, behind)] == [0, 50]
+    assert "fair share: its user has lately had" in behind["why"] and "fair" not in ahead["why"]
     holder.finish()
     assert light.line() == uuid(0) and one_card.still_waits(heavy)
 

@@ -54,7 +54,7 @@ def test_what_can_hold_no_card_stops_nothing(untrusted_folder, plant):
         untrusted_folder.path(kind)
         for kind in ("wait", "bell", "keeper", "draft", "stray", NAME_FIFO)
     ]
-    paths += [state / "history.jsonl", state / "history.1.jsonl"]
+    paths += [state / "history.jsonl", state / "history.1.jsonl", state / "standings.json"]
     # Beside a sound record, a FIFO is opened and written to.
     paths.append(
         untrusted_folder.record("lease", untrusted_folder.live(untrusted_folder.lease)).with_suffix(
@@ -67,6 +67,7 @@ def test_what_can_hold_no_card_stops_nothing(untrusted_folder, plant):
         )
     )
     paths[-1].unlink()
+    (state / "standings.json").unlink(missing_ok=True)
     for path in paths:
         plant(path, untrusted_folder.outside)
 

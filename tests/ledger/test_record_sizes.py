@@ -19,7 +19,8 @@ def test_a_queue_of_large_records_is_full_before_the_ledger_is_too_large(untrust
     machine = untrusted_folder.machine
     machine.environment["PATH"] = os.environ["PATH"]
     holder, first = machine.hold("-n", "all"), machine.queue()
-    large = untrusted_folder.live(untrusted_folder.waiter) | {"turn": 9, "added later": "x" * 10**6}
+    at_the_back = untrusted_folder.live(untrusted_folder.waiter) | {"turn": 2**62}
+    large = at_the_back | {"added later": "x" * 10**6}
     planted = [untrusted_folder.record("wait", large) for _ in range(26)]
 
     assert "the queue is full: 27 launches" in machine.refusal("exec", "true")
