@@ -39,7 +39,7 @@ def awaited(waiter: Waiter) -> str:
     for needs_success, verb in (True, "succeed"), (False, "end"):
         jobs = [each.job for each in waiter.after if each.needs_success == needs_success]
         parts += [f"{few(jobs)} to {verb}"] if jobs else []
-    return f"waits for {', and for '.join(parts)}"
+    return f"it needs {', and '.join(parts)}"
 
 
 def limited(waiter: Waiter) -> str:

@@ -16,10 +16,13 @@ from gpuwrap.ledger.snapshot import RestorableDamage, Snapshot
 from gpuwrap.ledger.work import ContainerRun
 from gpuwrap.placement.estimate import Estimate
 from gpuwrap.runtimes.container import Container
+from gpuwrap.system import processes
 from gpuwrap.system.ending import CANCELLED, KILLED, Ending
 
 # The share of the folder's limits that the queue may fill. The rest is left for leases.
 _QUEUE_SHARE = 0.75
+# A long queue must not take the last of the machine's memory from the jobs that run.
+_LONG_QUEUE, _LEAST_MEMORY = 100, 0.1
 
 
 class Transaction:
@@ -252,6 +255,11 @@ class Transaction:
             raise Refusal(
                 f"the queue is full: {length:,} launches wait already",
                 "Start fewer at once. `gpuwrap status` shows whose they are.",
+            )
+        if length >= _LONG_QUEUE and processes.available_memory() < _LEAST_MEMORY:
+            raise Refusal(
+                f"the queue is full: {length:,} launches wait already, and memory is short",
+                "Each waiter is a process of about 16 MB. Start fewer at once.",
             )
 
     def _discard(self, file: File) -> None:

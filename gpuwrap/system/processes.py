@@ -174,6 +174,13 @@ def ticks_since_boot() -> int:
     return time.clock_gettime_ns(time.CLOCK_BOOTTIME) // (10**9 // os.sysconf("SC_CLK_TCK"))
 
 
+def available_memory() -> float:
+    """The part of the machine's memory that new processes can have. 1 if /proc does not say."""
+    sizes = dict(line.split()[:2] for line in read(".", "meminfo").splitlines())
+    total, available = sizes.get(b"MemTotal:"), sizes.get(b"MemAvailable:")
+    return int(available) / int(total) if total and available else 1
+
+
 def is_subshell(pid: int) -> bool:
     is_fork = (found := stat(pid)) and found.flags & FORKED_WITHOUT_EXEC
     return bool(is_fork) and read(pid, "cmdline").partition(b"\0")[0].endswith(b"sh")

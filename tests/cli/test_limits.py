@@ -157,6 +157,21 @@ def many_descriptors():
     resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
 
 
+def test_a_long_queue_leaves_the_last_of_the_memory(many_descriptors, untrusted_folder, unshare):
+    machine, waiter = untrusted_folder.machine, untrusted_folder.live(untrusted_folder.waiter)
+    untrusted_folder.record("lease", untrusted_folder.live(untrusted_folder.lease))
+    for _ in range(99):
+        untrusted_folder.record("wait", waiter)
+    (machine.folder / "meminfo").write_text("MemTotal: 1000 kB\nMemAvailable: 99 kB\n")
+    mount = 'mount --bind meminfo /proc/meminfo && exec "$@"'
+    machine.prefix = ["unshare", "--mount", "sh", "-c", mount, "sh"]
+    launch = "-n", "all", "exec", "/bin/true"
+    machine.start(*launch).queued()
+    assert "100 launches wait already, and memory is short" in machine.refusal(*launch)
+    machine.prefix = []
+    machine.start(*launch).queued()
+
+
 def test_the_queue(many_descriptors, untrusted_folder):
     machine, waiter = untrusted_folder.machine, untrusted_folder.live(untrusted_folder.waiter)
     untrusted_folder.record("lease", untrusted_folder.live(untrusted_folder.lease))
