@@ -1,7 +1,6 @@
 """When a sampler runs, what it asks the driver, and that no job depends on it."""
 
 import shutil
-import time
 
 from rig import driver
 from rig.driver import GIB, card
@@ -88,7 +87,7 @@ def test_a_hung_driver_delays_no_release(one_card):
     eventually(lambda: measured(one_card, "job").peak_memory)
     driver.sampled(one_card.folder / "driver")
     one_card.cards(1, hang=1)
-    time.sleep(0.5)  # No event shows that a call is not returning.
+    eventually(lambda: "hang" in (one_card.folder / "driver/sampled.txt").read_text())
     job.finish()
     eventually(one_card.is_clean)
     assert samplers(one_card)

@@ -110,9 +110,10 @@ static void misbehave(void) {
 static int sampled(card which, const char *call) {
     struct stat now;
     if (!is_sampler()) return SUCCESS;
+    if (!stat(beside("node.txt"), &now) && memcmp(&now.st_ctim, &loaded.st_ctim, sizeof now.st_ctim)) load();
+    if (lookup(NODE, "hang")) call = "hang";
     int log = open(beside("sampled.txt"), O_WRONLY | O_APPEND);
     if (log >= 0) dprintf(log, "%d %s\n", (int)(which % SLOT) - 1, call), close(log);
-    if (!stat(beside("node.txt"), &now) && memcmp(&now.st_ctim, &loaded.st_ctim, sizeof now.st_ctim)) load();
     misbehave();
     return amount(which % SLOT, "error");
 }
