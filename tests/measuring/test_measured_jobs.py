@@ -7,8 +7,8 @@ import pytest
 from rig import amd, driver
 from rig.driver import GIB, card
 from rig.loads import HOLD
-from rig.machine import GPUWRAP
-from rig.processes import eventually
+from rig.machine import GPUWRAP, SAMPLER
+from rig.processes import eventually, kill, stop
 from rig.sampling import await_samples, card_use, measured, rows, sample_quickly
 
 CARD, OTHER = driver.uuid(0), driver.uuid(1)
@@ -105,10 +105,18 @@ def test_a_slice_has_a_peak_and_no_other_figure(machine):
     sample_quickly(machine)
     job = start(machine, "slice", 2048, 50, HOLD)
     eventually(lambda: measured(machine, "slice").peak_memory)
+    assert card_use(machine, driver.slice_uuid(0, 0)).idle_since is None
     job.finish()
     row = rows(machine)["slice"]
     assert row["peak_memory_bytes"] == 2 * GIB
     assert not {"mean_utilization_percent", "energy_joules", "utilization_trace"} & row.keys()
+
+
+def test_a_slice_with_no_process_is_idle(machine):
+    machine.cards([driver.sliced(0, {0: "3g.20gb"})])
+    sample_quickly(machine)
+    machine.hold()
+    eventually(lambda: card_use(machine, driver.slice_uuid(0, 0)).idle_since)
 
 
 def test_a_driver_that_tells_nothing_gives_no_zeros(node, new_folder):
@@ -174,6 +182,18 @@ def test_a_card_that_fails_under_a_job_is_noted(node):
     node.environment["CUDA_VISIBLE_DEVICES"] = OTHER
     row = rows(node)["unlucky"]
     assert "lost" in row["card_fault"] and row["peak_memory_bytes"] == GIB
+
+
+def test_a_card_that_fails_before_a_sampler_has_opened_it(node):
+    sample_quickly(node, RESTORE=0.1, KEEPER_RETRY=0.1)
+    node.hold("--name=unlucky")
+    await_samples(node, CARD, 1)
+    (sampler,) = node.keepers(SAMPLER)
+    stop(sampler)
+    node.cards([card(0, error=15), card(1)])
+    node.status()  # This finds the saved cards outdated.
+    kill(sampler)
+    assert "lost" in eventually(lambda: measured(node, "unlucky").card_fault)
 
 
 def test_jobs_on_an_amd_card(driverless, new_folder, unshare, request):

@@ -13,7 +13,7 @@ from contextlib import suppress
 from gpuwrap.errors import Refusal
 from gpuwrap.gpus import probe, vendors
 from gpuwrap.gpus.device import Device, Node
-from gpuwrap.gpus.meter import Meter
+from gpuwrap.gpus.meter import Meter, Reading
 from gpuwrap.ledger import fifo, files, measurements
 from gpuwrap.ledger.card_cache import CardCache
 from gpuwrap.ledger.files import Kind
@@ -37,9 +37,14 @@ _QUICK_SECONDS = 0.5
 def run(state: str, uuid: str, own_fifo: int) -> None:
     """Sample a card. `own_fifo` is the owner's end of its sampler's FIFO."""
     node = _node_with(state, uuid)
-    card = next(card for card in node.devices if card.uuid == uuid)
+    card = next((card for card in node.devices if card.uuid == uuid), None)
     with Folder(state, create=False) as folder:
-        _Sampler(Ledger(folder), node, card, own_fifo).run()
+        sampler = _Sampler(Ledger(folder), node, card or Device(uuid), own_fifo)
+        if card:
+            sampler.run()
+        else:  # A card that has failed may not even tell its UUID.
+            faults = (each.fault for each in node.devices if not each.uuid)
+            sampler.note_fault(next(faults, "the driver no longer shows it"))
 
 
 def _node_with(state: str, uuid: str) -> Node:
@@ -70,17 +75,26 @@ class _Sampler:
             self._leases.refresh()
             while self._await_next_sample():
                 signal.alarm(probe.LIMIT_SECONDS)  # Its default action ends the process.
-                self._sample()
+                self._record(self._read())
                 if time.monotonic() - self._last_survey > intervals.SURVEY:
                     self._survey()
                 signal.alarm(0)
         finally:
             # Make way for the next sampler first, since the driver may be slow to let go.
-            if self._has_fifo():
-                self._folder.remove(files.sampler_fifo(self._card.uuid))
-            os.close(self._fifo)
+            self._resign()
             signal.alarm(probe.LIMIT_SECONDS)
             self._close_meter()
+
+    def note_fault(self, fault: str) -> None:
+        """In place of `run`, for a card that cannot be opened. A later sampler tries again."""
+        self._leases.refresh()
+        self._record(Reading(fault=fault))
+        self._resign()
+
+    def _resign(self) -> None:
+        if self._has_fifo():
+            self._folder.remove(files.sampler_fifo(self._card.uuid))
+        os.close(self._fifo)
 
     def _await_next_sample(self) -> bool:
         """Returns False once the card has no keeper left, or this is no longer its sampler."""
@@ -105,17 +119,19 @@ class _Sampler:
             return os.path.samestat(named, os.fstat(self._fifo))
         return False
 
-    def _sample(self) -> None:
-        uuid, saved = self._card.uuid, self._saved
+    def _read(self) -> Reading:
         if self._meter:
-            reading = self._meter.read()
-        else:
-            vendor = vendors.get(self._card.vendor)
-            vendor.load()
-            began = time.monotonic()
-            self._meter = vendor.meter(self._card)
-            reading = self._meter.read()
-            self._is_driver_quick = time.monotonic() - began < _QUICK_SECONDS
+            return self._meter.read()
+        vendor = vendors.get(self._card.vendor)
+        vendor.load()
+        began = time.monotonic()
+        self._meter = vendor.meter(self._card)
+        reading = self._meter.read()
+        self._is_driver_quick = time.monotonic() - began < _QUICK_SECONDS
+        return reading
+
+    def _record(self, reading: Reading) -> None:
+        uuid, saved = self._card.uuid, self._saved
         now, self._last_sample = time.time_ns(), time.monotonic()
 
         owners = self._owners.of(portions.pids_in(reading))

@@ -15,7 +15,9 @@ from gpuwrap.ledger.sampling.portions import Portion
 def add_to_card(card: CardUse, reading: Reading, now: int) -> CardUse:
     idle_since = None
     # The utilisation is of the last instant, but the weights are of all the time since last read.
-    if reading.utilization == 0 and not reading.weights:
+    is_still = reading.utilization == 0 and not reading.weights
+    # A MIG slice has no utilisation, so it is idle only while it has no process.
+    if is_still or (reading.utilization is None and reading.processes == {}):
         idle_since = now if card.idle_for(now) is None else card.idle_since
     return CardUse(sampled=now, idle_since=idle_since, fault=reading.fault)
 
