@@ -7,11 +7,11 @@ import shutil
 from contextlib import closing
 
 import pytest
-from rig import nextflow, require
+from rig import guide, nextflow, require
 from rig.driver import uuid
 from rig.machine import SHOW
 from rig.processes import eventually
-from rig.server import LOGIN_PATH, OFFLINE, TOOLS, UID, Server
+from rig.server import LOGIN_PATH, OFFLINE, TOOLS, UID, USER, Server
 
 pytestmark = pytest.mark.slow
 
@@ -49,6 +49,16 @@ def install(server, *options):
     return server.as_root(
         "sh", "-c", 'umask 077; "$@"', "sh", server.clone / "install.sh", *options
     )
+
+
+def follow(machine, server, step):
+    """Run a step of the guide as root, under a strict umask.
+
+    The real sudo would drop the variables that name pip's wheels and the stand-in driver.
+    """
+    script = f'sudo() {{ "$@"; }}; umask 077; cd {server.clone}\n{step}'
+    words = server.as_root(*guide.in_bash(script))
+    return output(machine, words, env=OFFLINE | {"GPUWRAP_STATE_DIR": None})
 
 
 def check_installed(machine, server):
@@ -134,7 +144,7 @@ def test_a_refused_install_changes_nothing(machine, server):
 
 @pytest.fixture
 def default(machine, docker, server):
-    """The server after the manual's steps, with the test's Docker as its own."""
+    """The server after the guide's first step, with the test's Docker as its own."""
     client = shutil.copy(shutil.which("docker"), machine.folder)
     server.set_up(
         f"ln -sf {client} /usr/bin/docker && ln -s {docker.socket} /run/docker.sock"
@@ -143,9 +153,7 @@ def default(machine, docker, server):
     group = docker.socket.stat().st_gid
     shutil.chown(docker.socket, group=UID)
     server.path("/etc/gpuwrap.toml").write_text(f'state_dir = "{machine.state}"\n')
-    output(machine, install(server), env=OFFLINE)
-    shim = server.as_root("sh", "-c", "umask 077; gpuwrap shim /usr/local/bin")
-    output(machine, shim, env={"GPUWRAP_STATE_DIR": None})
+    follow(machine, server, guide.steps("Rolling out")[0])
     del machine.environment["DOCKER_HOST"]
     yield server
     shutil.chown(docker.socket, group=group)
@@ -158,6 +166,14 @@ def test_shims_serve_zsh_sudo_and_cron_and_outlast_gpuwrap(machine, docker, defa
     eventually(lambda: len(machine.leases()) == 1)
     assert output(machine, default.as_user("sudo", *launch)) == uuid(1)
     eventually(lambda: machine.output("history", "--csv").count(f",{UID},") == 2)
+
+    _, set_limit, report = guide.steps("Rolling out")
+    assert "this shell finds the shims" in follow(machine, default, set_limit)
+    assert (
+        "max_gpus_per_user"
+        in machine.command(default.as_user("gpuwrap", "-n4", "exec", "true")).stderr
+    )
+    assert USER in follow(machine, default, report)
 
     in_a_job = default.as_user("gpuwrap", "-n2", "exec", "sh", "-c", shlex.join(launch))
     assert output(machine, in_a_job) == f"{uuid(1)},{uuid(2)}"
