@@ -163,8 +163,8 @@ def test_a_long_queue_leaves_the_last_of_the_memory(many_descriptors, untrusted_
     for _ in range(99):
         untrusted_folder.record("wait", waiter)
     (machine.folder / "meminfo").write_text("MemTotal: 1000 kB\nMemAvailable: 99 kB\n")
-    mount = 'mount --bind meminfo /proc/meminfo && exec "$@"'
-    machine.prefix = ["unshare", "--mount", "sh", "-c", mount, "sh"]
+    mount = '/bin/mount --bind meminfo /proc/meminfo && exec "$@"'
+    machine.prefix = ["/usr/bin/unshare", "--mount", "/bin/sh", "-c", mount, "sh"]
     launch = "-n", "all", "exec", "/bin/true"
     machine.start(*launch).queued()
     assert "100 launches wait already, and memory is short" in machine.refusal(*launch)
