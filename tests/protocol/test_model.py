@@ -1,4 +1,4 @@
-"""spin searches every order of the steps in lease.pml."""
+"""spin searches every order of the steps in lease.pml and split.pml."""
 
 import re
 import shutil
@@ -10,9 +10,10 @@ from rig import require
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
-MODEL = Path(__file__).with_name("lease.pml")
+MODEL, SPLIT = Path(__file__).with_name("lease.pml"), Path(__file__).with_name("split.pml")
 # How spin words each broken promise.
 SHARED, LEAKED = r"violated.*computes", r"violated.*timeouts"
+OVERLAPPING = r"violated.*(computes|container)"
 LATE, ASLEEP = r"violated.*faults", "invalid end state"
 # For each safeguard: the fewest jobs and faults that show its loss, and what then goes wrong.
 SAFEGUARDS = {
@@ -29,6 +30,12 @@ SAFEGUARDS = {
     "RECHECK": (2, 1, ASLEEP),
     "NEIGHBOUR": (3, 1, ASLEEP),
 }
+SPLIT_SAFEGUARDS = {
+    "OWN_LEASES": (0, OVERLAPPING),
+    "ONE_TRANSACTION": (0, OVERLAPPING),
+    "SLOT_CHECK": (1, OVERLAPPING),
+    "SLOT_RECOVERY": (1, ASLEEP),
+}
 
 
 @pytest.fixture
@@ -39,26 +46,40 @@ def search(tmp_path):
         done = subprocess.run(words, cwd=tmp_path, check=True, capture_output=True, text=True)
         return done.stdout
 
-    def search(jobs, faults, *options):
-        run("spin", f"-DJOBS={jobs}", f"-DFAULTS={faults}", *options, "-a", MODEL)
+    def search(model, **macros):
+        run("spin", *(f"-D{name}={value}" for name, value in macros.items()), "-a", model)
         run("cc", "-O1", "-w", "-DSAFETY", "-DCOLLAPSE", "-DMEMLIM=2000", "-o", "pan", "pan.c")
         return run("./pan", "-c1000")
 
     return search
 
 
-@pytest.mark.parametrize(("jobs", "faults"), [(3, 0), (3, 1), (2, 2), (2, 3)])
-def test_no_card_is_shared_or_leaked_and_no_waiter_sleeps_for_good(search, jobs, faults):
-    said = search(jobs, faults)
+def assert_no_error(said):
     assert "errors: 0" in said, said
     assert not re.search("Search not completed|max search depth too small", said)
+
+
+@pytest.mark.parametrize(("jobs", "faults"), [(3, 0), (3, 1), (2, 2), (2, 3)])
+def test_no_card_is_shared_or_leaked_and_no_waiter_sleeps_for_good(search, jobs, faults):
+    assert_no_error(search(MODEL, JOBS=jobs, FAULTS=faults))
 
 
 @pytest.mark.parametrize("safeguard", SAFEGUARDS)
 def test_a_promise_is_broken_without(search, safeguard):
     jobs, faults, broken = SAFEGUARDS[safeguard]
-    assert re.search(broken, search(jobs, faults, f"-DNO_{safeguard}"))
+    assert re.search(broken, search(MODEL, JOBS=jobs, FAULTS=faults, **{f"NO_{safeguard}": 1}))
 
 
-def test_every_safeguard_of_the_model_is_tried():
-    assert set(re.findall(r"def NO_(\w+)", MODEL.read_text())) == SAFEGUARDS.keys()
+def test_a_split_grant_is_held_until_its_last_container_ends_and_no_longer(search):
+    assert_no_error(search(SPLIT, FAULTS=3))  # Enough to kill the client and every handler.
+
+
+@pytest.mark.parametrize("safeguard", SPLIT_SAFEGUARDS)
+def test_a_split_grant_breaks_a_promise_without(search, safeguard):
+    faults, broken = SPLIT_SAFEGUARDS[safeguard]
+    assert re.search(broken, search(SPLIT, FAULTS=faults, **{f"NO_{safeguard}": 1}))
+
+
+@pytest.mark.parametrize(("model", "tried"), [(MODEL, SAFEGUARDS), (SPLIT, SPLIT_SAFEGUARDS)])
+def test_every_safeguard_of_a_model_is_tried(model, tried):
+    assert set(re.findall(r"def NO_(\w+)", model.read_text())) == tried.keys()
