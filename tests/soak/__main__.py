@@ -1,6 +1,7 @@
 """Run the soak, as root: `PYTHONPATH=tests python -m soak --leases 10000 --kills 2000`."""
 
 import argparse
+import math
 import sys
 import time
 
@@ -9,6 +10,7 @@ from soak.node import Node
 from soak.run import Soak
 
 PROGRESS_SECONDS = 15
+ODDS = "runtimes", "groups", "actions", "moments"
 
 
 def parse():
@@ -17,6 +19,7 @@ def parse():
     add("--seed", type=int, default=1)
     add("--leases", type=int, default=300, help="go on until this many jobs have run")
     add("--kills", type=int, default=60, help="and until this many kills have hit")
+    add("--minutes", type=float, default=math.inf, help="but submit no job after this long")
     add(
         "--node-fault-every",
         type=int,
@@ -30,9 +33,9 @@ def parse():
         default=plan.Mix().job_faults,
         help="the odds for each job",
     )
-    add("--forked", type=float, default=0, help="the part of the jobs that forker.py starts")
+    add("--forked", type=float, default=0, help="the odds that forker.py starts a job")
     add("--card-milliseconds", type=int, default=0, help="how slow the driver is")
-    for name in "runtimes", "actions", "moments":
+    for name in ODDS:
         known = getattr(plan.Mix(), name)
         add(f"--{name}", nargs="+", choices=known, default=list(known), help="only these")
     add("--sabotage", default="", metavar="PYTHON", help="run this first in each call of gpuwrap")
@@ -42,11 +45,12 @@ def parse():
 def soak(options, folder):
     odds = {
         name: {kind: getattr(plan.Mix(), name)[kind] for kind in getattr(options, name)}
-        for name in ("runtimes", "actions", "moments")
+        for name in ODDS
     }
     node = Node(folder, options.runtimes, options.sabotage, options.card_milliseconds)
     mix = plan.Mix(**odds, job_faults=options.job_faults, forked=options.forked)
-    run = Soak(node, mix, options.seed, options.leases, options.kills, options.node_fault_every)
+    goals = options.leases, options.kills
+    run = Soak(node, mix, options.seed, *goals, options.node_fault_every, options.minutes)
     due = time.monotonic() + PROGRESS_SECONDS
 
     def show_progress():

@@ -31,8 +31,9 @@ class Forker:
                 stdin=theirs,
             ).pid
 
-    def start(self, words, uid, environment, stderr):
-        job = {"words": list(map(str, words)), "uid": uid, "environment": environment}
+    def start(self, words, uid, group, environment, stderr):
+        words = list(map(str, words))
+        job = {"words": words, "uid": uid, "group": group, "environment": environment}
         return Forked(self, self.ask(job, stderr.fileno()))
 
     def ask(self, request, *descriptors):
@@ -85,7 +86,7 @@ def _serve():
     sys.exit()
 
 
-def _become(words, uid, environment):
+def _become(words, uid, group, environment):
     """Look as a new process would, in /proc too, where gpuwrap and the soak read its variables."""
     os.setsid()
     os.environ.clear()
@@ -94,7 +95,7 @@ def _become(words, uid, environment):
     block = "".join(f"{name}={value}\0" for name, value in environment.items()).encode()
     ctypes.memmove(start, block.ljust(end - start, b"\0"), end - start)
     if uid:
-        os.setgroups([uid])
+        os.setgroups([group])
         os.setgid(uid)
         os.setuid(uid)
         ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 1, 0, 0, 0)
@@ -104,6 +105,12 @@ def _become(words, uid, environment):
 if __name__ == "__main__":
     import gpuwrap.cli.dispatch
     import gpuwrap.cli.exec
+    import gpuwrap.cli.kill
+    import gpuwrap.cli.pipeline
+    import gpuwrap.compose.up
+    import gpuwrap.launch.detach
+    import gpuwrap.launch.enter
+    import gpuwrap.launch.start
     import gpuwrap.wrap.host
 
     gpuwrap.ledger.lock.load()

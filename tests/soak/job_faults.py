@@ -1,6 +1,7 @@
 """Kill or stop one job's processes, or damage its record, at the moment that its plan names."""
 
 import os
+import re
 import signal
 import subprocess
 import time
@@ -8,8 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from soak import processes, programs
-from soak.node import find_waiter
+from soak.node import find_job
 from soak.plan import SIGNALS
+from soak.tally import SURVIVORS
 
 _LONGEST_DELAY = 1.5
 
@@ -18,6 +20,9 @@ def inject(job):
     fault = job.plan.fault
     if fault.action == "cancel":
         _cancel(job)
+    elif fault.action == "gpuwrap kill":
+        with job.gate:
+            _kill_by_command(job)
     elif "step" in fault.moment:
         whose = fault.moment.split()[0]
         with programs.Tracer(job.soak.node.tracer, job.process, fault.step, whose) as tracer:
@@ -71,10 +76,43 @@ def _signal(job):
 def _cancel(job):
     """This races with the job's turn, so it may come too late. If not, the job must never run."""
     node = job.soak.node
-    key = job.wait_for(lambda: find_waiter(node.state, job.name) or job.report.starts)
+    key = job.wait_for(lambda: find_job(node.state, job.plan.name, ["wait"]) or job.report.starts)
     if isinstance(key, str):
         job.was_cancelled = f"cancelled {key}" in node.ask("cancel", key)
         job.soak.tally.count("cancels", "in time" if job.was_cancelled else "too late")
+
+
+def _kill_by_command(job):
+    """The job's gate is shut, so only `kill` can end it."""
+    plan, soak = job.plan, job.soak
+    if plan.fault.moment == "queued":
+        is_there = job.wait_until_known()
+    else:
+        is_there = job.wait_for(lambda: job.has_started)
+    time.sleep(plan.fault.fraction * 0.3)
+    if not is_there:
+        return
+    is_by_name = plan.has_own_name and not plan.is_compose
+    selection = ["--name", plan.name] if is_by_name else [each.lease for each in job.reports]
+    words = ["kill", "--grace=1s", *selection]
+    options = {"in_inner_namespace": plan.in_inner_namespace, "stderr": subprocess.STDOUT}
+    killer = soak.node.start(words, plan.uid, **options)
+    said = killer.communicate()[0].decode()
+    job.was_killed = True
+
+    ended = re.findall(r"^(killed|cancelled) (\w+)$", said, re.MULTILINE)
+    # A deleted record hides its job, and a job cannot be killed once something else has ended it.
+    hidden = job.node_faults & {"folder deleted", "queue damaged"}
+    if killer.returncode == 0 and ended and not hidden:
+        soak.referee.note_killed(plan)
+        for _, job_id in ended:
+            if (soak.node.state / f"{job_id}.lease").exists():
+                soak.tally.fail(SURVIVORS, f"{plan} still has its cards after: {said}")
+        soak.tally.count("calls of gpuwrap kill", ended[0][0])
+    elif "Traceback" not in said and (job.node_faults or plan.after):
+        soak.tally.count("calls of gpuwrap kill", "met another fault")
+    else:
+        soak.tally.fail(SURVIVORS, f"{plan} was not killed: {said}")
 
 
 def _damage(job):

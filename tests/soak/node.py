@@ -7,12 +7,12 @@ import subprocess
 import uuid as uuids
 from contextlib import contextmanager, suppress
 
-from rig import driver, public, runtimes
+from rig import driver, loads, public, runtimes
 from rig.processes import Running, eventually
 
 from soak import programs
 from soak.forker import Forker
-from soak.plan import CARDS, IN_DOCKER_GROUP
+from soak.plan import CARDS, IN_DOCKER_GROUP, OTHER_USERS
 
 UUIDS = [driver.uuid(index) for index in range(CARDS)]
 INSIDE, BOX = "/shared", "box"
@@ -27,6 +27,9 @@ class Node:
         self.mount = f"{self.shared}:{INSIDE}"
         self.work = self._new("work")
         self.work.chmod(0o1777)
+        self._homes = self._new("homes")
+        for uid in IN_DOCKER_GROUP, *OTHER_USERS:
+            os.chown(self._new(f"homes/{uid}"), uid, uid)
         self.state = self.disk / "state"
         self.driver_is_stuck = folder / "stuck"
         subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16m", "none", self.disk], check=True)
@@ -38,12 +41,10 @@ class Node:
 
         self.tracer = programs.build("tracer", folder)
         programs.build("workload", self.shared)
-        for uuid in UUIDS:
-            (self.shared / uuid).touch()
-            (self.shared / uuid).chmod(0o666)
         library, cards = driver.build(self._new("build")), list(map(driver.card, range(CARDS)))
         facts = {"stuck_while": self.driver_is_stuck, "cost": card_milliseconds * 1000 or None}
         driver.install(library, folder / "driver", cards, **facts)
+        (self.shared / "loads").hardlink_to(loads.Load(folder / "driver").folder / "loads")
 
         main = f"{sabotage}\nimport sys, gpuwrap.cli; sys.exit(gpuwrap.cli.main())"
         self.gpuwrap = [public.PYTHON, *(["-c", main] if sabotage else ["-m", "gpuwrap"])]
@@ -54,6 +55,7 @@ class Node:
             "PYTHONPATH": str(public.copy_packages(self._new("packages"))),
             "LD_LIBRARY_PATH": str(folder / "driver"),
             "GPUWRAP_STATE_DIR": str(self.state),
+            "DOCKER_HOST": f"unix://{folder}/absent",  # Until the soak has started its own.
         }
 
         names, root = {kind.split()[0] for kind in kinds}, runtimes.make_root(self._new("root"))
@@ -69,6 +71,9 @@ class Node:
             self.environment |= runtime.environment
         self._has_box = "docker exec" in kinds
         self.start_box()
+        self.shims = folder / "shims"
+        if any(kind.endswith("shim") for kind in kinds):
+            self.ask("shim", self.shims)
         self.forker = Forker(public.PYTHON, self.environment, self.work, sabotage)
 
     def start_box(self):
@@ -79,12 +84,20 @@ class Node:
             self.docker(*launch[1:], "sleep", "999999")
 
     def start(
-        self, words, uid=0, *, variables=(), in_inner_namespace=False, traced=False, **options
+        self,
+        words,
+        uid=0,
+        *,
+        program=None,
+        variables=(),
+        in_inner_namespace=False,
+        traced=False,
+        **options,
     ):
-        """Start `gpuwrap WORDS`."""
-        words, environment = [*self.gpuwrap, *words], self._variables(uid, variables)
+        """Start `gpuwrap WORDS`, or `PROGRAM WORDS`."""
+        words, environment = [*(program or self.gpuwrap), *words], self._variables(uid, variables)
         if uid:
-            groups = f"--groups={self._docker_group if uid == IN_DOCKER_GROUP else uid}"
+            groups = f"--groups={self._group(uid)}"
             words = ["setpriv", f"--reuid={uid}", f"--regid={uid}", groups, *words]
         if in_inner_namespace:
             words = ["nsenter", f"--target={self._inner_pid}", "--mount", *words]
@@ -95,27 +108,17 @@ class Node:
 
     def fork(self, words, uid, variables, stderr):
         """Like `start`, without the cost of Python's start and gpuwrap's imports."""
-        return self.forker.start(words, uid, self._variables(uid, variables), stderr)
+        return self.forker.start(
+            words, uid, self._group(uid), self._variables(uid, variables), stderr
+        )
 
     def ask(self, *words, **options):
         """Run `gpuwrap WORDS`, and return its stdout and stderr together."""
         return self.start(words, stderr=subprocess.STDOUT, **options).communicate()[0].decode()
 
-    def launch(self, runtime):
-        """The words of a launch up to its command, and where that finds the `shared` folder."""
-        name, *flags = runtime.split()
-        if name == "exec":
-            return [*flags, "exec"], self.shared
-        if flags == ["exec"]:
-            return ["docker", "exec", BOX], INSIDE
-        if flags == ["API"]:  # By its path, the client goes past the shims to the private socket.
-            _, *line = self.docker.launch("--rm", "--gpus=all", "-v", self.mount)
-            return ["pipeline", "env", shutil.which("docker"), *line], INSIDE
-        if flags == ["--restart"]:
-            return self.docker.launch("-d", "--restart=on-failure:1", "-v", self.mount), INSIDE
-        if name == "apptainer":
-            return self.apptainer.launch("--nv", "--no-home", "--pwd=/", "-B", self.mount), INSIDE
-        return self.oci_runtimes[name].launch("--rm", *flags, "-v", self.mount), INSIDE
+    def log(self, number):
+        """The log of a detached job."""
+        return self.work / f"{number}.log"
 
     def change_boot_id(self):
         self._boot_id.write_text(f"{uuids.uuid4()}\n")
@@ -128,18 +131,23 @@ class Node:
         if self.docker:
             self.docker.stop()
 
+    def _group(self, uid):
+        return self._docker_group if uid == IN_DOCKER_GROUP else uid
+
     def _variables(self, uid, more):
-        return self.environment | ({"HOME": str(self.disk)} if uid else {}) | dict(more)
+        return (
+            self.environment | ({"HOME": str(self._homes / str(uid))} if uid else {}) | dict(more)
+        )
 
     def _new(self, name):
         (self.folder / name).mkdir()
         return self.folder / name
 
 
-def find_waiter(state, name):
-    """The id of the waiter that has this `--name`, or None."""
+def find_job(state, name, kinds=("wait", "lease")):
+    """The id of the waiter or lease that has this `--name`, or None."""
     with suppress(FileNotFoundError):  # The whole folder may go.
-        for record in state.glob("*.wait"):
+        for record in (each for kind in kinds for each in state.glob(f"*.{kind}")):
             with suppress(FileNotFoundError):
                 if name.encode() in record.read_bytes():
                     return record.stem

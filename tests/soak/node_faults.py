@@ -77,6 +77,10 @@ class NodeFaults:
         self._tally.count("faults", "Docker daemon restarted")
 
     def _damage_queue(self):
+        with self.during("queue damaged"):
+            self._damage_waiters()
+
+    def _damage_waiters(self):
         for path in sorted([*self._node.state.glob("*.wait"), *self._node.state.glob("*.bell")]):
             how = self._rng.choice(["deleted", "truncated", "corrupted", None])
             with suppress(FileNotFoundError):

@@ -11,11 +11,10 @@ from rig.machine import job_files
 
 from soak import processes
 from soak.job import JOB_TIMEOUT, Job
-from soak.node import UUIDS
 from soak.node_faults import NodeFaults
-from soak.plan import Plan
-from soak.reports import Reports
-from soak.tally import Tally
+from soak.plan import NUMBERS_PER_GROUP, WAY_IN, Plan
+from soak.referee import Referee
+from soak.tally import LEAKS, LOST_JOBS, Tally
 
 SUBMITTERS = 16
 LONGEST_ROUND = 1000
@@ -25,29 +24,29 @@ _QUIET_SECONDS = 8
 
 
 class Soak:
-    def __init__(self, node, mix, seed, leases, kills, node_fault_every):
+    def __init__(self, node, mix, seed, leases, kills, node_fault_every, minutes):
         self.node, self.tally, self.bystanders = node, Tally(), []
-        self.reports = Reports(node.shared, self._on_start, self._on_shared)
+        self.referee = Referee(node.shared, self._on_start, self._on_failure)
         self.node_faults = NodeFaults(node, self.tally, seed)
         self._mix, self._seed, self._node_fault_every = mix, seed, node_fault_every
         self._goals = {"leases": leases, "kills": kills}
-        self._numbers = itertools.count(10, 10)  # Nested calls take those in between.
-        self._plans, self._jobs = {}, {}
+        self._deadline = time.monotonic() + minutes * 60
+        self._numbers = itertools.count(NUMBERS_PER_GROUP, NUMBERS_PER_GROUP)
+        self._jobs = {}
 
     def run(self, show_progress):
         """Return at the end, or at the first failure. `show_progress` is called every second."""
-        self.thread(self.reports.listen)
+        self.thread(self.referee.listen)
         rounds = self.thread(self._rounds)
         while rounds.is_alive() and not self.tally.failed.wait(1):
             self._supervise()
             show_progress()
 
-    def draw(self, number, *parent):
-        return self._mix.draw(self._seed, number, *parent)
+    def draw(self, number, *group):
+        return self._mix.draw(self._seed, number, *group)
 
-    def submit(self, plan, variables=()):
-        self._plans[plan.number] = plan, bool(variables)
-        self._jobs[plan.number] = job = Job(plan, self, variables)
+    def submit(self, plan, variables=(), earlier=None):
+        self._jobs[plan.number] = job = Job(plan, self, variables, earlier)
         job.run()
         del self._jobs[plan.number]
 
@@ -82,7 +81,8 @@ class Soak:
 
     def _should_continue(self, end=float("inf")):
         short = any(self.tally.total(name) < goal for name, goal in self._goals.items())
-        return short and self.tally.total("leases") < end and not self.tally.failures
+        is_over = self.tally.total("leases") >= end or time.monotonic() > self._deadline
+        return short and not is_over and not self.tally.failures
 
     def _submit_until(self, end):
         while self._should_continue(end):
@@ -118,7 +118,7 @@ class Soak:
         deadline = time.monotonic() + 30
         while left := self._leftovers():
             if time.monotonic() > deadline:
-                self.tally.fail("leaks", f"an idle node still has {left}")
+                self.tally.fail(LEAKS, f"an idle node still has {left}")
                 return
             time.sleep(0.05)
         self.tally.count("searches for leaks", "")
@@ -141,38 +141,45 @@ class Soak:
             int((each.read("statm") or b"0 0").split()[1]) for each in processes.all_processes()
         ]
         if len(sizes) > MOST_PROCESSES or sum(sizes) * os.sysconf("SC_PAGESIZE") > MOST_MEMORY:
-            self.tally.fail("leaks", f"{len(sizes)} processes have piled up")
+            self.tally.fail(LEAKS, f"{len(sizes)} processes have piled up")
         jobs = list(self._jobs.values())
         for job in jobs:
             if job.age > JOB_TIMEOUT:
-                heading = "lost jobs" if job.report.starts else "leaks"
+                heading = LOST_JOBS if job.report.starts else LEAKS
                 self.tally.fail(heading, f"{job.plan} is not over after {JOB_TIMEOUT} s")
                 return
         # Once a lease's keeper is dead, a waiter in the inner PID namespace cannot judge the lease,
         # and another user's waiter cannot judge its container. If only such waiters are left, do as
         # the manual says: run any gpuwrap command as someone who can.
-        is_quiet = time.monotonic() - self.reports.last_start > _QUIET_SECONDS
-        waiting = [job.plan for job in jobs if not job.report.starts]
+        is_quiet = time.monotonic() - self.referee.last_start > _QUIET_SECONDS
+        waiting = [job.plan for job in jobs if not (job.report.starts or job.plan.after)]
         if is_quiet and waiting and all(plan.uid or plan.in_inner_namespace for plan in waiting):
-            self.reports.last_start = time.monotonic()
+            self.referee.last_start = time.monotonic()
             self.tally.count("calls of `status` for waiters who cannot judge a lease", "")
             self.node.ask("status")
 
-    def _on_start(self, number):
-        plan, is_nested = self._plans[number]
-        self.tally.count("leases", plan.runtime)
+    def _on_start(self, report, neighbours):
+        plan = report.plan
+        self.tally.count("leases", WAY_IN[plan.runtime])
+        self.tally.count("forms of launch", plan.runtime)
         traits = {
-            "nested": is_nested,
+            "nested": plan.is_nested,
             "forked": plan.is_forked,
             "stated a time": plan.time,
-            "shares": plan.request.quarters < 4,
-            "several cards": len(self.reports.by_job[number].cards) > 1,
+            "shares": plan.request.quarters < 4 and not plan.is_packed,
+            "several cards": len(report.cards) > 1,
             "other users": plan.uid,
             "another PID namespace": plan.in_inner_namespace,
+            "--limit": plan.limit,
+            "--after": plan.after and plan.after.needs_success,
+            "--after-any": plan.after and not plan.after.needs_success,
+            "--memory auto": plan.is_packed,
+            "packed beside another job": plan.is_packed and neighbours,
+            "on a shared Compose card": plan.shares_cards,
         }
         for trait in filter(traits.get, traits):
             self.tally.count("traits of leases", trait)
 
-    def _on_shared(self, number, card, rival):
-        first, second = self._plans[rival][0], self._plans[number][0]
-        self.tally.fail("double bookings", f"card {UUIDS.index(card)} had {first}\nand {second}")
+    def _on_failure(self, heading, plan, details):
+        faults = self.node_faults.since(time.monotonic() - _QUIET_SECONDS)
+        self.tally.fail(heading, f"{plan}: {details}\nThe node's latest faults: {faults}")

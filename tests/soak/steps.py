@@ -1,12 +1,10 @@
 """Kill a launch or its keeper at each step in turn: `PYTHONPATH=tests python -m soak.steps`.
 
 A step is a system call that changes state (see tracer.c). Each trial has a ledger and a card to
-itself. The referee is the soak's workload, which finds a double booking by its own kernel locks,
-and a rival that must get the card afterwards.
+itself. The soak's referee finds a double booking, and a rival must get the card afterwards.
 """
 
 import argparse
-import fcntl
 import itertools
 import os
 import queue
@@ -21,9 +19,10 @@ from contextlib import ExitStack
 from rig.machine import job_files
 from rig.processes import eventually
 
-from soak import isolation, processes, programs
-from soak.node import UUIDS, Node, find_waiter
-from soak.reports import Reports
+from soak import commands, isolation, processes, programs
+from soak.node import UUIDS, Node, find_job
+from soak.plan import ONE_CARD, Plan
+from soak.referee import Referee
 
 RUNTIMES = "exec", "docker", "docker -d", "apptainer"
 # Whose steps are counted, and whether the launch has to wait for its card.
@@ -37,14 +36,8 @@ AT_ONCE = 4
 KEEPER_SETTLES = 1.0
 
 _numbers = itertools.count(1)
-
-
-class Referee:
-    def __init__(self, node):
-        self.shared = set()
-        """The jobs that found another on their card."""
-        self.reports = Reports(node.shared, lambda _: None, lambda job, *_: self.shared.add(job))
-        threading.Thread(target=self.reports.listen, daemon=True).start()
+_double_booked = set()
+"""The numbers of the jobs that found another on their card."""
 
 
 class Job:
@@ -52,13 +45,12 @@ class Job:
 
     def __init__(self, trial, runtime, traced=False):
         node, self.number = trial.node, next(_numbers)
-        self.report = trial.referee.reports.by_job[self.number]
-        self._gate = trial.enter_context((node.shared / f"{self.number}.gate").open("w"))
-        fcntl.flock(self._gate, fcntl.LOCK_EX)
-        launch, folder = node.launch(runtime)
-        work = [f"{folder}/workload", folder, self.number, 4, 0, 0]
+        self._plan = Plan(self.number, runtime, request=ONE_CARD, pool=(UUIDS.index(trial.card),))
+        (self.report,) = trial.referee.expect(self._plan)
+        self._gate = trial.enter_context(ExitStack())
+        self._gate.enter_context(trial.referee.gate(self._plan))
         self.process = node.start(
-            [f"--pool={trial.card}", f"--name=job {self.number}.", *launch, *work],
+            commands.of(node, self._plan).words,
             variables=trial.variables | {processes.JOB_VARIABLE: str(self.number)},
             traced=traced,
             stdout=subprocess.DEVNULL,
@@ -72,10 +64,10 @@ class Job:
         return self
 
     def end(self):
-        fcntl.flock(self._gate, fcntl.LOCK_UN)
+        self._gate.close()
 
     def _is_queued(self):
-        return find_waiter(self._state, f"job {self.number}.")
+        return find_job(self._state, self._plan.name, ["wait"])
 
 
 class Trial(ExitStack):
@@ -111,7 +103,7 @@ class Trial(ExitStack):
         except AssertionError:
             raise AssertionError(f"a leak:\n{self._gpuwrap('status')}") from None
 
-        assert not self.referee.shared & {job.number for job in jobs}, "a double booking"
+        assert not _double_booked & {job.number for job in jobs}, "a double booking"
         was_killed = killing.result()
         if whose == "keeper" or not was_killed:
             assert victim.process.wait() == 0 and victim.report.ends, "a lost job"
@@ -160,7 +152,11 @@ def main():
     options = parser.parse_args()
 
     node = Node(isolation.enter("soak.steps"), options.runtimes, options.sabotage)
-    referee, failures = Referee(node), []
+    referee = Referee(
+        node.shared, lambda *_: None, lambda _, job, __: _double_booked.add(job.number)
+    )
+    threading.Thread(target=referee.listen, daemon=True).start()
+    failures = []
     for runtime, case in itertools.product(options.runtimes, options.cases):
         kills, failures = every_step(node, referee, runtime, case, options.every)
         print(f"| {runtime} {case} | {kills} |", *failures, sep="\n", flush=True)

@@ -4,7 +4,10 @@ import threading
 import time
 from collections import Counter, defaultdict
 
-FAILURES = "double bookings", "leaks", "lost jobs", "faults of the soak"
+DOUBLE_BOOKINGS, LEAKS, LOST_JOBS = "double bookings", "leaks", "lost jobs"
+OVER_LIMIT, EARLY_STARTS = "starts over a --limit", "starts before an --after"
+SURVIVORS, MIXED_USERS = "failures of gpuwrap kill", "packed jobs beside other users"
+FAILURES = DOUBLE_BOOKINGS, LEAKS, LOST_JOBS, OVER_LIMIT, EARLY_STARTS, SURVIVORS, MIXED_USERS
 
 
 class Tally:
@@ -35,9 +38,12 @@ class Tally:
     def summary(self):
         """A Markdown table."""
         rows = ["| | Count | Of which |", "|---|---|---|"]
-        for heading in dict.fromkeys([*FAILURES[:3], "leases", "kills", *sorted(self._counts)]):
+        for heading in dict.fromkeys([*FAILURES, "leases", "kills", *sorted(self._counts)]):
             kinds = self._counts[heading].most_common()
             parts = ", ".join(f"{kind} {count:,}" for kind, count in kinds if kind)
+            if heading == "leases":
+                total = self.total(heading)
+                parts = ", ".join(f"{way} {n:,} ({n / total:.1%})" for way, n in kinds)
             rows.append(f"| {heading} | {self.total(heading):,} | {parts} |")
         return "\n".join([*rows, f"| time | {self._elapsed()} | |"])
 
