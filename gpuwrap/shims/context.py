@@ -71,6 +71,8 @@ def _in_pipeline(task: Task, shim: Shim, variables: dict[str, str]) -> Task:
     is_here = shim.host_and_job == host_and_job(variables)
     if is_here and same_terminal:  # Relaying would show each message twice.
         task = task._replace(notices="")
+    if engine and engine.in_view and engine.pid == os.getpid():  # It has become this shim.
+        return task
     ancestors = processes.ancestry(os.getppid())
     if engine and engine.in_view and engine.pid in ancestors:
         # The engine cancels a task by signalling its shell, which may be any process in between.

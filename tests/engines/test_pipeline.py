@@ -142,6 +142,13 @@ def test_a_task_whose_shell_has_ended_already_starts_at_once_or_never(one_card, 
     assert engine.line() == f"status {143 if held else 0}"
 
 
+def test_a_task_that_replaces_its_engine_waits_its_turn(one_card):
+    holder = one_card.hold()
+    task = one_card.start("pipeline", "sh", "-c", "exec gpuwrap-exec true").queued()
+    holder.finish()
+    assert task.wait() == 0
+
+
 def test_refusals_and_long_waits_reach_the_pipelines_terminal(one_card):
     one_card.hold()
     engine = "GPUWRAP_TASK=big GPUWRAP_GPUS=9 gpuwrap-exec true 2>log; "
