@@ -6,8 +6,8 @@ from collections import defaultdict
 from gpuwrap.acquire.waiting import Waiting
 from gpuwrap.console import quoted
 from gpuwrap.errors import DependencyFailed, Refusal
-from gpuwrap.ledger import dependencies, known_jobs
-from gpuwrap.ledger.known_jobs import KnownJob
+from gpuwrap.jobs import dependencies, known_jobs
+from gpuwrap.jobs.known_jobs import KnownJob
 from gpuwrap.ledger.records import Dependency, Waiter
 
 

@@ -3,8 +3,9 @@
 from gpuwrap import console
 from gpuwrap.cli.commands import Call
 from gpuwrap.errors import Refusal
-from gpuwrap.ledger import by_hand, folder
-from gpuwrap.ledger.selection import Selection
+from gpuwrap.jobs import by_hand
+from gpuwrap.jobs.selection import Selection
+from gpuwrap.ledger import folder
 
 
 def run(call: Call) -> None:

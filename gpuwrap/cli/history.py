@@ -13,8 +13,8 @@ from gpuwrap.console import quoted
 from gpuwrap.errors import Refusal
 from gpuwrap.gpus import probe
 from gpuwrap.gpus.device import Device
+from gpuwrap.jobs.selection import Selection
 from gpuwrap.ledger import folder
-from gpuwrap.ledger.selection import Selection
 from gpuwrap.phrases import count
 from gpuwrap.reports import history_data, history_export
 from gpuwrap.reports.history_data import History
@@ -119,7 +119,7 @@ def _screen(found: History, last: int, *, totals: bool, only_failed: bool) -> st
 
 
 def _in_full(found: History, job_ids: list[str], state: str, environment: dict[str, str]) -> str:
-    from gpuwrap.ledger.submissions import Submissions
+    from gpuwrap.jobs.submissions import Submissions
     from gpuwrap.reports import history_job
 
     submissions = Submissions(state, environment)  # It finds only the caller's own.

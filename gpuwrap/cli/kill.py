@@ -4,8 +4,9 @@ from gpuwrap import console
 from gpuwrap.cli.commands import Call
 from gpuwrap.console import quoted
 from gpuwrap.errors import Refusal
-from gpuwrap.ledger import folder, killing
-from gpuwrap.ledger.selection import Selection
+from gpuwrap.jobs import killing
+from gpuwrap.jobs.selection import Selection
+from gpuwrap.ledger import folder
 from gpuwrap.settings import units
 
 _LONGEST_GRACE = 86400

@@ -7,10 +7,11 @@ from gpuwrap import console
 from gpuwrap.cli.commands import Call
 from gpuwrap.console import quoted
 from gpuwrap.errors import Refusal
-from gpuwrap.ledger import folder, jobs, submitted
+from gpuwrap.jobs import following, submitted
+from gpuwrap.jobs.selection import Selection
+from gpuwrap.jobs.submissions import Submission, Submissions
+from gpuwrap.ledger import folder
 from gpuwrap.ledger.ledger import Ledger, open_ledger
-from gpuwrap.ledger.selection import Selection
-from gpuwrap.ledger.submissions import Submission, Submissions
 from gpuwrap.system import watch
 
 # A log may be on a network file system, of whose changes no event tells.
@@ -73,14 +74,14 @@ def _follow(
     ledger: Ledger, job_ids: list[str], printer: _Printer, environment: dict[str, str]
 ) -> None:
     """Print until these jobs and their tasks have ended."""
-    while live_ids := jobs.follow_ids(ledger, job_ids, environment).live_ids:
+    while live_ids := following.follow_ids(ledger, job_ids, environment).live_ids:
         for job_id in live_ids:
             is_live = True
             while is_live:
                 printer.print_new()
                 if watch.has_no_reader(_STDOUT):
                     raise BrokenPipeError
-                is_live = jobs.sleep_if_live(ledger, job_id, _POLL_SECONDS, environment)
+                is_live = following.sleep_if_live(ledger, job_id, _POLL_SECONDS, environment)
 
 
 def _readable(records: list[Submission], *, skips: bool) -> list[Submission]:

@@ -5,7 +5,8 @@ import os
 from gpuwrap import console
 from gpuwrap.cli.commands import Call
 from gpuwrap.errors import Refusal
-from gpuwrap.ledger import by_hand, folder
+from gpuwrap.jobs import by_hand
+from gpuwrap.ledger import folder
 from gpuwrap.ledger.ledger import read_snapshot
 
 

@@ -7,11 +7,12 @@ from gpuwrap import console, flags
 from gpuwrap.cli.commands import Call
 from gpuwrap.console import quoted
 from gpuwrap.errors import Refusal
-from gpuwrap.ledger import dependencies, folder, ids, submitted
+from gpuwrap.jobs import dependencies, submitted
+from gpuwrap.jobs.selection import Selection
+from gpuwrap.jobs.submissions import Submission, Submissions
+from gpuwrap.jobs.submitted import Submitted
+from gpuwrap.ledger import folder, ids
 from gpuwrap.ledger.ledger import Ledger, open_ledger
-from gpuwrap.ledger.selection import Selection
-from gpuwrap.ledger.submissions import Submission, Submissions
-from gpuwrap.ledger.submitted import Submitted
 from gpuwrap.settings import options
 from gpuwrap.system import programs
 from gpuwrap.system.ending import FAILURES, FINISHED, UNKNOWN

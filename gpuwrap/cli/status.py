@@ -8,8 +8,8 @@ from gpuwrap import console
 from gpuwrap.cli import users
 from gpuwrap.cli.commands import Call
 from gpuwrap.errors import Refusal
+from gpuwrap.jobs.selection import Selection
 from gpuwrap.ledger import folder
-from gpuwrap.ledger.selection import Selection
 from gpuwrap.reports import status_data, status_json, status_selection
 from gpuwrap.reports.status_data import NodeStatus
 from gpuwrap.settings import units

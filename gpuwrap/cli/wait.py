@@ -6,8 +6,9 @@ import time
 from gpuwrap import console
 from gpuwrap.cli.commands import Call
 from gpuwrap.errors import Refusal
-from gpuwrap.ledger import folder, jobs
-from gpuwrap.ledger.selection import Selection
+from gpuwrap.jobs import following
+from gpuwrap.jobs.selection import Selection
+from gpuwrap.ledger import folder
 from gpuwrap.system.ending import FINISHED, STOPPED, UNKNOWN
 
 
@@ -17,7 +18,7 @@ def run(call: Call) -> None:
     # A config file's timeout is meant for the queue, and must not cut this wait short.
     is_limited = any(option.name in ("no-wait", "timeout") for option in call.given)
     deadline = time.monotonic() + (chosen.timeout if is_limited else math.inf)
-    ended = jobs.wait(folder.locate(call.environment), selection, deadline, call.environment)
+    ended = following.wait(folder.locate(call.environment), selection, deadline, call.environment)
 
     failed = [job for job in ended if job.ending.outcome not in (FINISHED, STOPPED, UNKNOWN)]
     for job in failed:

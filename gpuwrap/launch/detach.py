@@ -17,11 +17,12 @@ from gpuwrap.acquire.job import Job
 from gpuwrap.console import quoted
 from gpuwrap.errors import DependencyFailed, Refusal, as_refusal
 from gpuwrap.flags import Option
+from gpuwrap.jobs import known_jobs
+from gpuwrap.jobs.known_jobs import KnownJob
+from gpuwrap.jobs.submissions import Submission, Submissions
 from gpuwrap.launch import log_names, outer
-from gpuwrap.ledger import folder, history, known_jobs, lifecycle, recovery
-from gpuwrap.ledger.known_jobs import KnownJob
+from gpuwrap.ledger import folder, history, lifecycle, recovery
 from gpuwrap.ledger.ledger import Ledger
-from gpuwrap.ledger.submissions import Submission, Submissions
 from gpuwrap.settings import options
 from gpuwrap.settings.values import Settings
 from gpuwrap.system import children, descendants, programs

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from gpuwrap.errors import Refusal
-from gpuwrap.ledger import ids, jobs
+from gpuwrap.jobs import following
+from gpuwrap.jobs.selection import Selection
+from gpuwrap.ledger import ids
 from gpuwrap.ledger.ledger import open_ledger
-from gpuwrap.ledger.selection import Selection
 from gpuwrap.reports import history_rows, history_totals
 from gpuwrap.reports.history_rows import LATEST, PastLease
 
@@ -61,7 +62,7 @@ def read(
     live_names: dict[str, str] = {}
     with open_ledger(state) as ledger:
         if ledger:
-            jobs.settle(ledger)
+            following.settle(ledger)
             snapshot = ledger.read()
             live_names = {each.id: each.caller.title() for each in snapshot.queue}
             live_names |= {each.id: each.name for each in snapshot.leases}

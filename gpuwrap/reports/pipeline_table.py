@@ -9,7 +9,7 @@ from copy import copy
 
 from gpuwrap import phrases
 from gpuwrap.console import fit
-from gpuwrap.ledger import jobs
+from gpuwrap.jobs import following
 from gpuwrap.ledger.ledger import open_ledger
 from gpuwrap.reports import figures, history_rows, history_totals
 from gpuwrap.reports.history_rows import PastLease
@@ -27,7 +27,7 @@ def render(state: str, pipeline_id: str) -> str:
     with open_ledger(state) as ledger:
         if not ledger:
             return ""
-        jobs.settle(ledger)
+        following.settle(ledger)
         live = [e for e in ledger.read(queue=False).leases if e.caller.pipeline == pipeline_id]
         with ledger.folder.explained():
             found = history_rows.of_live(ledger.folder, live)

@@ -2,10 +2,10 @@
 
 from collections import defaultdict
 
+from gpuwrap.jobs.selection import Selection
 from gpuwrap.ledger import ids
 from gpuwrap.ledger.folder import Folder
 from gpuwrap.ledger.ledger import open_ledger
-from gpuwrap.ledger.selection import Selection
 from gpuwrap.reports import history_rows
 from gpuwrap.reports.history_rows import PastLease
 from gpuwrap.reports.status_data import NodeStatus

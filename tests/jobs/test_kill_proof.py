@@ -16,7 +16,7 @@ FORGED = "f0f0f0f0f0f0f0f0"
 
 
 def impatient(machine):
-    set_constants(machine, "gpuwrap.ledger.killing", IDLE_SECONDS=0.5)
+    set_constants(machine, "gpuwrap.jobs.killing", IDLE_SECONDS=0.5)
 
 
 def only_lease(machine):

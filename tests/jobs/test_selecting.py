@@ -7,9 +7,9 @@ import pytest
 from rig.machine import GPUWRAP
 from rig.processes import PATIENCE, eventually
 
-from gpuwrap.ledger import history_search, known_jobs
+from gpuwrap.jobs import history_search, known_jobs
+from gpuwrap.jobs.selection import Selection
 from gpuwrap.ledger.ledger import open_ledger
-from gpuwrap.ledger.selection import Selection
 
 ALICE, BOB = 4321, 4322
 COMMANDS = "wait", "cancel", "kill", "logs", "rerun"

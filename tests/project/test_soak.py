@@ -51,12 +51,12 @@ replace(Usage, "_running_like", lambda *_: 0)
 """
 # Whatever an --after names seems to have ended.
 NO_AFTER = """
-from gpuwrap.ledger import dependencies
+from gpuwrap.jobs import dependencies
 replace(dependencies, "progress", lambda *_: dependencies.Progress(live_ids=[], failed=None))
 """
 # `kill` reports the jobs that it would end, and signals none.
 FALSE_KILL = """
-from gpuwrap.ledger import killing
+from gpuwrap.jobs import killing
 replace(killing._Killer, "run", killing._Killer.preview)
 """
 ALONE = "--groups alone"

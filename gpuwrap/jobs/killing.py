@@ -7,14 +7,14 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from gpuwrap.errors import Refusal
-from gpuwrap.ledger import jobs, known_jobs
+from gpuwrap.jobs import following, known_jobs
+from gpuwrap.jobs.known_jobs import Jobs, KnownJob
+from gpuwrap.jobs.ownership import ProcessTable
+from gpuwrap.jobs.selection import Selection
+from gpuwrap.jobs.termination import Termination
 from gpuwrap.ledger.files import Kind
-from gpuwrap.ledger.known_jobs import Jobs, KnownJob
 from gpuwrap.ledger.ledger import Ledger, open_ledger
-from gpuwrap.ledger.ownership import ProcessTable
 from gpuwrap.ledger.records import Lease
-from gpuwrap.ledger.selection import Selection
-from gpuwrap.ledger.termination import Termination
 from gpuwrap.system import descendants
 from gpuwrap.system.processes import Process
 
@@ -53,7 +53,7 @@ def kill(
                 raise Refusal(f"{job.id} is a reservation", f"To end it: gpuwrap release {job.id}")
         family = {job.id: job for job in selected if not _is_reservation(job)}
         if selection.typed_ids:  # A `restart` may have moved a container to another lease.
-            moved = jobs.follow_ids(ledger, family, environment).live_ids
+            moved = following.follow_ids(ledger, family, environment).live_ids
             family |= {job.id: job for job in known_jobs.live(ledger).values() if job.id in moved}
         killer = _Killer(ledger, family, time.monotonic() + grace, environment, tell)
         with ledger.folder.explained():
@@ -97,7 +97,7 @@ class _Killer:
             elif not members:
                 return self._result([])
             else:
-                jobs.clear_stale(self._ledger, [job.id for job in members], self._environment)
+                following.clear_stale(self._ledger, [job.id for job in members], self._environment)
             holding = [job for job in members if self._ledger.has(job.id, Kind.WAITER, Kind.LEASE)]
             patience = IDLE_SECONDS if holding else _LEAVING_SECONDS
             if time.monotonic() > min(last_active + patience, self._deadline + DYING_SECONDS):

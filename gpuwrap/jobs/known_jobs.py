@@ -7,11 +7,12 @@ from itertools import chain
 from typing import NamedTuple
 
 from gpuwrap.errors import Refusal
-from gpuwrap.ledger import fifo, files, history, history_search, ids
+from gpuwrap.jobs import history_search
+from gpuwrap.jobs.selection import Selection
+from gpuwrap.ledger import fifo, files, history, ids
 from gpuwrap.ledger.files import Kind
 from gpuwrap.ledger.ledger import Ledger
 from gpuwrap.ledger.records import Lease, Waiter
-from gpuwrap.ledger.selection import Selection
 from gpuwrap.system.ending import FAILED, KILLED, Ending
 from gpuwrap.system.processes import user_name
 

@@ -6,13 +6,14 @@ from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
 from gpuwrap.errors import OutOfTime
-from gpuwrap.ledger import fifo, files, known_jobs, recovery
+from gpuwrap.jobs import known_jobs
+from gpuwrap.jobs.known_jobs import FIFOS, RECORDS, Jobs, KnownJob
+from gpuwrap.jobs.selection import Selection
+from gpuwrap.jobs.submissions import Submissions
+from gpuwrap.ledger import fifo, files, recovery
 from gpuwrap.ledger.files import Kind
-from gpuwrap.ledger.known_jobs import FIFOS, RECORDS, Jobs, KnownJob
 from gpuwrap.ledger.ledger import Ledger, open_ledger
 from gpuwrap.ledger.liveness import State
-from gpuwrap.ledger.selection import Selection
-from gpuwrap.ledger.submissions import Submissions
 from gpuwrap.settings import intervals
 from gpuwrap.system.ending import FINISHED
 from gpuwrap.system.processes import Life

@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 from gpuwrap.console import quoted
 from gpuwrap.errors import Refusal
-from gpuwrap.ledger import ids, jobs, known_jobs
-from gpuwrap.ledger.known_jobs import KnownJob
+from gpuwrap.jobs import following, known_jobs
+from gpuwrap.jobs.known_jobs import KnownJob
+from gpuwrap.jobs.selection import Selection
+from gpuwrap.jobs.submissions import Submissions
+from gpuwrap.ledger import ids
 from gpuwrap.ledger.ledger import Ledger
 from gpuwrap.ledger.records import Dependency
-from gpuwrap.ledger.selection import Selection
-from gpuwrap.ledger.submissions import Submissions
 from gpuwrap.system.ending import FINISHED
 
 # Any one live job holds a waiter back, so more would only bring the news of a failure sooner.
@@ -60,7 +61,7 @@ def progress(
     failures: list[KnownJob] = []
     for each in dependencies:
         if each.is_name:
-            followed = jobs.follow_name(
+            followed = following.follow_name(
                 ledger,
                 _named(each.job),
                 os.geteuid(),
@@ -69,7 +70,7 @@ def progress(
                 past=each.needs_success,
             )
         else:
-            followed = jobs.follow_ids(ledger, [submissions.last_rerun(each.job)], environment)
+            followed = following.follow_ids(ledger, [submissions.last_rerun(each.job)], environment)
         live_ids += [job_id for job_id in followed.live_ids if job_id != own_id]
         if each.needs_success:
             failures += [job for job in followed.ended if job.ending.outcome != FINISHED]
@@ -82,7 +83,7 @@ def open_ends(ledger: Ledger, live_ids: list[str]) -> list[int]:
     The caller closes them. There is none for a job that has no process left to tell: it has just
     ended, or only another look will show when it does.
     """
-    ends = (jobs.open_end(ledger, job_id) for job_id in live_ids[:MOST_WATCHED])
+    ends = (following.open_end(ledger, job_id) for job_id in live_ids[:MOST_WATCHED])
     return [end for end in ends if end is not None]
 
 

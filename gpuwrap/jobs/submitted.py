@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 from gpuwrap.console import quoted
 from gpuwrap.errors import Refusal
-from gpuwrap.ledger import ids, jobs, known_jobs
-from gpuwrap.ledger.known_jobs import Jobs, KnownJob
+from gpuwrap.jobs import following, known_jobs
+from gpuwrap.jobs.known_jobs import Jobs, KnownJob
+from gpuwrap.jobs.selection import Selection
+from gpuwrap.jobs.submissions import KEPT_DAYS, Submission, Submissions
+from gpuwrap.ledger import ids
 from gpuwrap.ledger.ledger import Ledger
-from gpuwrap.ledger.selection import Selection
-from gpuwrap.ledger.submissions import KEPT_DAYS, Submission, Submissions
 from gpuwrap.system.ending import UNKNOWN, Ending
 from gpuwrap.system.processes import user_name
 
@@ -44,8 +45,8 @@ def with_states(
     """Find out which of these jobs are live, and how the others have ended."""
     if not (ledger and records):
         return [Submitted(each, is_live=False, ending=each.ending or Ending()) for each in records]
-    jobs.settle(ledger)
-    followed = jobs.follow_ids(ledger, [each.id for each in records], environment)
+    following.settle(ledger)
+    followed = following.follow_ids(ledger, [each.id for each in records], environment)
     endings = {job.id: job.ending for job in followed.ended}
     states = []
     for each in records:

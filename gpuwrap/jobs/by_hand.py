@@ -5,13 +5,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from gpuwrap.errors import Refusal
-from gpuwrap.ledger import files, ids, known_jobs, recovery
+from gpuwrap.jobs import known_jobs
+from gpuwrap.jobs.known_jobs import KnownJob
+from gpuwrap.jobs.selection import Selection
+from gpuwrap.ledger import files, ids, recovery
 from gpuwrap.ledger.files import Kind
-from gpuwrap.ledger.known_jobs import KnownJob
 from gpuwrap.ledger.ledger import Ledger, open_ledger, read_snapshot
 from gpuwrap.ledger.liveness import State
 from gpuwrap.ledger.records import Caller, Lease, Waiter
-from gpuwrap.ledger.selection import Selection
 from gpuwrap.ledger.snapshot import Snapshot
 from gpuwrap.system.processes import user_name
 

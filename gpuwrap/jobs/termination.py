@@ -8,8 +8,9 @@ from contextlib import closing, suppress
 from threading import Thread
 
 from gpuwrap import runtimes
-from gpuwrap.ledger import ownership, work
-from gpuwrap.ledger.ownership import ProcessTable
+from gpuwrap.jobs import ownership
+from gpuwrap.jobs.ownership import ProcessTable
+from gpuwrap.ledger import work
 from gpuwrap.ledger.records import Lease
 from gpuwrap.runtimes.container import Phase, Tracker
 from gpuwrap.runtimes.errors import Unreachable
