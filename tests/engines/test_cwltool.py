@@ -9,8 +9,9 @@ from functools import partial
 import pytest
 from rig import driver
 from rig.driver import uuid
-from rig.engines import EXAMPLES, build_image, check_example, installed, waiters
+from rig.engines import EXAMPLES, build_image, check_example, installed, release, waiters
 from rig.machine import GPUWRAP
+from rig.packing import Crowding
 from rig.processes import PATIENCE, eventually
 from rig.runtimes import script
 from rig.slurm import SLURM_GPU_JOB
@@ -422,3 +423,25 @@ def test_a_cwltool_with_other_internals_is_refused_before_it_runs(machine, docke
     words = flow(machine, gpu=step(cuda()))
     later = {"PYTHONPATH": machine.folder / "later"}
     assert cause in machine.refusal("pipeline", "cwltool", *words, env=later)
+
+
+@pytest.mark.parametrize(
+    ("age", "options"), [("newest", []), ("newest", ["--cachedir=cache"]), ("oldest", [])], ids=str
+)
+def test_a_packed_job_that_fails_runs_again_in_an_empty_folder(one_card, age, options):
+    tasks = Crowding(one_card)
+    small = {"ResourceRequirement": {"coresMin": 0.1}}
+    train = step(
+        cuda() | small, f"mkdir own && {tasks.program} 1 >&2 && printf $0", "$(inputs.three)"
+    )
+    train |= {"in": {"three": {"default": [1, 2, 3]}}, "scatter": "three"}
+    words = flow(one_card, train=train)
+    workflow = json.loads((one_card.folder / "flow.cwl").read_text())
+    workflow["requirements"] = {"ScatterFeatureRequirement": {}}
+    workflow["outputs"]["train_"]["type"] = "string[]"
+    (one_card.folder / "flow.cwl").write_text(json.dumps(workflow))
+    cwltool = [release("cwltool", age), "--parallel", *options]
+    result = one_card.run("--memory=auto", "pipeline", *cwltool, *words)
+    assert result.returncode == 0, result.stderr
+    assert said(result.stdout) == {"train": ["1", "2", "3"]} and len(tasks.attempts()) == 2
+    assert "packing may be the cause" in result.stderr

@@ -1,14 +1,17 @@
 """Real Snakemake on real Apptainer and Singularity."""
 
 import os
+import re
 import shutil
 import signal
+import textwrap
 
 import pytest
 from rig import driver
 from rig.driver import uuid
-from rig.engines import EXAMPLES, check_example, installed, waiters
+from rig.engines import EXAMPLES, check_example, installed, release, waiters
 from rig.nextflow import add_bash
+from rig.packing import Crowding
 from rig.processes import PATIENCE, eventually, kill
 from rig.runtimes import script
 
@@ -316,3 +319,47 @@ def test_a_snakemake_with_other_internals_runs_nothing(machine, image, start, ca
     message = machine.refusal("pipeline", changed, "--cores=1")
     assert cause in message and "8.0 to 9.27" in message
     assert not list(machine.folder.glob("*.seen")) and not list(machine.folder.glob(".gpuwrap-*"))
+
+
+def test_gpu_memory_is_a_share_and_can_grow_with_each_attempt(machine, image):
+    report = 'echo "${{GPUWRAP_COUNT:-0}}/${{GPUWRAP_SHARE:-}}" > {rule}.seen'
+    shell, contained = f"shell: {report!r}", f"container: '{image}'"
+    rules(
+        machine,
+        text=["resources: gpu_memory='10G'", contained, shell],
+        pair=["resources: gpu=2, gpu_memory_mb=4096", shell],
+        fold=[
+            "retries: 1",
+            'resources: gpu_memory=lambda wildcards, attempt: f"{16 * attempt}G"',
+            contained,
+            "shell: " + repr(f"{report}; [ $GPUWRAP_SHARE != 0.4 ]"),
+        ],
+        cpu=[shell],
+    )
+    machine.output(*SNAKEMAKE, *CONTAINED)
+    found = [seen(machine, rule) for rule in ("text", "pair", "fold", "cpu")]
+    assert found == [("1", "0.25"), ("2", "0.1"), ("1", "0.8"), ("0", "")]
+
+
+@pytest.mark.parametrize(("age", "retries"), [("newest", 1), ("oldest", 0)])
+def test_a_packed_job_that_fails_gets_a_spare_attempt_on_a_whole_card(
+    one_card, image, age, retries
+):
+    tasks = Crowding(one_card, failures=1 + retries)
+    text = f"""
+        rule all:
+            input: expand("{{sample}}.done", sample=["a", "b", "c"])
+        rule train:
+            output: touch("{{sample}}.done")
+            retries: {retries}
+            resources: gpu=1, number=lambda wildcards, attempt: attempt
+            container: "{image}"
+            shell: "{tasks.program} {{resources.number}}"
+    """
+    (one_card.folder / "Snakefile").write_text(textwrap.dedent(text))
+    contained = CONTAINED if retries else []
+    words = ["pipeline", release("snakemake", age), *SNAKEMAKE[2:], *contained]
+    result = one_card.run("--memory=auto", *words)
+    assert result.returncode == 0, result.stderr
+    assert tasks.attempts() == ["1", "1", "2"][: 2 + retries]
+    assert re.search(r"train \([abc]\) failed while it shared a GPU", result.stderr)

@@ -45,7 +45,8 @@ POOL_SIZE, HOST_SHIM = SETTINGS["pool_size"], SETTINGS["host_shim"]
 SHIMS: str = os.path.dirname(HOST_SHIM)
 HOOK_FILES = runpy.run_path(SETTINGS["hook_files"])
 
-CUDA = "http://commonwl.org/cwltool#CUDARequirement"
+CWLTOOL = "http://commonwl.org/cwltool#"
+CUDA = f"{CWLTOOL}CUDARequirement"
 # Hints that cwltool ignores: Arvados's two, and cwltool's own where its namespace is not declared.
 KNOWN_HINT = re.compile(r".*\b(CUDA|ROCm)Requirement")
 GPU_HINT = re.compile(SETTINGS["gpu_hint"])
@@ -69,10 +70,20 @@ class Tool(CommandLineTool):
 
     def job(self, job_order: Any, report: Any, runtimeContext: Any) -> Any:
         step = runtimeContext.name or process.shortname(self.tool.get("id", "job"))
-        for job in super().job(job_order, report, runtimeContext):
+        spare = SpareAttempt(functools.partial(super().job, job_order, report), runtimeContext)
+        may_repeat = SETTINGS["packs"] and self.may_run_twice(runtimeContext)
+        callback = functools.partial(spare.report_unless_due, report) if may_repeat else report
+        for job in super().job(job_order, callback, runtimeContext):
             if isinstance(job, Step):  # Otherwise its result is in the cache.
                 job.task_name = _task_name(step, job.name)
+                job.spare, spare.first = spare, job
             yield job
+
+    def may_run_twice(self, runtimeContext: Any) -> bool:
+        """Not if the step may have changed its inputs, or if each job's provenance is recorded."""
+        names = "InplaceUpdateRequirement", f"{CWLTOOL}InplaceUpdateRequirement"
+        is_in_place = any(self.get_requirement(name)[0] for name in names)
+        return not (is_in_place or runtimeContext.research_obj)
 
     def evalResources(self, builder: Any, runtimeContext: Any) -> Any:
         resources = super().evalResources(builder, runtimeContext)
@@ -123,6 +134,43 @@ class Tool(CommandLineTool):
         return {**variables, "GPUWRAP_GPUS": f"{least}-{most}" if least < most else str(least)}
 
 
+class SpareAttempt:
+    """cwltool retries nothing. This runs a step once more if it has failed while it was packed."""
+
+    def __init__(self, make_jobs: Any, context: Any) -> None:
+        self.first: Any = None
+        """The job of the first attempt."""
+        self._make_jobs, self._context = make_jobs, context
+        self._is_due = False
+
+    def report_unless_due(self, report: Any, outputs: Any, status: str) -> None:
+        """In place of the first attempt's callback. The workflow hears only of the last attempt."""
+        job = self.first
+        is_wanted = job and status != "success" and not os.path.exists(SETTINGS["cancel_file"])
+        if is_wanted and HOOK_FILES["was_packed"](SHIMS, job.task_name):
+            # It may hold files that a container's root has made, which cannot be removed.
+            with contextlib.suppress(OSError):
+                shutil.rmtree(job.outdir)
+                os.mkdir(job.outdir, 0o700)
+                self._is_due = True
+        if not self._is_due:
+            report(outputs, status)
+
+    def run_if_due(self, running: Any, *arguments: Any, **options: Any) -> None:
+        """Call this once the first attempt's `run` has returned, with the same arguments."""
+        if not self._is_due:
+            return
+        self._is_due = False
+        message = "gpuwrap: %s failed while it shared a GPU, and packing may be the cause"
+        logging.getLogger("cwltool").warning(message, self.first.task_name)
+        context = self._context.copy()
+        context.outdir = self.first.outdir  # The executor cleans up only the folders that it knows.
+        with running.workflow_eval_lock:
+            job = next(self._make_jobs(context))
+        job.task_name, job.spare = self.first.task_name, self
+        job.run(running, *arguments, **options)
+
+
 class Step:
     """Mixed into each of cwltool's job classes, to pass the job's request to a shim."""
 
@@ -141,6 +189,7 @@ class Step:
         elif on_host:  # cwltool unsets these variables, which would let the step see every card.
             self.environment.update(SETTINGS["no_cards"])
         super().run(*arguments, **options)
+        self.spare.run_if_due(*arguments, **options)
 
     def create_runtime(self, env: dict[str, str], *arguments: Any) -> Any:
         """Called only for a container. `env` is the environment of the runtime's command."""
@@ -260,7 +309,8 @@ def execute(options: Any, tool: Any, job_order: Any, context: Any, **more: Any) 
     else:
         limit = getattr(options, "parallel_max", 0)
         executor = MultithreadedJobExecutor(limit) if limit else MultithreadedJobExecutor()
-        executor.max_cuda = POOL_SIZE
+        # Steps that share cards are limited by their cores alone.
+        executor.max_cuda = sys.maxsize if SETTINGS["shares"] else POOL_SIZE
         context.select_resources = executor.select_resources
     for number in signal.SIGINT, signal.SIGTERM:
         if callable(handler := signal.getsignal(number)):
@@ -285,10 +335,11 @@ def check() -> str | int | None:
         Builder: "do_eval hints requirements",
         CommandLineTool: "evalResources get_requirement job make_job_runner",
         ContainerCommandLineJob: "create_runtime run",
-        JobBase: "_execute builder command_line environment mpi_procs name run timelimit",
+        JobBase: "_execute builder command_line environment mpi_procs name outdir run timelimit",
         LoadingContext: "construct_tool_object",
         MultithreadedJobExecutor: "select_resources",
-        RuntimeContext: "name select_resources user_space_docker_cmd",
+        RuntimeContext: "copy name outdir research_obj select_resources user_space_docker_cmd"
+        " workflow_eval_lock",
         main: "main run setup_schema",
         process: "custom_schemas shortname use_custom_schema",
     }

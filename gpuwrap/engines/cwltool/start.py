@@ -23,6 +23,8 @@ def prepare(pipeline: Pipeline) -> None:
         Path(__file__).with_name("hooks.py"),
         "cwltool_hooks.py",
         pool_size=len(pipeline.cards),
+        shares=bool(pipeline.settings.memory),
+        packs=pipeline.settings.memory == "auto",
         no_cuda_status=_NO_CUDA,
         gpu_hint=without_hooks.GPU_HINT.pattern,
     )

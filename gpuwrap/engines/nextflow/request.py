@@ -22,6 +22,14 @@ def read_info(folder: str) -> dict[str, str]:
 
 def settings(info: dict[str, str], *, on_host: bool) -> dict[str, str]:
     """The task's request as GPUWRAP_* variables. Empty if its command's own flags decide."""
+    cards = _cards(info, on_host=on_host)
+    if (memory := info.get("gpu_memory")) and cards.get("GPUWRAP_GPUS") != "0":
+        return cards | {"GPUWRAP_MEMORY": memory}
+    return cards
+
+
+def _cards(info: dict[str, str], *, on_host: bool) -> dict[str, str]:
+    """The variables for how many cards the task gets, and of which model."""
     if count := info.get("accelerator"):
         return _variables(count, cluster_options.model_of(info.get("type", "")))
     if of_cluster := _from_cluster_options(info):
@@ -31,6 +39,8 @@ def settings(info: dict[str, str], *, on_host: bool) -> dict[str, str]:
         return DEFAULT if on_host else {}
     if use_gpu := info.get("use_gpu", "").lower():
         return NO_CARD if use_gpu in ("false", "no", "off", "0") else DEFAULT
+    if info.get("gpu_memory"):
+        return DEFAULT
     # Only a gpuwrap.config of format 1 writes `labels`.
     if info.get("gpu_label") == "true" or "process_gpu" in info.get("labels", "").split():
         if info.get("has_directive") != "true":
@@ -46,7 +56,7 @@ def settings(info: dict[str, str], *, on_host: bool) -> dict[str, str]:
 def needs_gpu(info: dict[str, str], *, on_host: bool) -> bool:
     """Whether the task must not run without a card. A label says only that it can use one."""
     options = "" if on_host and not info.get("runtime") else info.get("container_options", "")
-    if info.get("accelerator") or info.get("use_gpu") or GPU_OPTION.search(options):
+    if any(map(info.get, ("accelerator", "gpu_memory", "use_gpu"))) or GPU_OPTION.search(options):
         return True
     return bool(_from_cluster_options(info))
 

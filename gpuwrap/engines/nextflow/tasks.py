@@ -40,6 +40,7 @@ def recognise(command: Command) -> Task | None:
         options=settings,
         time=info.get("time", ""),
         can_use_cpu=not request.needs_gpu(info, on_host=on_host),
+        is_retry_alone=info.get("had_spare_attempt") == "true",
         refusal=request.refusal(info),
         waits_folder=os.path.join(folder, ".command.gpuwrap.waits"),
         parents=(_shell(),),

@@ -40,11 +40,15 @@ HAS_RUN_ARGS = hasattr(local, "RunArgs")
 GPU_OPTION = re.compile(SETTINGS["gpu_option"])
 # The resources that are evaluated before any job, to see whether their rule is marked.
 MAY_ASK = re.compile(r"(?i)gpu|gres|vram|extra|option|^slurm$")
+SHARE_NAME = re.compile(r"gpu_memory(_(?P<unit>[mg]i?b))?")
 AS_COMMAND = r"(?m)(^|[;&|(]|\b(do|exec|srun|then|time) )[ \t]*(\w+=\S* +)*(\S*/)?"
 CALLS_GPUWRAP = re.compile(AS_COMMAND + r"gpuwrap(-exec)?\s")
 STARTS_CONTAINER = re.compile(
     AS_COMMAND + r"(?P<runtime>apptainer|singularity|docker|podman)( +-\S+)* +(run|exec)\b"
 )
+
+HAD_SPARE_ATTEMPT: set[str] = set()
+"""The names of the jobs that have been run again because they were packed."""
 
 common_settings = local.common_settings
 
@@ -67,6 +71,17 @@ class Executor(local.Executor):
         if SETTINGS["explains"] and self.workflow.is_main_process and not self._has_explained:
             self._explain(job)
         super().run_job(job)
+
+    def handle_job_error(self, job: Any) -> None:
+        """Give a packed job one spare attempt. gpuwrap gives that one a whole card."""
+        super().handle_job_error(job)
+        members = self._gpu_members(job) if self.workflow.is_main_process else []
+        names = set(map(_task_name, members)) - HAD_SPARE_ATTEMPT
+        if any(HOOK_FILES["was_packed"](SHIMS, name) for name in names):
+            HAD_SPARE_ATTEMPT.update(names)
+            _say(f"{min(names)} failed while it shared a GPU, and packing may be the cause")
+            # The scheduler now sees an attempt to spare, and counts up to this one's number again.
+            job._attempt -= 1
 
     def _explain(self, job: Any) -> None:
         """Say once in a run whether jobs that ask for nothing get a GPU."""
@@ -208,6 +223,7 @@ class Executor(local.Executor):
         request = {"TASK": _task_name(first), "GPUS": count}
         if count != "0":
             request["TIME"] = _time(members)
+            request["MEMORY"] = "" if members[1:] else _memory(first)
         if not self._has_schedulers_cards():  # A scheduler matches models, by the site's own names.
             request["MODEL"] = _model(first)
         elif not first.resources.get("gpu") and _has_slurm_gpu_option(first):
@@ -303,6 +319,14 @@ def _model(job: Any) -> str:
     return str(_asked(job).model or job.resources.get("gpu_manufacturer") or "")
 
 
+def _memory(job: Any) -> str:
+    """The share that the job asks for, as --memory takes it. Empty if it asks for none."""
+    for name, value in job.resources.items():
+        if value and (found := SHARE_NAME.fullmatch(name)):
+            return f"{value}{found['unit'] or ''}"
+    return ""
+
+
 def _has_slurm_gpu_option(job: Any) -> bool:
     options = job.resources.get("gres"), job.resources.get("slurm_extra")
     return any(re.search("gpu|-G", str(each)) for each in options)
@@ -339,7 +363,7 @@ def _is_marked(rule: Any) -> bool:
         except cluster.Unreadable:
             return True
         except Exception:  # The value depends on a job's wildcards or input.
-            if cluster.COUNT_NAME.fullmatch(name):
+            if cluster.COUNT_NAME.fullmatch(name) or SHARE_NAME.fullmatch(name):
                 return True
     return False
 
@@ -384,10 +408,10 @@ def _missing() -> list[str]:
 
     needed = {
         local.Executor: "run_job run_single_job run_group_job job_args_and_prepare"
-        " format_job_exec spawn_job cached_or_run",
+        " format_job_exec spawn_job cached_or_run handle_job_error",
         Workflow: "is_main_process remote_exec rules",
         Rule: "expand_resources input is_template_engine resources run_func",
-        Job: "is_group is_norun is_run name resources rule wildcards "
+        Job: "_attempt is_group is_norun is_run name resources rule wildcards "
         + ("software_env" if HAS_RUN_ARGS else "container_img_url"),
     }
     faults = [

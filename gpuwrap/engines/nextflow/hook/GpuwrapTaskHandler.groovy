@@ -1,3 +1,5 @@
+import groovy.transform.Memoized
+import groovy.util.logging.Slf4j
 import java.lang.reflect.Field
 import java.util.concurrent.ConcurrentHashMap
 import java.util.concurrent.ThreadPoolExecutor
@@ -6,11 +8,14 @@ import nextflow.executor.local.LocalTaskHandler
 import nextflow.processor.LocalPollingMonitor
 import nextflow.processor.TaskPollingMonitor
 import nextflow.processor.TaskRun
+import org.codehaus.groovy.control.CompilationFailedException
 
 /**
  * A local task. While it waits for a GPU its `time` does not run, and it lends its CPUs, memory and
  * slot to other tasks. The shim reports the wait through files, which launch/lending.py describes.
+ * A task that `--memory auto` has packed gets a spare attempt if it fails.
  */
+@Slf4j(category = 'nextflow.gpuwrap')
 class GpuwrapTaskHandler extends LocalTaskHandler {
     // A launch that finds a free card waits for less than this, and so lends nothing.
     static final long LEND_AFTER_MILLIS = 1000
@@ -83,8 +88,31 @@ class GpuwrapTaskHandler extends LocalTaskHandler {
         lendCpus(false)
         lendMemory(false)
         awaitingMemory.remove(this)
+        boolean hasFailed = task.error || task.exitStatus != 0
+        if (hasFailed && new File(waits, '.packed').exists() && !task.config.containsKey('hadSpareAttempt')) {
+            giveSpareAttempt()
+        }
         waits.deleteDir()
         return true
+    }
+
+    /** Nextflow then submits a copy of the task, with this config. gpuwrap gives that a whole card. */
+    private void giveSpareAttempt() {
+        def cause = task.error?.message ?: "exit status $task.exitStatus"
+        log.warn("gpuwrap: $task.name failed while it shared a GPU ($cause), and packing may be the cause.")
+        task.config.put('hadSpareAttempt', true)
+        // Nextflow counts the failure all the same, and -resume relies on that count.
+        task.config.put('maxRetries', ((task.config.get('maxRetries') ?: 1) as int) + 1)
+        task.error = retryableError().newInstance()
+    }
+
+    @Memoized
+    static Class retryableError() {
+        try {
+            return GpuwrapTaskHandler.classLoader.loadClass('GpuwrapPackedFailure')
+        } catch (CompilationFailedException ignored) {  // Before that interface, there was only this class.
+            return Class.forName('nextflow.exception.NodeTerminationException')
+        }
     }
 
     /** Taking CPUs back can leave a count below zero. Then no task starts until others end. */

@@ -9,6 +9,7 @@ import nextflow.processor.TaskContext
 import nextflow.processor.TaskProcessor
 import nextflow.processor.TaskRun
 import nextflow.script.ScriptType
+import nextflow.util.MemoryUnit
 
 /** Describes each task in .command.gpuwrap, for request.py, and sends its launch through a shim. */
 @Slf4j(category = 'nextflow.gpuwrap')
@@ -66,7 +67,7 @@ class GpuwrapTasks {
         def line = 'source ' + words.collect { "'" + it.replace("'", "'\\''") + "'" }.join(' ')
         config.put('beforeScript', line + '\n' + (config.get('ownBeforeScript') ?: ''))
 
-        def asks = info.accelerator != null || asksForGpu(info.cluster_options)
+        def asks = info.accelerator != null || info.gpu_memory || asksForGpu(info.cluster_options)
         if (!asks && info.use_gpu == null && !info.gpu_label) {
             explain(info, gpuProcesses(task.processor.session))
         }
@@ -93,9 +94,11 @@ class GpuwrapTasks {
             has_directive: config.containsKey('accelerator'),
             gpu_label: hasGpuLabel(task.processor),
             use_gpu: config.ext?.use_gpu,
+            gpu_memory: sizeOf(config.ext?.gpu_memory),
             container_options: config.containerOptions,
             cluster_options: clusterOptions,
             on_grid: onGrid,
+            had_spare_attempt: config.containsKey('hadSpareAttempt'),
             run_options: container?.engine in SERVED ? container.runOptions : null,
             runtime: sudo ? 'sudo' : container?.engine,
             script_starts: starts(task.script.toString(), ANYWHERE),
@@ -110,6 +113,14 @@ class GpuwrapTasks {
         }
         def given = [accelerator.request, accelerator.limit].findAll { it != null }
         given ? given.find { !isZero(it) } ?: 0 : 1
+    }
+
+    /** A size as --memory takes it, or null for none. A MemoryUnit's own text is rounded. */
+    static String sizeOf(size) {
+        if (size instanceof MemoryUnit) {
+            return size.toBytes() ? "${Math.ceil(size.toBytes() / 1048576d) as long}M" : null
+        }
+        size ? size.toString() : null
     }
 
     static boolean isZero(count) {
@@ -151,6 +162,7 @@ class GpuwrapTasks {
         if (
             (count != null && !isZero(count)) ||
             !(config.ext.getTarget().use_gpu?.toString() in [null, 'false']) ||
+            config.ext.getTarget().gpu_memory ||
             hasGpuLabel(process) ||
             starts(process.taskBody.source ?: '', COMMAND)
         ) {

@@ -18,7 +18,20 @@ try {
     )
     throw error
 }
+askForTableAtExit(folder.parentFile)
 return '/dev/null'  // For includeConfig.
+
+/** As hook_files.py does. Beside lasting shims there is no helper, and so no file to rename. */
+static void askForTableAtExit(File runFolder) {
+    Runtime.runtime.addShutdownHook(new Thread({
+        def asked = new File(runFolder, 'table.asked')
+        def deadline = System.currentTimeMillis() + 15_000
+        new File(runFolder, 'table.due').renameTo(asked)
+        while (asked.exists() && System.currentTimeMillis() < deadline) {
+            Thread.sleep(20)
+        }
+    }))
+}
 
 def install(File folder, Map executors) {
     def loader = new GroovyClassLoader(getClass().classLoader)
@@ -36,7 +49,6 @@ def install(File folder, Map executors) {
     """ }.join(''))
     loader.loadClass('GpuwrapTasks').load(folder)
     loader.loadClass('GpuwrapTaskHandler').findFields()
-    loader.loadClass('GpuwrapTable').askAtExit(folder.parentFile)
 
     for (entry in executors) {
         if (entry.key == 'local' || entry.value in grids) {
