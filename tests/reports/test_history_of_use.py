@@ -220,3 +220,14 @@ def test_a_detached_pipeline_has_its_table_beneath_its_own_facts(machine):
     assert "name flow" in shown and "ALIGN 1 0s 1.00 0.50 4G --memory 5G" in shown
     assert [row["id"] for row in table(machine, PIPELINE)] == [PIPELINE]
     assert hours(table(machine, PIPELINE, "--totals")[0]) == ("1.0", "0.5", "1.0")
+
+
+def test_only_its_owner_sees_a_jobs_line_and_it_is_not_wrapped(machine, user):
+    secret = "--token=" + "s" * 200
+    key = machine.output("--detach", "-n0", "exec", "true", secret, "a b")
+    machine.output("wait", key)
+    facts = dict(row.split(" ", 1) for row in screen(machine, key))
+    assert facts["line"].endswith(f"exec true {secret} 'a b'")
+    assert facts["folder"] == str(machine.folder) and os.path.exists(facts["log"])
+    shown = machine.output("history", key, **user(FIRST))
+    assert key in shown and "token" not in shown

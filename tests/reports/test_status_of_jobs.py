@@ -9,6 +9,7 @@ import time
 
 import pytest
 from rig import past, require
+from rig.compose import Project
 from rig.driver import card, sliced, uuid
 from rig.loads import HOLD as UNTIL_INPUT
 from rig.machine import GPUWRAP
@@ -107,14 +108,13 @@ def test_a_job_with_no_card_has_its_tasks_beneath_it(one_card, gate):
     assert screen(one_card, key).count(" fit: ") == 4
 
 
-def test_a_job_that_has_ended_stays_above_its_tasks(one_card):
-    one_card.hold("--name=web")
-    parent = "abcdef0123456789"
-    past.write(one_card, past.line(parent, 0.1, 0, {}, name="compose", outcome="finished"))
-    one_card.edit_lease(lambda lease: lease["caller"].update(part_of=parent))
-    task = document(one_card)["leases"][0]["id"]
+def test_a_job_that_has_ended_stays_above_its_tasks(one_card, compose):
+    project = Project(one_card, compose).write(web={"gpus": "all"})
+    parent = one_card.output("--detach", "--name=site", *project.words, "up", "-d")
+    eventually(lambda: past.document(one_card, "--name=site")["leases"])
+    (task,) = document(one_card)["leases"]
     for selection in [], [parent]:
-        beneath = rf"{parent} compose: finished \w+ {task} web: running on GPU 0"
+        beneath = rf"{parent} site: finished \w+ {task['id']} \S+: running on GPU 0"
         assert re.search(beneath, flat(one_card, *selection))
 
 
