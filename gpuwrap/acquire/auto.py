@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from zlib import crc32
 
 from gpuwrap import phrases
+from gpuwrap.acquire.waiting import booked_user
 from gpuwrap.console import Console
 from gpuwrap.ledger import estimates, files, recovery
 from gpuwrap.ledger.caller import Caller
@@ -23,7 +24,7 @@ def with_kind(caller: Caller, settings: Settings, image: str, words: Sequence[st
     if settings.memory != "auto":
         return caller
     name = phrases.process_name(caller.task) if caller.task else caller.title()
-    kind = crc32(ascii([caller.uid, name, image]).encode())
+    kind = crc32(ascii([booked_user(settings.environment), name, image]).encode())
     # Everyone can read this, so it has too few bits to give away a secret among the words.
     key = crc32(ascii(caller.task or [*words, os.path.realpath("/proc/self/cwd")]).encode()) >> 16
     return caller._replace(kind=f"{kind:08x}", retry_key=f"{key:04x}")

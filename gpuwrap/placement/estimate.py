@@ -18,7 +18,9 @@ class Estimate(NamedTuple):
     """What is known of one kind of job."""
 
     peaks: tuple[int, ...] = ()
-    """The bytes that its latest jobs have had on their card at most."""
+    """The bytes that its latest successful jobs have had on their card at most."""
+    unfinished_peak: int = 0
+    """The most that a running or failed job has shown since the last success."""
     utilizations: tuple[int, ...] = ()
     """Their means, in percent."""
     successes: int = 0
@@ -31,23 +33,28 @@ class Estimate(NamedTuple):
         if not (memory and self.peaks and self.utilizations):
             return WHOLE
         early = next((times for count, times in _EARLY_MARGINS if self.successes < count), 1)
-        needed = max(max(self.peaks) * _MARGIN, min(min(self.peaks) * early, memory / 2))
+        highest = max(self.unfinished_peak, *self.peaks)
+        needed = max(highest * _MARGIN, min(min(self.peaks) * early, memory / 2))
         share = max(int(needed) * WHOLE // memory, max(self.utilizations) * WHOLE // 100, _SMALLEST)
         return WHOLE if share > _FULL else share
 
     def with_success(self, peak: int, utilization: int | None) -> "Estimate":
         known = () if utilization is None else (utilization,)
+        higher = (self.unfinished_peak,) if self.unfinished_peak > peak else ()
         return self._replace(
-            peaks=(*self.peaks, peak)[-_MOST_PEAKS:],
+            peaks=(*self.peaks, peak, *higher)[-_MOST_PEAKS:],
+            unfinished_peak=0,
             utilizations=(*self.utilizations, *known)[-_MOST_UTILIZATIONS:],
             successes=self.successes + 1,
         )
 
     def with_peak(self, peak: int) -> "Estimate":
-        """Add the peak of a job that runs or has failed, which counts only if it is a new high."""
-        if peak <= max(self.peaks, default=0):
+        """Add the peak of a job that runs or has failed. That can only raise the estimate."""
+        # Only the newer peaks are compared, so a long job's is added again before it is forgotten.
+        newer = self.peaks[-_MOST_PEAKS // 2 :]
+        if peak <= max((self.unfinished_peak, *newer)):
             return self
-        return self._replace(peaks=(*self.peaks, peak)[-_MOST_PEAKS:])
+        return self._replace(unfinished_peak=peak)
 
     def with_retry(self, key: str, failed_at: int) -> "Estimate":
         retries = [*self.without_retry(key).retries.items(), (key, failed_at)]

@@ -43,3 +43,28 @@ def test_shares(jobs, share):
 def test_a_share_covers_every_recent_job(jobs):
     share = after(*jobs).share_of(CARD) / WHOLE
     assert all(share >= gibibytes / 40 and share >= busy / 100 for gibibytes, busy in jobs)
+
+
+def test_a_job_that_fails_early_does_not_narrow_the_margin():
+    crashed = Estimate().with_peak(GIB // 2)
+    assert crashed.share_of(CARD) == WHOLE
+    assert crashed.with_success(4 * GIB, 5).share_of(CARD) / WHOLE == 0.3
+
+
+def test_a_growing_job_counts_once_and_is_forgotten_like_any_other():
+    estimate = after(*[(4, 5)] * 12)
+    for gibibytes in range(5, 21):
+        estimate = estimate.with_peak(gibibytes * GIB)
+    assert estimate.share_of(CARD) / WHOLE == 0.625
+    shares = []
+    for _ in range(33):
+        estimate = estimate.with_success(4 * GIB, 5)
+        shares.append(estimate.share_of(CARD) / WHOLE)
+    assert shares == [0.625] * 32 + [0.125]
+
+
+def test_a_large_job_is_not_forgotten_while_it_runs():
+    estimate = after((4, 5))
+    for _ in range(100):
+        estimate = estimate.with_peak(20 * GIB).with_success(4 * GIB, 5)
+        assert estimate.share_of(CARD) / WHOLE == 0.625

@@ -9,12 +9,13 @@ import os
 import signal
 import time
 from contextlib import suppress
+from functools import partial
 
 from gpuwrap.errors import Refusal
 from gpuwrap.gpus import probe, vendors
 from gpuwrap.gpus.device import Device, Node
 from gpuwrap.gpus.meter import Meter, Reading
-from gpuwrap.ledger import fifo, files, measurements
+from gpuwrap.ledger import estimates, fifo, files, measurements
 from gpuwrap.ledger.card_cache import CardCache
 from gpuwrap.ledger.files import Kind
 from gpuwrap.ledger.folder import Folder
@@ -24,6 +25,7 @@ from gpuwrap.ledger.records import Lease
 from gpuwrap.ledger.sampling import portions, survey, totals
 from gpuwrap.ledger.sampling.leases import Leases
 from gpuwrap.ledger.sampling.owners import Owners
+from gpuwrap.placement.estimate import Estimate
 from gpuwrap.settings import intervals
 from gpuwrap.settings.request import WHOLE
 from gpuwrap.system import watch
@@ -138,21 +140,29 @@ class _Sampler:
         holders = self._leases.holders
         divided = portions.divide(reading, uuid, holders, owners)
         usages = {key: each for key, each in saved.usages.items() if self._keeps(key, each, now)}
-        grown = []
         for lease in holders:
             before, portion = usages.get(lease.id, Usage(sampled=lease.since)), divided[lease.id]
             usages[lease.id] = totals.add_to_usage(before, portion, lease.since, now)._replace(
                 is_above_share=before.is_above_share or self._exceeds(lease, portion.memory),
                 fault=before.fault or reading.fault,
             )
-            if lease.caller.kind and portion.memory and portion.memory > _peak(before):
-                grown.append((lease, portion.memory))
         card = totals.add_to_card(saved.card, reading, now)
         self._saved = CardFile(card=card, usages=usages, other_cards=saved.other_cards)
         self._save([(owner.visitor, uuid) for owner in owners.values() if owner.visitor])
-        for lease, peak in grown:
-            with suppress(Refusal, OSError):
-                self._ledger.note_peak(lease, peak)
+        self._raise_estimates()
+
+    def _raise_estimates(self) -> None:
+        """Have `--memory auto` allow for the peak of each running job that outgrows its kind."""
+        leases = [e for e in self._leases.holders if e.caller.kind and len(e.cards) == 1]
+        if not leases:
+            return
+        known = estimates.read(self._folder)
+        for lease in leases:
+            kind = lease.caller.kind
+            peak = measurements.joined(self._saved.usages[lease.id].parts)[0] or 0
+            if known.of(kind).with_peak(peak) != known.of(kind):
+                with suppress(Refusal, OSError), self._ledger.change(deadline=0) as change:
+                    change.note_estimate(kind, partial(Estimate.with_peak, peak=peak))
 
     def _survey(self) -> None:
         self._last_survey = time.monotonic()
@@ -181,16 +191,11 @@ class _Sampler:
         for lease_id, uuid in visitors:
             other_cards[lease_id] = tuple(sorted({*other_cards.get(lease_id, ()), uuid}))
         self._saved = self._saved._replace(other_cards=other_cards)
-        with suppress(
-            OSError
-        ):  # The disk is full, or a sweep took the draft. The next one has all.
+        # If the disk is full, or a sweep takes the draft, the next sample writes all of it again.
+        with suppress(OSError):
             measurements.save(self._folder, self._card.uuid, self._saved)
 
     def _close_meter(self) -> None:
         if self._meter:
             self._meter.close()
             self._meter = None
-
-
-def _peak(usage: Usage) -> int:
-    return measurements.joined(usage.parts)[0] or 0
