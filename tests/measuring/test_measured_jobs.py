@@ -11,6 +11,8 @@ from rig.machine import GPUWRAP, SAMPLER
 from rig.processes import eventually, kill, stop
 from rig.sampling import await_samples, card_use, measured, rows, sample_quickly
 
+from gpuwrap.ledger import files
+
 CARD, OTHER = driver.uuid(0), driver.uuid(1)
 
 
@@ -194,6 +196,17 @@ def test_a_card_that_fails_before_a_sampler_has_opened_it(node):
     node.status()  # This finds the saved cards outdated.
     kill(sampler)
     assert "lost" in eventually(lambda: measured(node, "unlucky").card_fault)
+
+
+def test_a_stand_in_card_has_not_failed(driverless):
+    sample_quickly(driverless, RESTORE=0.1, KEEPER_RETRY=0.1)
+    job = driverless.hold("--pool=0", "--name=pretend")
+    its_fifo = driverless.state / files.sampler_fifo("0")
+    its_fifo.touch()  # The sampler replaces this, and removes its own when it ends.
+    eventually(lambda: not its_fifo.exists())
+    job.finish()
+    driverless.environment["GPUWRAP_POOL"] = "0"
+    assert "card_fault" not in rows(driverless)["pretend"]
 
 
 def test_jobs_on_an_amd_card(driverless, new_folder, unshare, request):

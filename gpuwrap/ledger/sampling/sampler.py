@@ -44,6 +44,8 @@ def run(state: str, uuid: str, own_fifo: int) -> None:
         sampler = _Sampler(Ledger(folder), node, card or Device(uuid), own_fifo)
         if card:
             sampler.run()
+        elif not node.vendors:  # With no driver, the card is a stand-in.
+            sampler.resign()
         else:  # A card that has failed may not even tell its UUID.
             faults = (each.fault for each in node.devices if not each.uuid)
             sampler.note_fault(next(faults, "the driver no longer shows it"))
@@ -83,7 +85,7 @@ class _Sampler:
                 signal.alarm(0)
         finally:
             # Make way for the next sampler first, since the driver may be slow to let go.
-            self._resign()
+            self.resign()
             signal.alarm(probe.LIMIT_SECONDS)
             self._close_meter()
 
@@ -91,9 +93,9 @@ class _Sampler:
         """In place of `run`, for a card that cannot be opened. A later sampler tries again."""
         self._leases.refresh()
         self._record(Reading(fault=fault))
-        self._resign()
+        self.resign()
 
-    def _resign(self) -> None:
+    def resign(self) -> None:
         if self._has_fifo():
             self._folder.remove(files.sampler_fifo(self._card.uuid))
         os.close(self._fifo)
