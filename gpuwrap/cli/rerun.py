@@ -148,9 +148,10 @@ def _after(record: Submission) -> list[str]:
 
 
 def _named(text: str, records: list[Submission]) -> list[Submission]:
+    """The jobs that one entry of an --after stands for. A name comes before an ID's start."""
     start = ids.prefix(text)
     by_id = [each for each in records if ids.is_possible(start) and each.id.startswith(start)]
-    return by_id or [each for each in records if each.name == text]
+    return [each for each in records if each.name == text] or by_id
 
 
 def _with_reruns(record: Submission, submissions: Submissions) -> list[str]:
@@ -159,7 +160,11 @@ def _with_reruns(record: Submission, submissions: Submissions) -> list[str]:
     def latest(text: str) -> str:
         start = ids.prefix(text)
         found = submissions.starting(start) if ids.is_possible(start) else []
-        return submissions.last_rerun(found[0].id) if len(found) == 1 else text
+        if len(found) != 1:
+            return text
+        if start != found[0].id and any(each.name == text for each in submissions.starting("")):
+            return text  # It is a name, which only looks like the start of an ID.
+        return submissions.last_rerun(found[0].id)
 
     words = []
     for option in _options(record):

@@ -27,15 +27,17 @@ class Progress(NamedTuple):
 
 
 def find(ledger: Ledger, text: str, uid: int) -> Dependency | None:
-    """Read an id or its start, or else the exact name of some of a user's live or past jobs."""
+    """Read a whole id, the exact name of a user's live or past jobs, or else the start of an id.
+
+    The order matters, since a name such as 2024 may also be the start of anyone's id.
+    """
     live, start, name = known_jobs.live(ledger), ids.prefix(text), text.strip()
+    found = []
     if ids.is_possible(start):
         found = [e for e in known_jobs.with_ids(ledger, live, [start]) if e.startswith(start)]
-        if len(found) == 1:
-            return Dependency(job=found[0], is_name=False, needs_success=False)
-    if name and known_jobs.first_with_name(ledger, live, _named(name), uid):
+    if name and start not in found and known_jobs.first_with_name(ledger, live, _named(name), uid):
         return Dependency(job=name, is_name=True, needs_success=False)
-    return None
+    return Dependency(job=found[0], is_name=False, needs_success=False) if len(found) == 1 else None
 
 
 def resolve(ledger: Ledger, text: str, uid: int, needs_success: bool) -> Dependency:

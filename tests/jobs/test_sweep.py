@@ -122,3 +122,16 @@ def test_a_job_detached_by_another_has_the_whole_pool_and_none_of_its_variables(
     job = eventually(lambda: path.exists() and path.read_text().strip())
     assert machine.run("wait", job).returncode == 0
     assert "got GPU 2,3" in jobs.log(job) and "began 2" in jobs.log(job)
+
+
+def test_a_name_that_is_also_the_start_of_an_id_is_a_name(machine, jobs):
+    other = jobs.script("true", "-n0")
+    named = jobs.gated("1", "-n0", f"--name={other[:4]}")
+    later = jobs.script("true", "-n0", f"--after={other[:4]}")
+    settled(jobs, [named], [later])
+
+    jobs.finish("1", 3)
+    assert machine.run("wait", later).returncode == 143
+    (machine.folder / "go-1").unlink()
+    named, later = machine.output("rerun", "--failed").split()
+    settled(jobs, [named], [later])
