@@ -1,7 +1,7 @@
 """The one way in which a command names jobs: by their IDs, or by a pattern for their names."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
@@ -61,7 +61,7 @@ class Selection(NamedTuple):
         `what` says which jobs those are, for the refusal of an ID or a name that matches none.
         """
         if not self.pattern:
-            return list(dict.fromkeys(ids.complete(text, names, what) for text in self.typed_ids))
+            return list(dict.fromkeys(_complete(text, names, what) for text in self.typed_ids))
         chosen = [job_id for job_id, name in names.items() if self.matches(name)]
         if not chosen:
             raise Refusal(
@@ -69,3 +69,12 @@ class Selection(NamedTuple):
                 "`gpuwrap status` and `history` show the names.",
             )
         return chosen
+
+
+def _complete(text: str, known: Iterable[str], what: str) -> str:
+    try:
+        return ids.complete(text, known, what)
+    except Refusal as refusal:
+        if not re.fullmatch("[0-9a-f]*", ids.prefix(text)):
+            refusal.suggest(f"To select jobs by name, write: --name {quoted(text)}")
+        raise

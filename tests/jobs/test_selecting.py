@@ -54,6 +54,7 @@ def test_a_wrong_selection_changes_nothing(one_card, jobs, command):
     running, waiting = (jobs.gated(n, "--name=sweep") for n in "12")
     for words, message in [
         ([waiting, running, "0123abcd"], "'0123abcd' is not the id of one job"),
+        (["sweep"], "write: --name 'sweep'"),
         (["--name=absent*"], "has a name that matches 'absent*'"),
         (["--name=sweep", waiting], "both --name and the ID"),
         (["--name= "], "--name is empty"),
