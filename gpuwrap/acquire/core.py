@@ -67,10 +67,8 @@ def acquire(wants: Callable[[], list[Want]], waiting: Waiting) -> list[Held]:
         waiting.ledger.flush(lease)
         if not (want.takeover or want.is_cardless):
             part = next(parts)
-            # An estimate is no limit: a packed job may grow, and so may the containers inside one.
-            is_estimate = lease.is_packed or (
-                lease.borrows and part.match.parent and part.match.parent.is_packed
-            )
+            # An estimate is no limit: a packed job may grow, and so may the calls inside one.
+            is_estimate = lease.is_packed or (part.match.parent and part.match.parent.is_packed)
             shares = dict.fromkeys(lease.cards, WHOLE) if is_estimate else lease.cards
             grant = notes.describe_grant(part, shares, waiting.console, lease.id)
         held.append(Held(want, each, grant))

@@ -196,12 +196,17 @@ class Match(NamedTuple):
             return WHOLE
         if settled := dict(self.request.shares).get(device.uuid):
             return settled
-        if not memory:
-            return fraction or self._capacity(device)
-        if not device.memory:
+        if memory and device.memory:
+            # Beside --memory, a whole number only counts the cards.
+            asked = max(memory * WHOLE // device.memory, (fraction or 0) % WHOLE)
+        elif fraction and not memory:
+            asked = fraction
+        else:
             return self._capacity(device)
-        # Beside --memory, a whole number only counts the cards.
-        return max(memory * WHOLE // device.memory, (fraction or 0) % WHOLE)
+        if self.parent and self.parent.is_packed:
+            # That job asked for a whole card, so its calls divide its share as if it were one.
+            return max(asked * self._capacity(device) // WHOLE, 1)
+        return asked
 
     def _candidate(self, device: Device, among: list[Device]) -> Candidate:
         known, ours = self.node.distances, device.uuid

@@ -5,7 +5,7 @@ import json
 import pytest
 from rig.driver import GIB, card, uuid
 from rig.loads import HOLD
-from rig.machine import SHOW
+from rig.machine import GPUWRAP, SHOW
 from rig.processes import eventually
 
 ALICE, BOB = 61001, 61002
@@ -126,3 +126,11 @@ def test_damaged_estimates_give_whole_cards(one_card, damage):
     one_card.output("exec", "true")
     (one_card.state / "estimates.json").write_text(damage)
     assert one_card.output(*AUTO, "exec", *SHOW) == uuid(0)
+
+
+def test_calls_inside_a_packed_job_divide_it_as_they_would_a_whole_card(one_card):
+    learn(one_card)
+    for inner in "-n1", "--memory=30G":
+        packed = one_card.run(*AUTO, "exec", GPUWRAP, inner, "exec", "env")
+        assert packed.returncode == 0 and "0.3 of a GPU" in packed.stderr
+        assert "FRACTION" not in packed.stdout
