@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from gpuwrap.errors import Refusal
-from gpuwrap.ledger import estimates, files, history, lock, ties, transaction
+from gpuwrap.ledger import files, history, lock, ties, transaction
 from gpuwrap.ledger.files import Kind
 from gpuwrap.ledger.folder import Folder, Vanished
 from gpuwrap.ledger.reader import Reader
@@ -86,14 +86,6 @@ class Ledger(Reader):
             if ties.read(self.folder).get((where.runtime, where.place)) != cards:
                 with self.change(deadline=0) as change:
                     change.note_ties(where, cards)
-
-    def note_peak(self, lease: Lease, peak: int) -> None:
-        """Raise the estimate for a running job's kind at once, if the job has outgrown it."""
-        kind = lease.caller.kind
-        known = estimates.read(self.folder).of(kind)
-        if len(lease.cards) == 1 and known.peaks and known.with_peak(peak) != known:
-            with suppress(Refusal), self.change(deadline=0) as change:
-                change.note_estimate(kind, lambda estimate: estimate.with_peak(peak))
 
     # A process takes its own files away without the lock, so that a thousand can leave at once.
 
