@@ -171,7 +171,8 @@ class Attempt:
     def _take_place(self, snapshot: Snapshot, entry: QueueEntry) -> Blockers:
         """Put this waiter in the snapshot's queue, with all that it now knows about the cards."""
         me = entry.waiter._replace(need=self.need)
-        if entry.was_ever_saved:
+        is_exempt = me.need.reserves and not me.need.quota  # As root's reservations for others are.
+        if entry.was_ever_saved and not is_exempt:
             limit = quota.current(me.need, last=entry.waiter.need.quota)
             me = me._replace(need=me.need._replace(quota=limit))
         snapshot.stopped.discard(me.id)  # Our FIFO may be unread after a stop, but we run.

@@ -8,7 +8,6 @@ from contextlib import suppress
 
 from gpuwrap import console
 from gpuwrap.acquire import booking, outlook
-from gpuwrap.acquire.waiting import booked_user
 from gpuwrap.cli import period, users
 from gpuwrap.cli.commands import Call
 from gpuwrap.console import printable, quoted
@@ -47,7 +46,7 @@ def run(call: Call) -> None:
         _reserve(settings, terms)
     elif is_new:
         raise booking.already_reserved(mine[0])
-    elif len(mine) > 1 or _is_for_others(mine[0], settings):
+    elif len(mine) > 1 or reserve.is_for_others(mine[0], settings):
         raise Refusal(
             f"it is not clear which reservation is meant: {', '.join(each.id for each in mine)}",
             "To move an end, write: gpuwrap reserve ID --for ... For a new one, give -n.",
@@ -71,10 +70,6 @@ def _terms(call: Call) -> Terms:
     if terms.is_for_others and os.geteuid() != 0:
         raise Refusal("only root may reserve GPUs for a user or a group", "Use sudo.")
     return terms
-
-
-def _is_for_others(lease: Lease, settings: Settings) -> bool:
-    return lease.group is not None or lease.caller.user != booked_user(settings.environment)
 
 
 def _gid(text: str) -> int:
@@ -107,7 +102,7 @@ def _reserve(settings: Settings, terms: Terms) -> None:
 
 
 def _move_end(state: str, lease: Lease, settings: Settings, seconds: float) -> None:
-    if not _is_for_others(lease, settings):
+    if not reserve.is_for_others(lease, settings):
         reserve.check_length(settings, seconds + max(time.time_ns() - lease.since, 0) // 10**9)
     if settings.dry_run:
         console.report(f"would move the end of {lease.id}")

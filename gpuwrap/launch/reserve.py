@@ -1,14 +1,16 @@
 """A reservation: a lease that ends at a set time, and not with a process."""
 
+import os
 import time
 from typing import NamedTuple
 
 from gpuwrap.acquire import booking, core
-from gpuwrap.acquire.waiting import Waiting, new_caller
+from gpuwrap.acquire.waiting import Waiting, booked_user, new_caller
 from gpuwrap.acquire.want import Want, from_settings
 from gpuwrap.console import Console
 from gpuwrap.errors import Refusal
 from gpuwrap.gpus.grant import GrantedCards
+from gpuwrap.ledger import order
 from gpuwrap.ledger.ledger import Ledger, read_snapshot
 from gpuwrap.ledger.records import Lease
 from gpuwrap.ledger.snapshot import Snapshot
@@ -38,6 +40,7 @@ def make(settings: Settings, terms: Terms) -> tuple[GrantedCards, Lease | None]:
     caller = new_caller("reservation")
     caller = caller._replace(sudo_uid=terms.user if terms.group is None else 0)
     waiting = Waiting(caller, settings, Console(settings.verbosity))
+    _check_has_no_old_waiters(read_snapshot(waiting.state))
     # A reservation made inside a job must outlast that job, so it does not divide the job's lease.
     want = from_settings(settings._replace(time=terms.seconds))
     want = want._replace(enclosing="", reserves=True)
@@ -79,6 +82,24 @@ def check_length(settings: Settings, seconds: float) -> None:
             f"the reservation would last {duration(seconds)} in all,"
             f" and here the longest is {duration(longest)}",
             f"The administrator sets that as max_reservation in {config.SYSTEM}.",
+        )
+
+
+def is_for_others(lease: Lease, settings: Settings) -> bool:
+    """Whether a reservation is for a group, or for another user than the caller acts for."""
+    return lease.group is not None or lease.caller.user != booked_user(settings.environment)
+
+
+def _check_has_no_old_waiters(snapshot: Snapshot) -> None:
+    """Refuse while an earlier release has launches of this user's in the queue.
+
+    They would move into the new reservation, and take its cards even from running jobs.
+    """
+    own = (each for each in snapshot.queue if each.caller.uid == os.geteuid())
+    if old := [each.id for each in own if order.is_of_earlier_release(each)]:
+        raise Refusal(
+            f"cannot reserve while launches that an older gpuwrap queued for you wait: {few(old)}",
+            "Let them start first, or `gpuwrap cancel` them.",
         )
 
 

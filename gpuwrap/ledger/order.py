@@ -22,6 +22,10 @@ def arrived(waiter: Waiter, now: int) -> Waiter:
     return waiter._replace(turn=_TURN, moved=_MOVED, since=now)
 
 
+def is_of_earlier_release(waiter: Waiter) -> bool:
+    return (waiter.turn, waiter.moved) != (_TURN, _MOVED)
+
+
 def sort(
     waiters: Collection[Waiter], leases: Collection[Lease], standings: Standings
 ) -> list[Waiter]:
@@ -31,7 +35,7 @@ def sort(
     tickets = (
         Ticket(each.id, each.caller.user, each.since, each.need.priority, each.need.within)
         for each in waiters
-        if (each.turn, each.moved) == (_TURN, _MOVED) and not each.after
+        if not (is_of_earlier_release(each) or each.after)
     )
     in_order = fair.order(tickets, [lease.summary for lease in leases], standings)
     positions = {waiter_id: position for position, waiter_id in enumerate(in_order)}

@@ -138,7 +138,9 @@ class Backfill:
             claimed = list(unclaimed)
         else:
             claimed = _needed(need, start, ends)
-        self.claims |= {(account, card): claim for card in claimed}
+        # A reservation's own waiters must be able to claim its cards, or small jobs starve them.
+        reserved = self._usage.reserved_against(waiter)
+        self.claims |= {(account, card): claim for card in claimed if card not in reserved}
         for card in cards:
             self._priority_claims.setdefault((account, card, waiter.user), claim)
 

@@ -38,6 +38,9 @@ class Plan:
         self._usage = Usage(leases, loads, drained, now)
         self._backfill = Backfill(self._usage, now)
         self._blocked: list[Need] = []
+        self._left_to_old_waiters: set[str] = set()
+        """An earlier release's waiter inside a reservation sees only the jobs that are wholly
+        inside it too. It would take a card from any other, so these cards are left to it."""
         for waiter in queue:
             self._serve(waiter)
 
@@ -52,6 +55,7 @@ class Plan:
     def _serve(self, waiter: WaiterSummary) -> None:
         """Grant the waiter its cards, or else let it claim cards against later waiters."""
         need, usage = waiter.need, self._usage
+        self._left_to_old_waiters |= usage.reservations.confining(waiter)
         if lent := usage.lend(need):
             self._grant(waiter, lent)
         elif (reason := usage.parks(waiter)) == RESERVED:
@@ -60,10 +64,12 @@ class Plan:
             self._grant(waiter, [])
         elif not (reason or self._is_in_chain(waiter)):
             rooms = usage.rooms(waiter)
+            withheld = () if need.within else self._left_to_old_waiters
             free = {
                 position: room
                 for position, room in rooms.items()
                 if need.candidates[position].share <= room
+                and need.candidates[position].uuid not in withheld
             }
             if len(free) >= need.least and self._unclaimed(waiter, free):
                 # Only now are the earlier waiters' claims needed. Make them, and check again.

@@ -42,6 +42,16 @@ class Reservations:
             kept += max(reservation.cards[card] - sum(job.cards[card] for job in using), 0)
         return kept
 
+    def leave_no_room(self, waiter: WaiterSummary, card: Candidate) -> bool:
+        """Whether so much of the card is reserved for others that the waiter cannot fit."""
+        return self.kept_from(waiter, card.uuid, []) + card.share > WHOLE
+
+    def confining(self, waiter: WaiterSummary) -> set[str]:
+        """The cards of the reservation that an earlier release has put this waiter inside."""
+        parent = waiter.need.within[-1:]
+        by_card = self.current.items() if parent else ()
+        return {card for card, listed in by_card for each in listed if each.id in parent}
+
     def in_the_way(self, waiter: WaiterSummary, card: Candidate) -> LeaseSummary | None:
         """The first planned reservation of this card that would begin while the waiter ran."""
         end = self._now + (waiter.need.time or ASSUMED_TIME)

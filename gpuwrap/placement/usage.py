@@ -36,8 +36,11 @@ class Usage:
         self._by_user: dict[int, Counter[str]] = defaultdict(Counter)
         """What each user's jobs hold of each card."""
         self._has_packed = False
-        self._at_quota: set[tuple[int, int | None]] = set()
-        """Each with the limit that it has met. A waiter may not yet know that this was raised."""
+        self._wanted_at_quota: dict[tuple[int, int | None], set[str]] = {}
+        """The cards that the waiters over their quota want, by user and quota.
+
+        The quota is in the key since a waiter may not yet know that it was raised.
+        """
         self._next_in_line: Counter[tuple[int, str]] = Counter()
         """By user and name, the waiters so far that their --limit lets compete."""
         self._by_name: dict[tuple[int, str], list[LeaseSummary]] = defaultdict(list)
@@ -134,6 +137,13 @@ class Usage:
         cards = waiter.need.uuids
         return {card: each for card in cards for each in self.reservations.own(waiter, card)}
 
+    def reserved_against(self, waiter: WaiterSummary) -> set[str]:
+        """The waiter's cards on which it cannot fit while others' reservations last."""
+        if not self.reservations.current or self.scope(waiter.need.within) != NODE:
+            return set()
+        cards = waiter.need.candidates
+        return {card.uuid for card in cards if self.reservations.leave_no_room(waiter, card)}
+
     def _may_not_share(self, waiter: WaiterSummary, card: str) -> bool:
         """Whether a packed job would be beside another user's."""
         return (waiter.is_packed or self._has_packed) and any(
@@ -181,11 +191,6 @@ class Usage:
             return need.most
         inherited = sum(min(share, WHOLE) for share in self.inherited(waiter).values())
         jobs = self._by_user[waiter.user]
-        # The user's reservations count as held, and so a job on their unused cards adds nothing.
-        unused = {
-            card: max(each.cards[card] - self.used[NODE, card], 0)
-            for card, each in self.reserved_for(waiter).items()
-        }
         reserved = Counter(
             total(
                 {card: each.cards[card]}
@@ -195,10 +200,21 @@ class Usage:
             )
         )
         held = (jobs | reserved).total()
-        left = max(need.quota * WHOLE - held + inherited, 0) + sum(unused.values())
+        # The user's reservations count as held, and so a job on their unused cards adds nothing.
+        unused = sum(self._unused_reserved(waiter).values())
+        left = max(need.quota * WHOLE - held + inherited, 0) + unused
         if need.parts:
             return need.most if left >= need.smallest else 0
         return min(need.most, left // max(card.share for card in need.candidates))
+
+    def _unused_reserved(self, waiter: WaiterSummary) -> dict[str, Share]:
+        """By card, the reserved share that the waiter could use now."""
+        reserved = self.reserved_for(waiter)
+        return {
+            card.uuid: max(reserved[card.uuid].cards[card.uuid] - self.used[NODE, card.uuid], 0)
+            for card in (waiter.need.candidates if reserved else ())
+            if card.uuid in reserved and not self._is_out_of_reach(waiter, NODE, card)
+        }
 
     def parks(self, waiter: WaiterSummary) -> str:
         """Why no free card would help this waiter, or else "". Call this in the queue's order."""
@@ -230,7 +246,7 @@ class Usage:
         if len(cards) < least:
             return DRAINED
         reservations = self.reservations
-        cards = [c for c in cards if reservations.kept_from(waiter, c.uuid, []) + c.share <= WHOLE]
+        cards = [card for card in cards if not reservations.leave_no_room(waiter, card)]
         if len(cards) < least:
             return RESERVED
         unbooked = [card for card in cards if not reservations.in_the_way(waiter, card)]
@@ -238,8 +254,12 @@ class Usage:
 
     def _is_over_quota(self, waiter: WaiterSummary) -> bool:
         """Once a request is over, its user's later ones wait too, or small ones would starve it."""
-        if self.allowance(waiter) < waiter.need.least:
-            self._at_quota.add((waiter.user, waiter.need.quota))
-        elif self.inherited(waiter):
+        need, key = waiter.need, (waiter.user, waiter.need.quota)
+        if self.allowance(waiter) < need.least:
+            self._wanted_at_quota.setdefault(key, set()).update(need.uuids)
+            return True
+        if key not in self._wanted_at_quota or self.inherited(waiter):
             return False
-        return (waiter.user, waiter.need.quota) in self._at_quota
+        # The earlier requests lose nothing by a job on reserved cards that they do not want.
+        unused, wanted = self._unused_reserved(waiter), self._wanted_at_quota[key]
+        return sum(unused[card] for card in unused.keys() - wanted) < need.smallest

@@ -123,6 +123,23 @@ def test_root_may_reserve_more_than_the_quota(machine, user, system_config):
     assert not machine.is_free("--pool=3", **user(ALICE))
 
 
+def test_the_quota_does_not_catch_up_with_roots_reservation_while_it_waits(
+    machine, user, system_config
+):
+    system_config("[policy]\nmax_gpus_per_user = 1\n")
+    machine.output("--pool=0", "reserve", f"--user={ALICE}", "--for=1h")
+    holder = machine.hold("--pool=1", **user(BOB))
+    second = machine.start("--pool=1", "reserve", f"--user={ALICE}", "--for=1h").queued()
+    holder.finish()
+    assert second.line().startswith("reserved GPU 1 for ")
+
+
+def test_root_must_name_a_reservation_for_others_to_release_it(machine):
+    key = machine.output("reserve", "--group=61500", at(HOUR), "--for=1h").split()[-1]
+    assert f"gpuwrap release {key}" in machine.refusal("release")
+    assert machine.output("release", key) == f"released {key}"
+
+
 def test_a_job_under_sudo_counts_for_its_caller(machine, user, system_config):
     system_config("[policy]\nmax_gpus_per_user = 2\n")
     machine.hold("-n2", env={"SUDO_UID": ALICE})

@@ -391,6 +391,17 @@ def test_an_old_keeper_that_cannot_import_its_docker_client_leaks_nothing(
 
 
 @only_from(SECOND)
+def test_no_reservation_is_made_that_an_old_waiter_would_move_into(one_card, upgrade):
+    """It would not see the job whose card the reservation has taken over."""
+    holder, old = one_card.hold(), one_card.queue()
+    upgrade()
+    assert "an older gpuwrap queued" in one_card.refusal("reserve", "--for=1h")
+    holder.finish()
+    assert old.line() == uuid(0)
+    assert one_card.output("reserve", "--for=1h").startswith("reserved GPU 0 ")
+
+
+@only_from(SECOND)
 def test_old_and_new_waiters_that_arrive_in_any_order_all_run(one_card):
     """Both releases are installed, and the old keeper does not know which new waiter is first."""
     old_program = one_card.program
