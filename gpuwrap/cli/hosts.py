@@ -23,7 +23,8 @@ def status(call: Call) -> None:
         raise Refusal("--host cannot be watched", "Write: watch -n 10 gpuwrap status --host LIST")
     answers = _ask(call, ("devices", "leases", "queue"), STATUS_SECONDS)
     if call.switch("json"):
-        console.report(remote_export.as_json(answers, ("devices", "leases", "queue", "unleased")))
+        lists = "devices", "leases", "queue", "planned", "unleased"
+        console.report(remote_export.as_json(answers, lists))
     else:
         from gpuwrap.reports import remote_screen  # Slow to load.
 

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 from contextlib import closing
+from datetime import date, timedelta
 
 import pytest
 from rig import CHECKOUT, require
@@ -59,6 +60,7 @@ def test_status_shows_every_machine_in_one_report(machine, nodes):
     for _ in range(2):
         a.queue("--name=sweep")
     b.hold("--name=serve")
+    b.output("drain", "1", f"--at={date.today() + timedelta(days=9)}")
     found = json.loads(machine.output("status", "--host", "a, b,A,gone", "--json"))
     assert [(e["host"], e["error"] is None) for e in found["hosts"]] == [
         *(("a", True), ("b", True), ("gone", False))
@@ -68,6 +70,7 @@ def test_status_shows_every_machine_in_one_report(machine, nodes):
     ]
     assert [(e["host"], e["name"]) for e in found["leases"]] == [("a", "train"), ("b", "serve")]
     assert [e["host"] for e in found["queue"]] == ["a", "a"]
+    assert [(e["host"], e["kind"]) for e in found["planned"]] == [("b", "drain")]
     shown = machine.output("status", "--host=a,b,gone")
     for row in [
         r"a +0 of 1 GPU free, 1 held, 2 waiting \(NVIDIA A100.*",
