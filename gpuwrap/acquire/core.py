@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from gpuwrap.acquire import auto, notes
+from gpuwrap.acquire import auto, chain, notes
 from gpuwrap.acquire.attempt import Attempt
 from gpuwrap.acquire.blockers import Blockers
 from gpuwrap.acquire.node_view import NodeView
@@ -54,6 +54,9 @@ def acquire(wants: Callable[[], list[Want]], waiting: Waiting) -> list[Held]:
     if not (waiting.caller.part_of or waiting.job.is_detached):
         waiting.caller = waiting.caller._replace(part_of=_enclosing_job(waiting))
     descendants.untag()  # As part of another job, this process could wait for itself.
+    if waiting.caller.part_of:
+        with suppress(Refusal):  # The wait reports a faulty ledger.
+            waiting.caller = chain.give_way(waiting.caller, waiting.state)
     if waiting.caller.kind:
         auto.await_earlier_try(waiting.ledger, waiting.caller)
     attempt = Attempt(waiting)

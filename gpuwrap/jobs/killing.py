@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from gpuwrap.errors import Refusal
-from gpuwrap.jobs import following, known_jobs
+from gpuwrap.jobs import following, known_jobs, leftovers
 from gpuwrap.jobs.known_jobs import Jobs, KnownJob
 from gpuwrap.jobs.ownership import ProcessTable
 from gpuwrap.jobs.selection import Selection
@@ -57,7 +57,11 @@ def kill(
             family |= {job.id: job for job in known_jobs.live(ledger).values() if job.id in moved}
         killer = _Killer(ledger, family, time.monotonic() + grace, environment, tell)
         with ledger.folder.explained():
-            return killer.preview() if dry_run else killer.run()
+            if dry_run:
+                return killer.preview()
+            done = killer.run()
+    with_leftovers = leftovers.stop(selected, grace, environment)
+    return done._replace(killed=list(dict.fromkeys([*done.killed, *with_leftovers])))
 
 
 class _Killer:

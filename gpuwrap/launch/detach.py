@@ -23,6 +23,7 @@ from gpuwrap.jobs.submissions import Submission, Submissions
 from gpuwrap.launch import log_names, outer
 from gpuwrap.ledger import folder, history, lifecycle, recovery
 from gpuwrap.ledger.ledger import Ledger
+from gpuwrap.runtimes import job_label
 from gpuwrap.settings import options
 from gpuwrap.settings.values import Settings
 from gpuwrap.system import children, descendants, programs
@@ -56,6 +57,7 @@ def start(
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it were ignored, no status could be had.
     if not (child := os.fork()):
         os.close(accepted)
+        settings.environment[job_label.VARIABLE] = job_id
         _Detached(submission, submissions, state, descriptor, accept).run(run)
     os.close(accept)
     if os.read(accepted, 1):

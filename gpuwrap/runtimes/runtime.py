@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from gpuwrap.errors import Refusal
 from gpuwrap.flags import Grammar, Option, UnknownFlag, values
+from gpuwrap.runtimes import job_label
 from gpuwrap.runtimes.client import Client
 from gpuwrap.runtimes.menu import Action, Menu
 from gpuwrap.runtimes.table import RUNTIMES
@@ -153,7 +154,14 @@ class Command:
         path = programs.require(self.words[0], environment)
         if not self.on_host:
             environment = programs.past_shims(path, environment, RUNTIMES)
-        programs.execute(path, words, environment)
+        programs.execute(path, self._with_job_label(words), environment)
+
+    def _with_job_label(self, words: list[str]) -> list[str]:
+        head, label = self.head, job_label.of_caller(self.environment)
+        makes_container = self.action is Action.LAUNCH and self.runtime.name in job_label.RUNTIMES
+        if not (label and makes_container and words[: len(head)] == head):
+            return words
+        return [*head, f"--label={job_label.NAME}={label}", *words[len(head) :]]
 
     def require(self) -> None:
         """Fail as a shell would, if the program cannot be run."""

@@ -27,7 +27,14 @@ _LISTS = "patterns", "after", "after_any"
 _NOT_PASSED_ON = "dry-run", *CONDITIONS
 # A container may be given these, though they set no option: a gpuwrap inside it reads them.
 OTHER_VARIABLES = (
-    *("GPUWRAP_COUNT", "GPUWRAP_GRANTED", "GPUWRAP_LEASE", "GPUWRAP_LIMITS", "GPUWRAP_SHARE"),
+    *(
+        "GPUWRAP_COUNT",
+        "GPUWRAP_GRANTED",
+        "GPUWRAP_JOB",
+        "GPUWRAP_LEASE",
+        "GPUWRAP_LIMITS",
+        "GPUWRAP_SHARE",
+    ),
     *("GPUWRAP_OUTER", "GPUWRAP_STATE_DIR", "GPUWRAP_WAITS", PIPELINE_LIST, TASK_VARIABLE),
 )
 

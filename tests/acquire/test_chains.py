@@ -40,3 +40,20 @@ def test_a_job_that_was_left_running_still_divides_its_card(one_card):
     one_card.queue()
     (one_card.folder / "go").touch()
     assert job.line() == uuid(0)
+
+
+def test_a_job_that_replaces_itself_with_the_next_lets_a_waiter_in(one_card):
+    order = one_card.folder / "order"
+    step = f"""
+        echo step >> order
+        until [ -e go ]; do sleep 0.05; done
+        [ "$(wc -l < order)" -ge 6 ] || exec {one_card.program[0]} exec ./step.sh
+    """
+    script(one_card.folder / "step.sh", step)
+    chain = one_card.start("exec", "./step.sh")
+    eventually(order.exists)
+    one_card.start("exec", "sh", "-c", "echo neighbour >> order").queued()
+    (one_card.folder / "go").touch()
+    assert chain.finish() == 0
+    assert order.read_text().split() == ["step", "step", "neighbour", "step", "step", "step"]
+    eventually(one_card.is_clean)

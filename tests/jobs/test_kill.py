@@ -89,6 +89,16 @@ def test_a_container_is_stopped(one_card, jobs, oci_runtime, options):
     assert jobs.outcomes()[job] == "killed"
 
 
+@pytest.mark.parametrize("way", ["exec", "pipeline"])
+def test_a_scripts_containers_with_no_gpu_are_stopped_too(machine, jobs, oci_runtime, way):
+    line = shlex.join([*oci_runtime.launch("--rm"), "sleep", "600"])
+    job = jobs.submit(way, "sh", "-c", f"{line} & wait")
+    machine.command([*oci_runtime.launch("-d", "--name=other"), "sleep", "600"])
+    eventually(lambda: len(oci_runtime("ps", "-q").split()) == 2)
+    assert machine.output("kill", "--grace=0", job) == f"killed {job}"
+    assert len(oci_runtime("ps", "-q").split()) == 1 and oci_runtime.is_running("other")
+
+
 def test_a_container_without_cards_is_stopped(machine, jobs, docker):
     job = jobs.submit("-n0", *docker.launch("--rm"), "sleep", "600")
     eventually(lambda: docker("ps", "-q"))
@@ -149,9 +159,9 @@ def test_an_instance(one_card, jobs, hpc_runtime, root_folder):
 
 @pytest.mark.parametrize("options", [[], ["-d"]], ids=["attached", "-d"])
 def test_a_compose_project(machine, jobs, compose, options):
-    project = Project(machine, compose).write(a=reserving(count=1), b=reserving(count=1))
+    project = Project(machine, compose).write(a=reserving(count=1), b=reserving(count=1), db={})
     job = jobs.submit(*project.words, "up", *options)
-    eventually(lambda: len(project.containers()) == 2)
+    eventually(lambda: len(project.containers()) == 3)
     machine.output("kill", job)
     assert not project.containers() and machine.is_free("-n4")
 

@@ -155,6 +155,13 @@ def parse(data: bytes) -> object:
         raise Malformed("it is not JSON") from None
 
 
+def with_label(data: bytes, name: str, value: str) -> bytes:
+    """The body of a `create`, with one more label."""
+    fields = named(parse(data), "Labels")
+    labels = named(fields.get("Labels"), "") | {name: value}
+    return json.dumps(fields | {"Labels": labels}).encode()
+
+
 def named(value: object, names: str) -> Json:
     """An object, with these keys spelled as here. The daemon takes them in any letter case."""
     if not isinstance(value, dict | None):
