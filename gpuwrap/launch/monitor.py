@@ -11,6 +11,8 @@ def rewrite(launch: Launch[Rewritten], settings: Settings) -> Rewritten:
 
     A launch that has none gets every working card of one vendor, in the pool or not.
     """
+    if not settings.dry_run:
+        launch.check_extras()
     if launch.spec.has_gpu_flag or launch.joins:
         return launch.with_variables(monitor_variables())
     node = probe.discover()

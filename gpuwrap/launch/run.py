@@ -12,9 +12,8 @@ from gpuwrap.acquire.core import Held
 from gpuwrap.acquire.waiting import Waiting, new_caller
 from gpuwrap.acquire.want import Want, without_cards
 from gpuwrap.errors import OutOfTime, Refusal
-from gpuwrap.gpus import vendors
 from gpuwrap.gpus.grant import GrantedCards
-from gpuwrap.launch import cardless, enter, lending, masking, monitor, slots
+from gpuwrap.launch import cardless, enter, lending, monitor, rewriting, slots
 from gpuwrap.launch.cancelling import cancellation_for
 from gpuwrap.launch.context import Context
 from gpuwrap.launch.decide import Serve
@@ -58,15 +57,10 @@ def prepare(
         _add_remedies(refusal, decision)
         raise
     settings = decision.want.settings
-    if not (settings.dry_run or grant.cards):
-        launch.check_extras()
     if decision.want.request.is_monitor and not launch.on_host:  # The host hides no card anyway.
         rewritten = monitor.rewrite(launch, settings)
     else:
-        grant, warnings = masking.settle(launch, grant, settings)
-        for warning in warnings:
-            run.console.note(warning)
-        rewritten = launch.rewrite(grant, settings.patterns, settings.cdi)
+        rewritten, grant = rewriting.for_grant(launch, grant, settings, run.console)
     if not run.held:
         cardless.hold(
             context.job, settings._replace(name=settings.name or launch.title), [launch.program]
@@ -109,7 +103,7 @@ class _Run:
 
     def _no_cards(self) -> GrantedCards:
         """If the job needs a lease all the same, have that follow its container where it can."""
-        launch, no_cards = self._launch, GrantedCards((), vendors=vendors.possible())
+        launch, no_cards = self._launch, rewriting.no_cards()
         is_plain = not (launch.only_creates or self._want.request.is_monitor)
         if not (is_plain and self._context.job.needs_own_lease(self._settings)):
             return no_cards
@@ -213,7 +207,7 @@ class _Run:
 
     def _known_grant(self, held: Held) -> GrantedCards:
         """The grant of a launch for which the driver was not asked: its slot's, or none."""
-        cards = self._slot.grant if self._slot else GrantedCards((), vendors=vendors.possible())
+        cards = self._slot.grant if self._slot else rewriting.no_cards()
         return cards._replace(lease=held.lease.id)
 
     def _choose_for_later(self, waiting: Waiting) -> GrantedCards:

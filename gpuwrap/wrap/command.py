@@ -17,8 +17,9 @@ from gpuwrap.settings.options import CONDITIONS, REQUESTING
 
 def run(command: Command, context: Context, launch: Launch[Invocation] | None = None) -> NoReturn:
     """`launch` is the command's, if the caller has read it already."""
-    if command.on_host:
-        command, context = _unwrap_exec(command, context)
+    if command.on_host and (inner := _unwrap_exec(command, context)):
+        command, launch = inner
+        context = context._replace(wants_cards=True)
     if command.action in (Action.LAUNCH, Action.ENTER):
         _launch(command, launch or command.runtime.launch(command), context)
     if command.action is Action.UNSUPPORTED:
@@ -60,6 +61,12 @@ def _launch(command: Command, launch: Launch[Invocation], context: Context) -> N
     if decision is Pass.MASKED:
         launch.check_extras()
         _pass_on(command, launch.masked(), context)
+    from gpuwrap.launch import rewriting
+
+    if rewriting.is_all_it_needs(launch, decision, context):
+        command.require()
+        invocation = rewriting.without_cards(launch, decision, context)
+        command.execute(invocation.words, invocation.variables)
     from gpuwrap.launch import run
 
     if launch.on_host:
@@ -97,18 +104,21 @@ def show(invocation: Invocation) -> NoReturn:
     raise SystemExit(0)
 
 
-def _unwrap_exec(command: Command, context: Context) -> tuple[Command, Context]:
-    """Treat `gpuwrap exec docker ...` as `gpuwrap docker ...` if its work could leave the grant.
+def _unwrap_exec(
+    command: Command, context: Context
+) -> tuple[Command, Launch[Invocation] | None] | None:
+    """The runtime's line in `gpuwrap exec docker ...`, if its work could leave the grant.
 
-    No shim stands in front of the program that `exec` itself runs.
+    It is then served as `gpuwrap docker ...`: no shim stands in front of what `exec` itself runs.
     """
     words, environment = command.words, command.environment
     is_runtime = command.name in runtimes.main_names() or runtimes.is_served(words[0], environment)
     if not is_runtime or (context.task.folder and not context.task.options):
-        return command, context
-    inner = runtimes.read(words, environment)
+        return None
+    inner, launch = runtimes.read(words, environment), None
     if inner.action in (Action.LAUNCH, Action.ENTER):
-        can_leave = _can_leave_grant(inner.runtime.launch(inner), context)
+        launch = inner.runtime.launch(inner)
+        can_leave = _can_leave_grant(launch, context)
     else:
         can_leave = inner.action in (Action.START, Action.COMPOSE)
     if inner.action is Action.START and context.sources.is_typed(*REQUESTING):
@@ -116,7 +126,7 @@ def _unwrap_exec(command: Command, context: Context) -> tuple[Command, Context]:
             f"the request would be ignored by `{inner.name}`",
             "A container keeps the GPUs that it was made for. For others, run a new one.",
         )
-    return (inner, context._replace(wants_cards=True)) if can_leave else (command, context)
+    return (inner, launch) if can_leave else None
 
 
 def _can_leave_grant(launch: Launch[Invocation], context: Context) -> bool:

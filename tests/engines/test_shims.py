@@ -111,6 +111,13 @@ def test_a_launch_that_gets_no_gpu_loads_neither_the_ledger_nor_a_library(machin
     assert extra.isdisjoint(["gpuwrap.ledger", "docker", "filelock", "pynvml", "spython"])
 
 
+def test_a_task_that_wants_no_gpu_does_not_load_the_queue(machine, runtime):
+    machine.environment |= {"GPUWRAP_TASK": "align", "GPUWRAP_GPUS": "0"}
+    extra = loaded(machine, [*runtime.launch(), "true"])
+    assert "gpuwrap.launch.rewriting" in extra
+    assert extra.isdisjoint(["gpuwrap.acquire.core", "gpuwrap.ledger.records", "filelock"])
+
+
 @pytest.mark.parametrize(
     ("flags", "environment", "count"),
     [

@@ -56,9 +56,13 @@ class Docker(Runtime):
         return name != nvidia_docker.NAME or not nvidia_docker.adds_cards(path)
 
     def launch(self, command: Command) -> "Launch[Invocation]":
-        from gpuwrap.runtimes.docker.launch import DockerExec, DockerRun
+        if command.subcommand == "exec":
+            from gpuwrap.runtimes.docker.exec import DockerExec
 
-        return DockerExec(command) if command.subcommand == "exec" else DockerRun(command)
+            return DockerExec(command)
+        from gpuwrap.runtimes.docker.launch import DockerRun
+
+        return DockerRun(command)
 
     def targets(self, command: Command) -> "Targets":
         from gpuwrap.runtimes.docker import existing

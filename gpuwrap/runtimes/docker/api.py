@@ -1,6 +1,7 @@
 """Launches that come through Docker's API. There need be no `docker` command to ask."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 
 from gpuwrap.gpus.grant import GrantedCards
 from gpuwrap.runtimes import monitors, scripts
@@ -10,6 +11,7 @@ from gpuwrap.runtimes.docker import existing, machine, replica, settings
 from gpuwrap.runtimes.docker.body import CreateBody, ExecBody
 from gpuwrap.runtimes.docker.daemon import Daemon
 from gpuwrap.runtimes.docker.tracker import DockerTracker
+from gpuwrap.runtimes.errors import Unreachable
 from gpuwrap.runtimes.launch import Implicit
 from gpuwrap.runtimes.oci import implicit
 from gpuwrap.runtimes.oci.config import Config, read_spec
@@ -90,6 +92,9 @@ class ApiCreate(OciLaunch[bytes]):
         return None
 
     def _implicit(self) -> Implicit | None:
+        with suppress(Unreachable):  # It may be a name that the daemon will refuse by itself.
+            if implicit.is_ruled_out(self.config, self.environment, self._daemon.image(self.image)):
+                return None
         vendor = settings.vendors_by_runtime(self._daemon.info).get(self.config.runtime, "")
         return implicit.request(
             self.config, self.environment, vendor, lambda: self._daemon.image(self.image)

@@ -6,6 +6,7 @@ than all the rest of a launch, so the questions that a launch asks are plain GET
 
 import json
 import os
+import re
 import socket
 import time
 from collections.abc import Iterator
@@ -231,6 +232,8 @@ def _without_users_config() -> Iterator[None]:
 
 
 def _quote(text: str) -> str:
-    from urllib.parse import quote  # A launch that asks only for `info` does not pay for it.
+    if re.fullmatch(r"[A-Za-z0-9_./:@-]+", text):  # Most names are spared a slow import.
+        return text
+    from urllib.parse import quote
 
     return quote(os.fsencode(text), safe="/:@")

@@ -15,6 +15,16 @@ from gpuwrap.runtimes.oci.config import Config, read_spec
 from gpuwrap.runtimes.oci.inspection import variables_of
 
 
+def is_ruled_out(config: Config, environment: dict[str, str], image: Inspection | None) -> bool:
+    """Whether no runtime at all would add a card to a container of this image.
+
+    That holds for most CPU containers, and a daemon shows an image far sooner than its runtimes.
+    """
+    return image is not None and not any(
+        request(config, environment, vendor.name, lambda: image) for vendor in vendors.every()
+    )
+
+
 def request(
     config: Config, environment: dict[str, str], vendor: str, image: Callable[[], Inspection | None]
 ) -> Implicit | None:

@@ -1,9 +1,13 @@
-"""A new container of Docker or Podman: read a `Config`, work out the `Edits`, and apply them."""
+"""A new container of Docker or Podman: read a `Config`, work out the `Edits`, and apply them.
+
+A launch that is only read does not import `edits`. Any other has a trial rewrite before it waits.
+"""
 
 import os
 from abc import abstractmethod
 from contextlib import suppress
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from gpuwrap.gpus import vendors
 from gpuwrap.gpus.grant import GrantedCards
@@ -11,43 +15,49 @@ from gpuwrap.runtimes.client import Inspection
 from gpuwrap.runtimes.container import Container
 from gpuwrap.runtimes.errors import Unreachable
 from gpuwrap.runtimes.launch import Launch, Rewritten
-from gpuwrap.runtimes.oci import edits, policies
+from gpuwrap.runtimes.oci import driver_limit, inspection, policies
 from gpuwrap.runtimes.oci.config import Config
-from gpuwrap.runtimes.oci.edits import Edits, Machine
-from gpuwrap.runtimes.oci.route import Route
-from gpuwrap.runtimes.oci.tracker import OciTracker
 from gpuwrap.runtimes.spec import CAPABILITIES
 from gpuwrap.settings.request import WHOLE
+
+if TYPE_CHECKING:
+    from gpuwrap.runtimes.oci.edits import Edits, Machine
+    from gpuwrap.runtimes.oci.route import Route
+    from gpuwrap.runtimes.oci.tracker import OciTracker
 
 
 class OciLaunch(Launch[Rewritten]):
     config: Config
 
     @abstractmethod
-    def ask_machine(self, grant: GrantedCards, cdi: bool) -> Machine:
+    def ask_machine(self, grant: GrantedCards, cdi: bool) -> "Machine":
         """Ask the runtime how it can attach these cards. A remote one is refused."""
 
     @abstractmethod
-    def runs_cdi_hooks_as_root(self, route: Route) -> bool:
+    def runs_cdi_hooks_as_root(self, route: "Route") -> bool:
         """Whether NVIDIA's CDI hooks run on this route, as root, for a cgroup of its own."""
 
     @abstractmethod
     def inspect_image(self, name: str) -> Inspection | None: ...
 
     @abstractmethod
-    def apply(self, changes: Edits, machine: Machine) -> Rewritten: ...
+    def apply(self, changes: "Edits", machine: "Machine") -> Rewritten: ...
 
     @abstractmethod
-    def tracker(self) -> OciTracker: ...
+    def tracker(self) -> "OciTracker": ...
 
     def rewrite(
         self, grant: GrantedCards, patterns: tuple[str, ...] = (), cdi: bool = False
     ) -> Rewritten:
+        from gpuwrap.runtimes.oci import edits
+
         machine = self._machine(grant, cdi)
         changes = edits.edits(self.config, grant, machine, self.environment, patterns)
         return self.apply(changes, machine)
 
     def warnings(self, grant: GrantedCards, cdi: bool = False) -> list[str]:
+        from gpuwrap.runtimes.oci import edits
+
         return edits.warnings(self.config, grant, self._machine(grant, cdi))
 
     def capabilities(self) -> str:
@@ -63,7 +73,7 @@ class OciLaunch(Launch[Rewritten]):
             is_attached=self.is_attached,
         )
 
-    def _machine(self, grant: GrantedCards, cdi: bool) -> Machine:
+    def _machine(self, grant: GrantedCards, cdi: bool) -> "Machine":
         """Ask once for each grant. The trial before a wait has no lease, so it is not reused."""
         if (grant, cdi) not in self._answers:
             machine = self.ask_machine(grant.reachable(), cdi)
@@ -71,10 +81,8 @@ class OciLaunch(Launch[Rewritten]):
             self._answers[grant, cdi] = self._with_limits(machine, grant) if is_share else machine
         return self._answers[grant, cdi]
 
-    def _with_limits(self, machine: Machine, grant: GrantedCards) -> Machine:
+    def _with_limits(self, machine: "Machine", grant: GrantedCards) -> "Machine":
         """Add what only a share needs to know. Without an answer, the driver sets no limit."""
-        from gpuwrap.runtimes.oci import driver_limit, inspection
-
         route = machine.route
         with suppress(Unreachable):
             image = inspection.variables_of(self.inspect_image(self.image) or {})
@@ -86,7 +94,7 @@ class OciLaunch(Launch[Rewritten]):
         return machine
 
     @cached_property
-    def _answers(self) -> dict[tuple[GrantedCards, bool], Machine]:
+    def _answers(self) -> "dict[tuple[GrantedCards, bool], Machine]":
         return {}
 
 

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
 
 from gpuwrap import console, flags
 from gpuwrap.console import quoted
@@ -12,10 +13,12 @@ from gpuwrap.runtimes.gpu_flags import GpuFlag
 from gpuwrap.runtimes.launch import Invocation
 from gpuwrap.runtimes.line import LineLaunch
 from gpuwrap.runtimes.oci.config import OPENINGS, Config, node_of, read_spec
-from gpuwrap.runtimes.oci.edits import REPLACED_VARIABLES, Edits, Machine
 from gpuwrap.runtimes.oci.launch import OciLaunch
 from gpuwrap.runtimes.runtime import Command
 from gpuwrap.runtimes.spec import CAPABILITIES, LISTS
+
+if TYPE_CHECKING:
+    from gpuwrap.runtimes.oci.edits import Edits, Machine
 
 
 class RunLine(LineLaunch, OciLaunch[Invocation]):
@@ -38,7 +41,7 @@ class RunLine(LineLaunch, OciLaunch[Invocation]):
     def unset_options(self, names: Iterable[str]) -> list[str]:
         """The options that remove these variables of the image."""
 
-    def apply(self, changes: Edits, machine: Machine) -> Invocation:
+    def apply(self, changes: "Edits", machine: "Machine") -> Invocation:
         added = [f"--runtime={changes.runtime}"] if changes.runtime else []
         if changes.gpus:
             added += ["--gpus", _gpus_value(changes)]
@@ -137,8 +140,10 @@ def _indirect_variables(
     return found
 
 
-def _is_dropped(option: Option, changes: Edits) -> bool:
+def _is_dropped(option: Option, changes: "Edits") -> bool:
     """Whether it is one of the line's own options that choose or attach cards."""
+    from gpuwrap.runtimes.oci.edits import REPLACED_VARIABLES
+
     if option.name == "env":
         return option.value.partition("=")[0] in REPLACED_VARIABLES
     if option.name == "device":
@@ -146,7 +151,7 @@ def _is_dropped(option: Option, changes: Edits) -> bool:
     return option.name == "gpus" or (option.name == "runtime" and changes.drops_runtime)
 
 
-def _gpus_value(changes: Edits) -> str:
+def _gpus_value(changes: "Edits") -> str:
     # Docker reads this value as CSV: without the inner quotes, "device=1,0" is one GPU.
     value = gpu_flags.csv_field(f"device={','.join(changes.gpus)}")
     settings = gpu_flags.csv_record(pairs(changes.gpu_settings))
