@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -41,11 +42,14 @@ class Existing(NamedTuple):
 
 
 class Project:
-    def __init__(self, line: Line, daemon: Daemon) -> None:
+    def __init__(
+        self, line: Line, daemon: Daemon, meanwhile: Callable[[], None] = lambda: None
+    ) -> None:
+        """`meanwhile` is called while Compose reads the project's files."""
         self._line, self._daemon = line, daemon
         self._pipes = [each for each in map(_keep_if_piped, line.files) if each is not None]
         try:
-            self.name, services = self._config()
+            self.name, services = self._config(meanwhile)
         except Unreadable:  # `start` and `restart` need no file, if they are told the name.
             self.name = flags.last(line.command.options, "project-name")
             if line.creates or not self.name:
@@ -122,8 +126,9 @@ class Project:
         image = service.get("image")
         return {"Env": entries, "HostConfig": host, "Image": image, "Labels": own.labels()}
 
-    def _config(self) -> tuple[str, dict[str, Json]]:
-        for document, _ in documents(self._ask("config", "--format=json", *self._line.services)):
+    def _config(self, meanwhile: Callable[[], None]) -> tuple[str, dict[str, Json]]:
+        printed = self._ask("config", "--format=json", *self._line.services, meanwhile=meanwhile)
+        for document, _ in documents(printed):
             if "name" in document:
                 return document["name"], document.get("services") or {}
         raise Unreadable("Compose does not print the project as JSON")
@@ -138,25 +143,27 @@ class Project:
     def _all_services(self) -> list[str]:
         return self._ask("--profile=*", "config", "--services").split()
 
-    def _ask(self, *words: str) -> str:
+    def _ask(self, *words: str, meanwhile: Callable[[], None] = lambda: None) -> str:
         command = self._line.command
         asker = command.client()
         try:
-            answer = subprocess.run(
+            with subprocess.Popen(
                 [asker.path, *command.head[1:-1], *words],
                 env=asker.environment,
                 stdin=None if 0 in self._pipes else subprocess.DEVNULL,
-                capture_output=True,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
                 errors="replace",
                 close_fds=False,
-                check=False,
-            )
+            ) as compose:
+                meanwhile()
+                printed, complaint = compose.communicate()
         finally:
             for descriptor in self._pipes:
                 os.lseek(descriptor, 0, os.SEEK_SET)
-        if answer.returncode:
-            raise Unreadable(answer.stderr.strip().rpartition("\n")[2][:300] or "Compose fails")
-        return answer.stdout
+        if compose.returncode:
+            raise Unreadable(complaint.strip().rpartition("\n")[2][:300] or "Compose fails")
+        return printed
 
 
 def daemon_of(command: Command) -> Daemon:

@@ -1,4 +1,4 @@
-"""Serve one request on a private socket, in a process of its own."""
+"""Serve one request on a private socket, in a process that does nothing else meanwhile."""
 
 import json
 import math
@@ -57,13 +57,18 @@ class SocketConfig(NamedTuple):
     """For how many seconds a new container holds its cards, if it is not started."""
 
 
-def serve(connection: socket.socket, config: SocketConfig, server_gone: int) -> None:
-    """`server_gone` becomes readable when the socket's owner has ended."""
+def serve(connection: socket.socket, config: SocketConfig, server_gone: int) -> bool:
+    """Serve the request, and return whether this process may serve another.
+
+    It may not after a launch, whose lease names it, or after a fault. `server_gone` becomes
+    readable when the socket's owner has ended.
+    """
     client = Client(connection)
     with connection, suppress(OSError, h11.ProtocolError):
         try:
-            _Handler(client, config, server_gone).route()
-            return
+            handler = _Handler(client, config, server_gone)
+            handler.route()
+            return not handler.has_launched
         except (h11.RemoteProtocolError, ValueError) as error:
             refusal = Refusal(f"cannot read this request: {error}")
         except (Refusal, OSError, MemoryError) as error:
@@ -74,6 +79,7 @@ def serve(connection: socket.socket, config: SocketConfig, server_gone: int) -> 
             console.fail(refusal)
         client.reply(http.refused(refusal))
         client.drain()
+    return False
 
 
 class _ApiJob(Job):
@@ -90,6 +96,7 @@ class _ApiJob(Job):
 class _Handler:
     def __init__(self, client: Client, config: SocketConfig, server_gone: int) -> None:
         self._client, self._config, self._server_gone = client, config, server_gone
+        self.has_launched = False
         self._daemon = Daemon(config.daemon, PATIENT_SECONDS)
         self._request = client.read_head()
         self._url = urlsplit(self._request.target.decode("ascii"))
@@ -168,6 +175,7 @@ class _Handler:
             is_masked = decision is Pass.MASKED
             self._forward(request._replace(body=launch.masked()) if is_masked else request)
             return
+        self.has_launched = True
         if slot:
             decision = reading.quietly(decision)  # The project's plan has said it all.
         with self._client.kept_waiting():
@@ -200,8 +208,10 @@ class _Handler:
         if own:
             context = context._replace(task=context.task._replace(name=own.task))
 
+        unused = [found]
+
         def find_targets() -> Targets:
-            now = self._daemon.inspect(found["Id"])
+            now = unused.pop() if unused else self._daemon.inspect(found["Id"])
             if not now or reading.has_lease_already(labels(now), context.sources.environment):
                 return Targets(ours=[], foreign=[])
             targets = existing.targets_of(now, self._daemon, is_restart=verb == "restart")
@@ -212,7 +222,7 @@ class _Handler:
         with self._client.kept_waiting():
             slot = self._config.slots.get(own) if own else None
             context = context._replace(sources=context.sources.for_services(as_defaults=False))
-            start.prepare("docker", find_targets, context, slot)
+            self.has_launched = start.prepare("docker", find_targets, context, slot)
         self._forward(request)
 
     def _cancel_start(self, name: str) -> None:

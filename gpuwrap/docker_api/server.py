@@ -1,14 +1,14 @@
-"""Listen on a private socket for as long as its owner lives, and fork for each connection."""
+"""Listen on a private socket for as long as its owner lives, and give each connection a worker."""
 
 import os
 import shutil
-import signal
 import socket
 from contextlib import suppress
 from typing import NoReturn
 
 from gpuwrap.docker_api import handler, listener
 from gpuwrap.docker_api.handler import SocketConfig
+from gpuwrap.docker_api.workers import Workers
 from gpuwrap.gpus import probe
 from gpuwrap.launch.context import Context
 from gpuwrap.ledger import lock
@@ -56,26 +56,31 @@ def serve_job(context: Context, daemon: str, folder: str) -> NoReturn:
     raise SystemExit(0)
 
 
+def load() -> None:
+    """Import once what each worker would otherwise import again."""
+    lock.load()
+    probe.load()
+
+
 def _serve(listening: socket.socket, owner: Watch, config: SocketConfig) -> None:
     os.chdir("/")
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel reaps the handlers.
     server_gone, server_lives = os.pipe()
-    events = [listening.fileno(), *([] if owner.pidfd is None else [owner.pidfd])]
+    workers = Workers(
+        lambda connection: handler.serve(connection, config, server_gone),
+        private=[listening.fileno(), server_lives],
+    )
+    events = [listening.fileno(), workers.offers.fileno()]
+    events += [] if owner.pidfd is None else [owner.pidfd]
     try:
         while not owner.ended():
-            if listening.fileno() not in ready(events, 60 if owner.pidfd else _POLL_SECONDS):
-                continue
-            lock.load()  # Import once here what each handler would otherwise import again.
-            probe.load()
+            readable = ready(events, 60 if owner.pidfd else _POLL_SECONDS)
             # Out of descriptors or processes, a client sees its connection close.
-            with suppress(OSError), listening.accept()[0] as connection:
-                if not os.fork():
-                    try:
-                        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                        os.close(server_lives)
-                        listening.close()
-                        handler.serve(connection, config, server_gone)
-                    finally:
-                        os._exit(0)
+            with suppress(OSError):
+                if workers.offers.fileno() in readable:
+                    workers.take_offer()
+                elif listening.fileno() in readable:
+                    load()
+                    with listening.accept()[0] as connection:
+                        workers.hand_over(connection)
     finally:
         shutil.rmtree(config.folder, ignore_errors=True)

@@ -32,16 +32,17 @@ _HINT = (
 
 def prepare(
     program: str, find_targets: Callable[[], Targets], context: Context, slot: Slot | None = None
-) -> None:
-    """Return when this process may start the containers. A detached job returns in a child.
+) -> bool:
+    """Return when this process may start the containers, with whether that took any lease.
 
+    A detached job returns in a child.
     `slot` has the cards that a Compose project has set aside, if there is just one container.
     """
     settings = context.sources.settings()
     start = _Start(find_targets, context, settings, slot)
     if not (targets := start.targets()):
         cardless.hold(context.job, settings, [program])
-        return
+        return context.job.needs_own_lease(settings)
     task = context.task.name
     name = task or settings.name
     caller = new_caller(
@@ -52,7 +53,7 @@ def prepare(
         if settings.dry_run:
             if queueing := [want for want in start.wants(waiting) if not want.takeover]:
                 core.preview(queueing, waiting)
-            return
+            return False
         held = core.acquire(lambda: start.wants(waiting), waiting)
         for each in held[1:]:  # A `stop` now waits for the container to start, and then stops it.
             names = Cancellation(aliases=each.want.stop_names)
@@ -61,6 +62,7 @@ def prepare(
     for target in start.last_targets:
         if target.policy:
             target.tracker.set_policy(target.container.id, target.policy)
+    return True
 
 
 def want_for(name: str, cards: dict[str, Share], settings: Settings, *, is_running: bool) -> Want:

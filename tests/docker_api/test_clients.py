@@ -365,3 +365,24 @@ def test_a_command_that_is_never_started_lets_go_and_cannot_start_later(one_card
     assert one_card.output("exec", "printenv", "GPUWRAP_GRANTED") == uuid(0)
     with pytest.raises(sdk.errors.APIError, match="has lost its GPUs"):
         client.exec_start(command)
+
+
+def test_a_worker_serves_again_unless_it_has_launched_or_been_killed(one_card, docker):
+    api = Socket(one_card)
+    server = eventually(lambda: one_card.keepers("gpuwrap-socket"))[0]
+
+    def workers():
+        return set(one_card.keepers("gpuwrap-socket")) - {server}
+
+    api.run()
+    idle = workers()
+    assert idle
+    for worker in idle:
+        kill(worker)
+    assert api.client().ping()
+
+    first = api.run(**EVERY_GPU)
+    (lease,) = one_card.leases().values()
+    eventually(lambda: lease["caller"]["process"]["pid"] not in workers())
+    docker("kill", first.id)
+    assert attached(docker.inspect(api.run(**EVERY_GPU).id)) == [0]
