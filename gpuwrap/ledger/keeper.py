@@ -18,6 +18,7 @@ from gpuwrap.ledger.files import Kind
 from gpuwrap.ledger.ledger import Ledger
 from gpuwrap.ledger.lifecycle import OwnedLease, release, restore
 from gpuwrap.ledger.liveness import State
+from gpuwrap.ledger.sampling.start import Samplers
 from gpuwrap.runtimes.container import Tracker
 from gpuwrap.runtimes.errors import Unreachable
 from gpuwrap.settings import intervals
@@ -92,8 +93,6 @@ class _Keeper:
     def __init__(
         self, ledger: Ledger, owned: OwnedLease, tracker: Tracker | None, client: Watch | None
     ) -> None:
-        from gpuwrap.ledger.sampling.start import Samplers  # The launch does not wait for this.
-
         self._samplers = Samplers(ledger, owned.lease)
         self._ledger = ledger
         self._lease = owned.lease
