@@ -5,6 +5,7 @@ import re
 import statistics
 import subprocess
 import time
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 
@@ -91,6 +92,31 @@ def mebibytes(pid):
     found = subprocess.run(["pgrep", f"--parent={pid}"], capture_output=True, check=False)
     own = int(re.search(r"^Rss: +(\d+)", rollup, re.MULTILINE)[1]) / 1024
     return own + sum(mebibytes(int(child)) for child in found.stdout.split())
+
+
+def proportional_mebibytes(pid):
+    """Its own, with its part of the pages that it shares. These add up to the memory in use."""
+    with suppress(OSError, TypeError):  # It may have ended.
+        rollup = Path(f"/proc/{pid}/smaps_rollup").read_text()
+        return int(re.search(r"^Pss: +(\d+)", rollup, re.MULTILINE)[1]) / 1024
+    return 0
+
+
+def await_quiet(node):
+    """Return when gpuwrap's processes together use less than a tenth of a core."""
+
+    def used():
+        total = 0
+        for pid in node.processes("gpuwrap*"):
+            with suppress(OSError):
+                total += cpu_milliseconds(pid)
+        return total
+
+    for _ in range(20):
+        before = used()
+        time.sleep(3)
+        if 0 <= used() - before < 300:
+            return
 
 
 def cpu_milliseconds(pid):

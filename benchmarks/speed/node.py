@@ -9,9 +9,11 @@ import subprocess
 import tempfile
 import time
 from contextlib import ExitStack, suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from rig import driver, runtimes
+from rig.machine import GPUWRAP
 
 PATIENCE = 120
 
@@ -38,13 +40,17 @@ class Node(ExitStack):
         quiet = dict.fromkeys(["stdin", "stdout"], subprocess.DEVNULL)
         subprocess.run(words, env=self.environment, cwd=self.folder, check=True, **quiet)
 
+    def output(self, words, variables=None):
+        environment = variables or self.environment
+        return subprocess.check_output(words, env=environment, cwd=self.folder, text=True).strip()
+
     def start(self, words):
         job = Job(words, self)
         self.callback(job.abandon)
         return job
 
     def start_docker(self):
-        """Returns the words that run the job in a container."""
+        """Start a private daemon, whose image has the job in it."""
         root, home = self.folder / "root", self.folder / "daemon"
         home.mkdir()
         shutil.copy(self.job, runtimes.make_root(root))
@@ -52,14 +58,29 @@ class Node(ExitStack):
         self.callback(daemon.stop)
         self.callback(daemon.clear)
         self.environment |= daemon.environment
-        return [*daemon.launch("--rm", "-i", "--gpus=1"), "/job"]
+        return daemon
+
+    def job_in_docker(self):
+        """Start a daemon, and return the words that run the job in a container."""
+        return [*self.start_docker().launch("--rm", "-i", "--gpus=1"), "/job"]
+
+    def start_pipeline(self):
+        """Returns the variables of a pipeline's tasks, and the PID of its socket's server."""
+        pipeline = self.start(
+            [GPUWRAP, "pipeline", "sh", "-c", 'env -0 >tasks; exec "$0"', self.job]
+        )
+        self.callback(pipeline.finish)
+        first_to_start([pipeline])
+        entries = (self.folder / "tasks").read_text().split("\0")[:-1]
+        servers = self.processes("gpuwrap-socket")
+        return dict(entry.split("=", 1) for entry in entries), min(servers, default=None)
 
     def processes(self, name):
-        """The PIDs of the processes of that name that were started on this node."""
+        """The PIDs of the processes whose name matches, and which were started on this node."""
         found = []
         for process in Path("/proc").glob("[0-9]*"):
             with suppress(OSError):
-                is_named = (process / "comm").read_text() == f"{name}\n"
+                is_named = fnmatchcase((process / "comm").read_text().strip(), name)
                 if is_named and f"HOME={self.folder}\0" in (process / "environ").read_text():
                     found.append(int(process.name))
         return found
