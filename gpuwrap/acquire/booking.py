@@ -3,6 +3,7 @@
 import math
 import os
 import time
+from collections import Counter
 
 from gpuwrap.acquire import leases, notes
 from gpuwrap.acquire.node_view import NodeView
@@ -14,11 +15,12 @@ from gpuwrap.ledger.caller import Caller
 from gpuwrap.ledger.ledger import read_snapshot
 from gpuwrap.ledger.records import Lease, Waiter
 from gpuwrap.ledger.snapshot import Snapshot
-from gpuwrap.phrases import few
+from gpuwrap.phrases import few, gpus
 from gpuwrap.placement.need import LeaseSummary, Need, WaiterSummary
 from gpuwrap.placement.planner import Plan
+from gpuwrap.placement.reservations import ASSUMED_TIME
 from gpuwrap.settings.moments import show_moment
-from gpuwrap.settings.request import WHOLE
+from gpuwrap.settings.request import WHOLE, total
 
 
 def book(
@@ -32,9 +34,11 @@ def book(
         planned = _choose(view.need, read_snapshot(waiting.state, queue=False), start, until)
         return notes.describe_grant(part, planned.cards, waiting.console), None
     with waiting.ledger.change() as change:
-        snapshot = change.sweep(queue=False)
+        snapshot = change.sweep()
         check_is_only_one(snapshot, waiting.caller)
         planned = _choose(view.need, snapshot, start, until)
+        _check_quota(view.need, planned, snapshot, waiting.caller, start)
+        _check_passes_nobody(planned, snapshot, waiting.caller, start)
         waiter = Waiter(waiting.caller, view.need, turn=0, since=start)
         (lease,) = leases.from_queue(waiter, planned._replace(since=start), view.resolution)
         booked = lease._replace(until=until, group=group)
@@ -71,6 +75,31 @@ def check_is_unbooked(snapshot: Snapshot, lease: Lease, until: int) -> None:
                 f"its GPUs are booked from {show_moment(other.since)}, as {other.id}",
                 "Give an earlier end.",
             )
+
+
+def _check_quota(
+    need: Need, planned: LeaseSummary, snapshot: Snapshot, caller: Caller, start: int
+) -> None:
+    own = (job for job in _may_still_run(snapshot, start) if job.caller.user == caller.user)
+    held = Counter(total(job.cards for job in own)) | Counter(planned.cards)
+    if need.quota and sum(min(share, WHOLE) for share in held.values()) > need.quota * WHOLE:
+        raise Refusal(
+            f"one user may hold {gpus(need.quota)} here, and your jobs may still hold others then",
+            "Book their GPUs with --pool, or a time after the --time that they have stated.",
+        )
+
+
+def _check_passes_nobody(
+    planned: LeaseSummary, snapshot: Snapshot, caller: Caller, start: int
+) -> None:
+    """A booking at short notice would be a way round the queue, so only root may make one then."""
+    others = (each for each in snapshot.contenders if each.caller.user != caller.user)
+    is_wanted = any(each.need.competes_for(planned.cards) for each in others)
+    if is_wanted and caller.uid != 0 and start < time.time_ns() + ASSUMED_TIME:
+        raise Refusal(
+            "others wait for these GPUs, so they can be booked only from a day ahead",
+            "Give a later time, or leave --at out to wait your turn.",
+        )
 
 
 def _choose(need: Need, snapshot: Snapshot, start: int, until: int) -> LeaseSummary:

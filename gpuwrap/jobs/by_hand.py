@@ -101,7 +101,8 @@ def _releasable(ledger: Ledger, text: str, environment: dict[str, str]) -> str:
     file = ledger.folder.status(files.name(lease_id, Kind.LEASE))
     if not file:
         raise Refusal(f"lease {lease_id} has just ended")
-    if os.geteuid() not in (0, file.st_uid):
+    is_given = any(each.id == lease_id for each in snapshot.reservations(os.geteuid()))
+    if os.geteuid() not in (0, file.st_uid) and not is_given:
         owner = user_name(file.st_uid)
         raise Refusal(f"lease {lease_id} is {owner}'s", "Only they or root may end it.")
 

@@ -70,4 +70,5 @@ def _admits(reservation: LeaseSummary, waiter: WaiterSummary) -> bool:
 
 
 def _keeps_out(reservation: LeaseSummary, waiter: WaiterSummary) -> bool:
-    return not (_admits(reservation, waiter) or waiter.need.ignores(reservation.job))
+    is_another_jobs = reservation.user != NOBODY and waiter.need.ignores(reservation.job)
+    return not (_admits(reservation, waiter) or is_another_jobs)

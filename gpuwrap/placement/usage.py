@@ -27,6 +27,7 @@ class Usage:
     ) -> None:
         leases = list(leases)
         self._live = {lease.id: lease for lease in leases if not lease.reserved}
+        self._ids = {lease.id for lease in leases}
         self.reservations = Reservations(leases, now)
         self._loads, self._drained = loads, drained
         self.used: dict[tuple[str, str], Share] = defaultdict(int)
@@ -90,7 +91,7 @@ class Usage:
 
     def ended_around(self, need: Need) -> int:
         """How many of the leases that have enclosed a need are over."""
-        return sum(lease_id not in self._live for lease_id in need.within)
+        return sum(lease_id not in self._ids for lease_id in need.within)
 
     def account(self, need: Need) -> str:
         """The enclosing lease, or else the scheduler's job, or else NODE."""

@@ -84,4 +84,4 @@ def _cells(now: NodeStatus, row: list[_Entry]) -> list[Text]:
 def _wants(need: Need) -> str:
     length = f" for {duration(need.time / 10**9)}" if need.time else ""
     level = f", {PRIORITIES[need.priority]}" if need.priority != NORMAL_PRIORITY else ""
-    return need.describe() + length + level
+    return (need.describe() if need.candidates else "no GPU") + length + level

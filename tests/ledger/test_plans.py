@@ -140,6 +140,25 @@ def test_root_must_name_a_reservation_for_others_to_release_it(machine):
     assert machine.output("release", key) == f"released {key}"
 
 
+def test_a_booking_gets_round_neither_the_quota_nor_the_queue(machine, user, system_config):
+    system_config("[policy]\nmax_gpus_per_user = 2\n")
+    book = "-n2", "reserve", "--for=1h"
+    machine.hold("-n2", "--time=1h", **user(ALICE))
+    assert "your jobs may still hold others" in machine.refusal(*book, at(60), **user(ALICE))
+    machine.queue("--pool=0", **user(BOB))
+    said = machine.refusal(*book, "--pool=0,1", at(2 * HOUR), **user(ALICE))
+    assert "only from a day ahead" in said
+    machine.output(*book, "--pool=0,1", at(25 * HOUR), **user(ALICE))
+
+
+def test_a_user_can_give_back_what_root_has_reserved_for_them(machine, user):
+    ids = [
+        machine.output("-n1", "reserve", f"--user={ALICE}", "--for=1h").split()[-1] for _ in "ab"
+    ]
+    assert "Only they or root" in machine.refusal("release", ids[0], **user(BOB))
+    assert machine.output("release", ids[0], **user(ALICE)) == f"released {ids[0]}"
+
+
 def test_a_job_under_sudo_counts_for_its_caller(machine, user, system_config):
     system_config("[policy]\nmax_gpus_per_user = 2\n")
     machine.hold("-n2", env={"SUDO_UID": ALICE})
