@@ -1,4 +1,4 @@
-"""`gpuwrap history --json` and `--csv`. docs/monitoring.md promises these fields, in order."""
+"""`gpuwrap history --json` and `--csv`. docs/formats.md promises these fields, in order."""
 
 import csv
 import io

@@ -47,7 +47,7 @@ _USE_FIELDS = {
 
 @dataclass(slots=True)
 class PastLease:
-    """A line of the history. docs/monitoring.md describes the fields."""
+    """A line of the history. docs/development.md describes the fields."""
 
     id: str
     uid: int

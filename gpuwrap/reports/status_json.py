@@ -1,4 +1,4 @@
-"""`gpuwrap status --json`. docs/monitoring.md promises these fields, so only add to them."""
+"""`gpuwrap status --json`. docs/formats.md promises these fields, so only add to them."""
 
 import json
 import math

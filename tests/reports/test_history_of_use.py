@@ -56,7 +56,7 @@ def test_figures_are_beside_the_request_and_unknown_is_not_zero(machine):
 
 def test_the_manual_has_every_field(machine):
     write(machine, line("a", 2, 1))
-    manual = (CHECKOUT / "docs/monitoring.md").read_text()
+    manual = (CHECKOUT / "docs/formats.md").read_text()
     found = document(machine)
     objects = found, found["leases"][0], found["users"][0], *table(machine, "--totals")
     assert set().union(*objects) - set(re.findall(r"`(\w+)`", manual)) == set()

@@ -124,7 +124,7 @@ def test_json_and_metrics(busy):
     assert figures[f'gpuwrap_user_held_gpus{{user="{ME}"}}'] == 2.75
     assert figures['gpuwrap_waiters{cause="drained"}'] == 1
 
-    with open(CHECKOUT / "docs/monitoring.md") as file:
+    with open(CHECKOUT / "docs/formats.md") as file:
         manual = set(re.findall(r"\w+", " ".join(re.findall("`[^`\n]+`", file.read()))))
     objects = found, devices[0], devices[3]["strangers"][0], found["leases"][0], found["queue"][0]
     names = {name.partition("{")[0] for name in figures}
