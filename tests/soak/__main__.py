@@ -33,6 +33,7 @@ def parse():
         default=plan.Mix().job_faults,
         help="the odds for each job",
     )
+    add("--submitters", type=int, default=16, help="how many submit one job after another")
     add("--forked", type=float, default=0, help="the odds that forker.py starts a job")
     add("--card-milliseconds", type=int, default=0, help="how slow the driver is")
     for name in ODDS:
@@ -49,8 +50,7 @@ def soak(options, folder):
     }
     node = Node(folder, options.runtimes, options.sabotage, options.card_milliseconds)
     mix = plan.Mix(**odds, job_faults=options.job_faults, forked=options.forked)
-    goals = options.leases, options.kills
-    run = Soak(node, mix, options.seed, *goals, options.node_fault_every, options.minutes)
+    run = Soak(node, mix, options)
     due = time.monotonic() + PROGRESS_SECONDS
 
     def show_progress():

@@ -8,15 +8,18 @@ import ctypes
 import gc
 import json
 import os
+import pkgutil
 import select
 import socket
 import subprocess
 import sys
 import threading
+from importlib import import_module
 from pathlib import Path
 
 _LONGEST = 1 << 14
 _PR_SET_DUMPABLE = 4
+_PACKAGES = "acquire", "compose", "gpus", "launch", "ledger", "placement", "runtimes", "wrap"
 
 
 class Forker:
@@ -107,12 +110,12 @@ if __name__ == "__main__":
     import gpuwrap.cli.exec
     import gpuwrap.cli.kill
     import gpuwrap.cli.pipeline
-    import gpuwrap.compose.up
-    import gpuwrap.launch.detach
-    import gpuwrap.launch.enter
-    import gpuwrap.launch.start
-    import gpuwrap.wrap.host
 
+    for package in _PACKAGES:
+        folders = import_module(f"gpuwrap.{package}").__path__
+        for module in pkgutil.walk_packages(folders, f"gpuwrap.{package}."):
+            if not module.name.endswith("doctor"):
+                import_module(module.name)
     gpuwrap.ledger.lock.load()
     gpuwrap.gpus.probe.load()
     gpuwrap.runtimes.load_trackers()

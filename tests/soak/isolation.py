@@ -20,5 +20,6 @@ def enter(module):
             sys.exit(subprocess.call(again, env={**os.environ, _FOLDER: folder}))
     assert os.getppid() == 1
     os.umask(0o022)
-    os.chmod(os.environ[_FOLDER], 0o755)
+    # In memory, since the runtimes write and sync many files for each container.
+    subprocess.run(["mount", "-t", "tmpfs", "-omode=755", "none", os.environ[_FOLDER]], check=True)
     return Path(os.environ[_FOLDER])

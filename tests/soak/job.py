@@ -9,8 +9,6 @@ from soak import commands, job_faults, processes
 from soak.node import UUIDS, find_job
 from soak.tally import LOST_JOBS
 
-JOB_TIMEOUT = 240
-"""In seconds. The queue has about twenty jobs, so one that takes longer than this is stuck."""
 _LOOK_FOR_HELPERS_EVERY = 0.5
 
 
@@ -37,10 +35,6 @@ class Job:
             status = status or self._run(command, errors)
             errors.seek(0)
             self._judge(status, errors.read())
-
-    @property
-    def age(self):
-        return time.monotonic() - self.began
 
     @property
     def has_started(self):

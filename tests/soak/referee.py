@@ -1,6 +1,7 @@
 """Judge what the workloads report against their plans. Nothing here reads the ledger."""
 
 import fcntl
+import math
 import os
 import struct
 import time
@@ -19,6 +20,7 @@ class Report:
         self.plan = plan
         self.cards, self.lease = [], ""
         self.starts = self.ends = 0
+        self.started_at = math.inf
         self.is_killed = False
         """Whether `gpuwrap kill` has said that it is over."""
 
@@ -81,7 +83,7 @@ class Referee:
         self._check_cards(report, running)
         self._check_limit(report.plan, [each.plan for each in running])
         self._check_order(report.plan, [each.plan for each in running])
-        self.last_start = time.monotonic()
+        self.last_start = report.started_at = time.monotonic()
         report.starts += 1
         if report.starts == 1:
             self._on_start(report, [e for e in running if set(e.cards) & set(report.cards)])

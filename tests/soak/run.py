@@ -10,29 +10,33 @@ import traceback
 from rig.machine import job_files
 
 from soak import processes
-from soak.job import JOB_TIMEOUT, Job
+from soak.job import Job
 from soak.node_faults import NodeFaults
 from soak.plan import NUMBERS_PER_GROUP, WAY_IN, Plan
 from soak.referee import Referee
 from soak.tally import LEAKS, LOST_JOBS, Tally
 
-SUBMITTERS = 16
 LONGEST_ROUND = 1000
 DELETES_LEASES_BY_ROUND = False, True, False, False
 MOST_PROCESSES, MOST_MEMORY = 600, 6 << 30
 _QUIET_SECONDS = 8
+# A wait has no limit but the end of its round, since fair shares let many jobs pass a large one.
+_STUCK_SECONDS = 150
 
 
 class Soak:
-    def __init__(self, node, mix, seed, leases, kills, node_fault_every, minutes):
+    def __init__(self, node, mix, options):
+        """`options` are those of the command line."""
         self.node, self.tally, self.bystanders = node, Tally(), []
         self.referee = Referee(node.shared, self._on_start, self._on_failure)
-        self.node_faults = NodeFaults(node, self.tally, seed)
-        self._mix, self._seed, self._node_fault_every = mix, seed, node_fault_every
-        self._goals = {"leases": leases, "kills": kills}
-        self._deadline = time.monotonic() + minutes * 60
+        self.node_faults = NodeFaults(node, self.tally, options.seed)
+        self._mix, self._seed, self._submitters = mix, options.seed, options.submitters
+        self._node_fault_every = options.node_fault_every
+        self._goals = {"leases": options.leases, "kills": options.kills}
+        self._deadline = time.monotonic() + options.minutes * 60
         self._numbers = itertools.count(NUMBERS_PER_GROUP, NUMBERS_PER_GROUP)
         self._jobs = {}
+        self._last_status = time.monotonic()
 
     def run(self, show_progress):
         """Return at the end, or at the first failure. `show_progress` is called every second."""
@@ -68,7 +72,7 @@ class Soak:
             if self._node_fault_every:
                 self._mix = self._mix._replace(deletes_leases=deletes_leases)
             end = self.tally.total("leases") + min(self._goals["leases"] // 3, LONGEST_ROUND)
-            threads = [self.thread(self._submit_until, end) for _ in range(SUBMITTERS)]
+            threads = [self.thread(self._submit_until, end) for _ in range(self._submitters)]
             if self._node_fault_every:
                 threads.append(self.thread(self._inject_node_faults_until, end))
             for thread in threads:
@@ -143,18 +147,22 @@ class Soak:
         if len(sizes) > MOST_PROCESSES or sum(sizes) * os.sysconf("SC_PAGESIZE") > MOST_MEMORY:
             self.tally.fail(LEAKS, f"{len(sizes)} processes have piled up")
         jobs = list(self._jobs.values())
-        for job in jobs:
-            if job.age > JOB_TIMEOUT:
-                heading = LOST_JOBS if job.report.starts else LEAKS
-                self.tally.fail(heading, f"{job.plan} is not over after {JOB_TIMEOUT} s")
+        now = time.monotonic()
+        for job in jobs:  # The first of a group also waits for the others.
+            if now - job.report.started_at > _STUCK_SECONDS and not job.plan.others_of_group:
+                self.tally.fail(LOST_JOBS, f"{job.plan} is not over after {_STUCK_SECONDS} s")
                 return
+        if now - self.referee.last_start > _STUCK_SECONDS:
+            plans = [job.plan for job in jobs]
+            self.tally.fail(LEAKS, f"none of these has started in {_STUCK_SECONDS} s: {plans}")
+            return
         # Once a lease's keeper is dead, a waiter in the inner PID namespace cannot judge the lease,
         # and another user's waiter cannot judge its container. If only such waiters are left, do as
         # the manual says: run any gpuwrap command as someone who can.
-        is_quiet = time.monotonic() - self.referee.last_start > _QUIET_SECONDS
+        is_quiet = now - max(self.referee.last_start, self._last_status) > _QUIET_SECONDS
         waiting = [job.plan for job in jobs if not (job.report.starts or job.plan.after)]
         if is_quiet and waiting and all(plan.uid or plan.in_inner_namespace for plan in waiting):
-            self.referee.last_start = time.monotonic()
+            self._last_status = now
             self.tally.count("calls of `status` for waiters who cannot judge a lease", "")
             self.node.ask("status")
 
