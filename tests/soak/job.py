@@ -194,7 +194,7 @@ class Job:
             # The history tells how a job has ended, and it is in the state folder.
             earlier = self._earlier
             was_hit = earlier.plan.fault or earlier.node_faults
-            return "not run, as its --after had failed or was unknown" if was_hit else None
+            return "not run for a failed or unknown --after" if was_hit else None
         # Compose reports the refusal of a container with a status of its own.
         if status != 125 and "--detach" not in plan.runtime and not plan.is_compose:
             return None

@@ -18,9 +18,9 @@ class Tally:
         self._mutex = threading.Lock()
         self._began = time.monotonic()
 
-    def count(self, heading, kind):
+    def count(self, heading, kind, times=1):
         with self._mutex:
-            self._counts[heading][kind] += 1
+            self._counts[heading][kind] += times
 
     def total(self, heading):
         with self._mutex:
@@ -37,6 +37,9 @@ class Tally:
 
     def summary(self):
         """A Markdown table."""
+        return "\n".join([*self.rows(), f"| time | {self._elapsed()} | |"])
+
+    def rows(self):
         rows = ["| | Count | Of which |", "|---|---|---|"]
         for heading in dict.fromkeys([*FAILURES, "leases", "kills", *sorted(self._counts)]):
             kinds = self._counts[heading].most_common()
@@ -45,7 +48,7 @@ class Tally:
                 total = self.total(heading)
                 parts = ", ".join(f"{way} {n:,} ({n / total:.1%})" for way, n in kinds)
             rows.append(f"| {heading} | {self.total(heading):,} | {parts} |")
-        return "\n".join([*rows, f"| time | {self._elapsed()} | |"])
+        return rows
 
     def _elapsed(self):
         return "{} min {} s".format(*divmod(round(time.monotonic() - self._began), 60))
