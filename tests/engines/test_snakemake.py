@@ -341,6 +341,19 @@ def test_gpu_memory_is_a_share_and_can_grow_with_each_attempt(machine, image):
     assert found == [("1", "0.25"), ("2", "0.1"), ("1", "0.8"), ("0", "")]
 
 
+def test_a_retry_on_the_host_is_not_run_in_the_share_that_failed(machine):
+    rules(
+        machine,
+        fold=[
+            "retries: 1",
+            'resources: gpu_memory=lambda wildcards, attempt: f"{16 * attempt}G"',
+            "shell: 'echo $GPUWRAP_SHARE | tee -a shares > {rule}.seen; [ $GPUWRAP_SHARE != 0.4 ]'",
+        ],
+    )
+    machine.output(*SNAKEMAKE)
+    assert (machine.folder / "shares").read_text().split() == ["0.4", "0.8"]
+
+
 @pytest.mark.parametrize(("age", "retries"), [("newest", 1), ("oldest", 0)])
 def test_a_packed_job_that_fails_gets_a_spare_attempt_on_a_whole_card(
     one_card, image, age, retries

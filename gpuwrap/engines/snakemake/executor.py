@@ -73,8 +73,12 @@ class Executor(local.Executor):
         super().run_job(job)
 
     def handle_job_error(self, job: Any) -> None:
-        """Give a packed job one spare attempt. gpuwrap gives that one a whole card."""
+        """Give each retry its own grant, and a packed job one spare attempt on a whole card."""
         super().handle_job_error(job)
+        if self._is_spawned() and self._gpu_members(job):
+            # A retry here would have the same grant. The main process retries, and asks anew.
+            for member in job.jobs if job.is_group() else [job]:
+                member.rule.restart_times = 0
         members = self._gpu_members(job) if self.workflow.is_main_process else []
         names = set(map(_task_name, members)) - HAD_SPARE_ATTEMPT
         if any(HOOK_FILES["was_packed"](SHIMS, name) for name in names):
