@@ -25,6 +25,7 @@ from gpuwrap.launch.decide import Pass, Serve
 from gpuwrap.launch.run import Prepared
 from gpuwrap.launch.slots import Slot
 from gpuwrap.ledger import folder
+from gpuwrap.runtimes import job_label
 from gpuwrap.runtimes.client import labels
 from gpuwrap.runtimes.container import Phase, Targets
 from gpuwrap.runtimes.docker import body, existing, replica
@@ -132,6 +133,8 @@ class _Handler:
         request, context = self._with_body(), self._context()
         name = parse_qs(self._url.query).get("name", [""])[0]
         environment = context.sources.environment
+        if label := job_label.of_caller(environment):
+            request = request._replace(body=body.with_label(request.body, job_label.NAME, label))
         launch = ApiCreate(body.parse(request.body), name, self._daemon, environment)
         launch.only_creates = self._config.only_creates
         if reading.has_lease_already(launch.labels, environment):
