@@ -32,7 +32,9 @@ def anchors(page):
             yield re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-")
 
 
-@pytest.mark.parametrize("page", [README, CHECKOUT / "CHANGELOG.md", *PAGES], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [README, CHECKOUT / "CHANGELOG.md", *PAGES], ids=lambda page: page.name
+)
 def test_links_resolve(page):
     broken = [
         f"{path}#{anchor}"
