@@ -8,11 +8,14 @@ from functools import cached_property
 from gpuwrap.ledger import codec, files
 from gpuwrap.ledger.caller import Caller
 from gpuwrap.ledger.folder import Folder
+from gpuwrap.ledger.measurements import Measured
 from gpuwrap.ledger.records import Lease
 from gpuwrap.placement.estimate import Estimate
 from gpuwrap.system.ending import FAILURES, FINISHED, UNKNOWN
 
 _MOST_KINDS = 250
+# On a card with no time to spare, a job's utilisation shows only what it got, not what it wanted.
+_CROWDED_FACTOR = 1.25
 _DECODER = codec.Decoder()
 
 
@@ -58,11 +61,9 @@ def retried(estimate: Estimate, caller: Caller, queued_at: int) -> str:
     return next((key for key in keys if estimate.retries.get(key, queued_at) < queued_at), "")
 
 
-def learnt(
-    estimate: Estimate, lease: Lease, outcome: str, peak: int | None, utilization: int | None
-) -> Estimate:
+def learnt(estimate: Estimate, lease: Lease, outcome: str, used: Measured) -> Estimate:
     """The estimate once this lease has ended."""
-    caller = lease.caller
+    caller, peak = lease.caller, used.peak_memory
     if lease.is_packed and outcome in FAILURES:
         estimate = estimate.with_retry(caller.retry_key, time.time_ns())._replace(successes=0)
     elif lease.is_packed and outcome == UNKNOWN:
@@ -72,6 +73,8 @@ def learnt(
         return estimate.with_peak(peak or 0)
     if not lease.is_packed:
         estimate = estimate.without_retry(retried(estimate, caller, lease.since - lease.waited))
+    factor = _CROWDED_FACTOR if used.was_crowded else 1
+    utilization = None if used.utilization is None else round(used.utilization * factor)
     # A job that was never seen on its card may have come and gone between two samples.
     return estimate.with_success(peak, utilization) if peak else estimate
 

@@ -47,6 +47,8 @@ class Usage(NamedTuple):
     """Whether some sample could not tell its memory or utilisation."""
     is_above_share: bool = False
     fault: str = ""
+    crowded_ms: int = 0
+    """The time in which it shared a card that had no time to spare."""
 
 
 class CardUse(NamedTuple):
@@ -95,6 +97,8 @@ class Measured(NamedTuple):
     """A character for each equal part of the run: 0 to 9 ninths of the peak, or ? for unknown."""
     utilization_trace: str = ""
     """The same, in ninths of 100%."""
+    was_crowded: bool = False
+    """Whether other jobs filled its card's time for most of its run, so that it may want more."""
 
 
 def of_lease(folder: Folder, lease: Lease) -> Measured:
@@ -122,6 +126,7 @@ def of_lease(folder: Folder, lease: Lease) -> Measured:
     return noted._replace(
         peak_memory=peak,
         utilization=utilization,
+        was_crowded=any(2 * each.crowded_ms > run_ms for each in usages),
         energy=None if watts is None else watts * max(now - lease.since, 0) / 10**9,
         memory_trace="" if peak is None else _memory_trace(columns, peak),
         utilization_trace="" if utilization is None else _utilization_trace(columns),

@@ -301,19 +301,13 @@ class Transaction:
 
     def _conclude(self, lease: Lease, *, has_keeper: bool, at: int = 0) -> history.Row:
         """Return an ended lease's line, and let later jobs of its kind learn from it."""
-        ending, used = (
-            self._reader.known_ended.get(lease.id),
-            measurements.of_lease(self._folder, lease),
-        )
+        ending = self._reader.known_ended.get(lease.id)
+        used = measurements.of_lease(self._folder, lease)
         row = history.of_lease(lease, ending, has_keeper=has_keeper, at=at, measured=used)
         if lease.caller.kind and len(lease.cards) == 1:
             outcome = history.ending_of(row).outcome
-            utilization = None if used.utilization is None else round(used.utilization)
             self.note_estimate(
-                lease.caller.kind,
-                lambda known: estimates.learnt(
-                    known, lease, outcome, used.peak_memory, utilization
-                ),
+                lease.caller.kind, lambda known: estimates.learnt(known, lease, outcome, used)
             )
         return row
 

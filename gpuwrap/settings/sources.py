@@ -283,7 +283,13 @@ def _parse_tolerance(text: str, origin: str) -> int | None:
 
 
 def _parse_memory(text: str, origin: str) -> int | str:
-    return "auto" if text.strip().lower() == "auto" else units.parse_size(text, origin)
+    if text.strip().lower() == "auto":
+        return "auto"
+    try:
+        return units.parse_size(text, origin)
+    except Refusal as refusal:
+        refusal.suggest("Or give auto, for what earlier jobs of the same name have used.")
+        raise
 
 
 def _parse_limit(text: str, origin: str) -> int:

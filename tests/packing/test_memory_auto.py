@@ -55,6 +55,26 @@ def test_a_kind_that_fills_the_card_stays_alone(one_card, mebibytes, busy):
     assert shares(one_card) == [1]
 
 
+def test_jobs_that_crowd_a_card_get_more_of_it_next_time(one_card):
+    learn(one_card)
+    busier = [start(one_card, TENTH, 100) for _ in range(3)]
+    for job in busier:
+        job.line()
+    (record,) = eventually(lambda: list(one_card.state.glob("*.use")))
+
+    def crowded_for_long():
+        usages = json.loads(record.read_text())["usages"].values()
+        return sum(each["crowded_ms"] > 0.8 * len(each["parts"]) * 1000 for each in usages) == 3
+
+    eventually(crowded_for_long)
+    busier[0].finish()
+    eventually(lambda: len(one_card.leases()) == 2)
+    for job in busier[1:]:
+        job.finish()
+    start(one_card).line()
+    assert max(shares(one_card)) > 0.4
+
+
 def test_a_kind_whose_utilization_is_unknown_stays_alone(one_card):
     one_card.cards([card(0, utilisation=None)])
     first = start(one_card)

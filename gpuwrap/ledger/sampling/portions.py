@@ -11,6 +11,8 @@ from gpuwrap.ledger import strangers
 from gpuwrap.ledger.records import Lease
 from gpuwrap.ledger.sampling.owners import Owner
 
+_SATURATED = 99
+
 
 class Portion(NamedTuple):
     """One lease's part of a reading. None means unknown."""
@@ -19,6 +21,8 @@ class Portion(NamedTuple):
     utilization: float | None = None
     watts: float | None = None
     has_computed: bool = False
+    is_crowded: bool = False
+    """Whether it shared a card that had no time to spare, and so may have wanted more."""
 
 
 def pids_in(reading: Reading) -> set[int]:
@@ -49,6 +53,7 @@ def divide(
             utilization=utilization,
             watts=None if reading.watts is None else reading.watts * part_of_power,
             has_computed=bool(utilization) or not pids.isdisjoint(reading.weights),
+            is_crowded=(reading.utilization or 0) >= _SATURATED and (part or 1) < 1,
         )
     return portions
 

@@ -47,6 +47,7 @@ def add_to_usage(usage: Usage, portion: Portion, since: int, now: int) -> Usage:
         parts=tuple(parts),
         microjoules=usage.microjoules + round((portion.watts or 0) * 1000 * powered_ms),
         powered_ms=usage.powered_ms + powered_ms,
+        crowded_ms=usage.crowded_ms + (end_ms - start_ms if portion.is_crowded else 0),
         last_computed=now if portion.has_computed else usage.last_computed,
         has_unknowns=usage.has_unknowns or portion.memory is None or portion.utilization is None,
     )
