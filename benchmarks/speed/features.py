@@ -18,6 +18,7 @@ BUSY_CARDS = 8
 ON_BUSY = "--pool", ",".join(map(str, range(BUSY_CARDS)))
 ON_FREE = "--pool", str(BUSY_CARDS)
 _CANCELLED = 143
+_AT_ONCE = 4
 # A child's peak includes the memory of the process that started it, so a small one must.
 _PRINT_PEAK = """
 import os, sys
@@ -87,8 +88,10 @@ def _features(options, *, running, waiting, ended):
         tools.gpuwrap(node)
         _fill_history(node, ended)
         share = f"-n{BUSY_CARDS / running:.3f}".removesuffix(".000")
-        for _ in range(running):
-            first_to_start([node.start([GPUWRAP, *ON_BUSY, share, "exec", node.job])])
+        words = [GPUWRAP, *ON_BUSY, share, "exec", node.job]
+        for _ in range(running // _AT_ONCE):
+            for job in [node.start(words) for _ in range(_AT_ONCE)]:
+                first_to_start([job])
         _submit_sweep(node, waiting, *ON_BUSY)
         measures.await_quiet(node)
         table.heading()
@@ -169,8 +172,11 @@ def _submit_sweep(node, count, *options):
     """Detach jobs that will wait. Whatever is left of them is killed with the node."""
     kill = [GPUWRAP, "kill", "--name=sweep"]
     node.callback(subprocess.run, kill, env=node.environment, capture_output=True)
-    for _ in range(count):
-        node.run([GPUWRAP, *options, "--detach", "--name=sweep", "exec", "true"])
+    words = [GPUWRAP, *options, "--detach", "--name=sweep", "exec", "true"]
+    for done in range(0, count, _AT_ONCE):
+        for job in [node.start(words) for _ in range(min(_AT_ONCE, count - done))]:
+            if job.finish():
+                raise RuntimeError(f"{words} failed")
 
 
 def _finish(node, *options, variables=None):
