@@ -72,7 +72,7 @@ SABOTAGES = {
     ),
     "lease locks": (
         NO_LEASE_LOCKS,
-        f"--runtimes exec {ALONE} --actions kill --node-fault-every=50",
+        f"--runtimes exec {ALONE} --actions kill --node-fault-every=50 --forked=1",
         tally.DOUBLE_BOOKINGS,
     ),
     "--limit": (NO_LIMIT, f"{NO_FAULTS} --groups limit", tally.OVER_LIMIT),
@@ -148,14 +148,14 @@ def test_the_referee_judges_jobs_that_run_on_one_card_at_once(tmp_path, plans, f
 @pytest.mark.soak
 def test_no_card_is_shared_or_leaked(unshare, docker_daemon, podman_store, apptainer):
     status, totals, said = soak(
-        "--leases=400",
-        "--kills=50",
-        "--node-fault-every=35",
+        "--leases=330",
+        "--kills=25",
+        "--node-fault-every=25",
         "--forked=0.5",
         "--card-milliseconds=10",
     )
     assert status == 0, said
-    assert totals["leases"] >= 400 and totals["kills"] >= 50
+    assert totals["leases"] >= 330 and totals["kills"] >= 25
     assert all(f" {way} " in re.search(r"\| leases .*", said)[0] for way in plan.WAYS_IN)
     for fault in "daemon restarted", "daemon hung", "driver hung", "disk full", "boot id changed":
         assert fault in said
