@@ -170,6 +170,26 @@ def sarek(one_card, docker, root):
     )
 
 
+def run_pipeline(machine, step):
+    """Run a step to its end, and return what it printed. Each stage has a time limit of its own."""
+    with (machine.folder / "said").open("w") as said:
+        nextflow_run = machine.spawn(guide.in_bash(step), stdout=said, stderr=said)
+
+    def await_files(pattern, count):
+        eventually(
+            lambda: (
+                nextflow_run.poll() is not None or len(list(machine.folder.glob(pattern))) >= count
+            )
+        )
+
+    await_files("work/??", 1)
+    for count in 1, 2, 3:
+        await_files("results/*.bam", count)
+    assert nextflow_run.wait(PATIENCE) == 0, (machine.folder / "said").read_text()
+    assert len(list(machine.folder.glob("results/*.bam"))) == 3
+    return (machine.folder / "said").read_text()
+
+
 def tasks(machine):
     """The history's rows, in the order in which the tasks started."""
     eventually(lambda: not machine.leases())
@@ -180,8 +200,7 @@ def tasks(machine):
 @pytest.mark.slow
 def test_an_nf_core_run_and_its_report(machine, run, sarek):
     launch, again = guide.steps("An nf-core run and its report")
-    said = run(launch)
-    assert len(list(machine.folder.glob("results/*.bam"))) == 3
+    said = run_pipeline(machine, launch)
     assert [row["devices"] for row in tasks(machine)] == [{uuid(0): 1}] * 3
 
     (heading,) = re.findall(r"(?m)^PROCESS .*", guide.PAGE.read_text())
@@ -194,8 +213,7 @@ def test_an_nf_core_run_and_its_report(machine, run, sarek):
 @pytest.mark.slow
 def test_packing_small_tasks(machine, run, sarek):
     launch, _ = guide.steps("Packing small tasks")
-    run(launch)
-    assert len(list(machine.folder.glob("results/*.bam"))) == 3
+    run_pipeline(machine, launch)
     assert [row["packed"] for row in tasks(machine)] == [False, True, True]
 
 
