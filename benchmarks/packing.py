@@ -34,12 +34,14 @@ CASES = {
     "varied": Case(least_mib=CARD_MIB // 10, most_mib=CARD_MIB * 3 // 10, busy_percent=20),
 }
 
-# It has no errorStrategy. Its tasks use next to no CPU, so Nextflow may start more than one a core.
+# Nextflow starts at most one task a core. These are its defaults on a machine that has sixteen.
+SIXTEEN_CORES = "executor.cpus = 16\nexecutor.queueSize = 16\n"
+# It has no errorStrategy.
 PIPELINE = """
 process WORK {{
     accelerator 1
     input:
-    val mib
+    tuple val(index), val(mib)
     script:
     "{load} $mib {busy} {seconds}"
 }}
@@ -74,10 +76,11 @@ def run(case: Case, options: list[str], asked: argparse.Namespace, library: Path
             load=machine.load.program,
             busy=case.busy_percent,
             seconds=asked.seconds,
-            sizes=sizes(case, asked.tasks),
+            # Tasks with the same inputs would have the same work folder.
+            sizes=[list(pair) for pair in enumerate(sizes(case, asked.tasks))],
         )
         (machine.folder / "main.nf").write_text(text)
-        (machine.folder / "nextflow.config").write_text("executor.cpus = 16\n")
+        (machine.folder / "nextflow.config").write_text(SIXTEEN_CORES)
         began = time.monotonic()
         engine = machine.start("-q", *options, "pipeline", "nextflow", "-q", "run", "main.nf")
         engine.communicate()

@@ -264,7 +264,7 @@ def test_a_reservation_serves_its_owners_containers(machine, docker):
     machine.output("--pool=3", "reserve", "--for=1h")
     create(machine, docker)
     machine.output("--no-wait", "docker", "start", "job")
-    assert granted(docker) == uuid(3) and not machine.is_free()
+    assert granted(docker) == uuid(3) and not machine.is_free("--pool=3")
 
 
 def test_a_dry_run_takes_and_starts_nothing(one_card, oci_runtime):

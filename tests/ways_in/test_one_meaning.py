@@ -96,8 +96,9 @@ def test_a_request_gets_the_same_cards_until_its_container_ends(machine, docker,
     held = {each["uuid"]: each["held"] for each in status["devices"] if each["held"]}
     assert held == shares | dict.fromkeys(map(uuid, holders), 1)
     own = [each for each in status["leases"] if each["id"] == seen.get("GPUWRAP_LEASE")]
+    has_lease = case.cards or way.__name__ == "detach"
     assert [(each["devices"], each["unsure"]) for each in own] == (
-        [(shares, None)] if case.cards else []
+        [(shares, None)] if has_lease else []
     )
     assert not status["queue"] and not status["unleased"]
 
