@@ -89,17 +89,17 @@ def test_a_runtime_tells_its_containers_status(machine, oci_runtime):
     assert endings(machine) == [("failed", 1), ("failed", 127), ("killed", 137)]
 
 
-def test_launches_that_never_ran_count_as_waits_and_not_as_use(one_card):
-    one_card.hold()
+def test_launches_that_never_ran_count_as_waits_and_not_as_use(one_card, user):
+    one_card.hold(**user(61001))
     one_card.run("--timeout=2", "--timeout-status=175", "exec", "true")
     assert not one_card.is_free()  # It never joins the queue.
     waiter = one_card.queue()
     waiter.send_signal(signal.SIGINT)
     assert waiter.wait(PATIENCE) == -signal.SIGINT
     assert endings(one_card) == [("gave up", 175), ("killed", 130)]
-    (user,) = json.loads(one_card.output("history", "--json"))["users"]
-    assert (user["jobs"], user["leases"], user["gpu_hours"]) == (2, 0, 0)
-    assert user["longest_wait_seconds"] > 0 and "gave up (175)" in one_card.output("history")
+    (totals,) = json.loads(one_card.output("history", "--json", "--user=root"))["users"]
+    assert (totals["jobs"], totals["leases"], totals["gpu_hours"]) == (2, 0, 0)
+    assert totals["longest_wait_seconds"] > 0 and "gave up (175)" in one_card.output("history")
     row = next(csv.DictReader(one_card.output("history", "--csv").splitlines()))
     assert (row["name"], row["outcome"], row["exit_status"]) == ("true", "gave up", "175")
 
@@ -115,6 +115,8 @@ def test_status_for_one_user(one_card, user):
     one_card.queue("--name=also", **user(61001))
     one_card.queue("--name=mine")
     screen = one_card.output("status", "--user", "root")
-    assert "mine" in screen and "#2" in screen and "theirs" not in screen and "also" not in screen
+    assert "mine" in screen and "#1" in screen and "theirs" not in screen and "also" not in screen
+    # The holder's next job is behind root's, and is shown with its place in the whole queue.
+    assert "#2" in one_card.output("status", "--user=61001")
     found = json.loads(one_card.output("status", "--json", "--user=61001"))
     assert [each["name"] for each in (*found["leases"], *found["queue"])] == ["theirs", "also"]
