@@ -22,10 +22,17 @@ def stop(jobs: Iterable[KnownJob], grace: float, environment: dict[str, str]) ->
             client = runtimes.read([name, "ps"], private_socket.bypass(environment)).client()
             running = {key: job for key, job in _labelled(client).items() if job in by_label}
         if running:
-            seconds = math.ceil(grace)
-            client.ask("stop", "-t", str(seconds), *running, seconds=seconds + ANSWER_SECONDS)
+            _stop(client, set(running), math.ceil(grace))
             found += (by_label[label] for label in running.values())
     return found
+
+
+def _stop(client: Client, ids: set[str], seconds: int) -> None:
+    try:
+        client.ask("stop", "-t", str(seconds), *ids, seconds=seconds + ANSWER_SECONDS)
+    except Refusal:  # It also fails if one of them has just ended by itself, and was removed.
+        if not ids.isdisjoint(_labelled(client)):
+            raise
 
 
 def _labelled(client: Client) -> dict[str, str]:
