@@ -398,6 +398,7 @@ VALID_VALUES = {
     "LEVEL": one_of("low normal high"),
     "TEXT": one_of("train rate=0.1"),
     "PATTERN": one_of("WANDB_* HF_TOKEN,A_*"),
+    "JOB": one_of("prepare 0123abcd prepare,train"),
 }
 """By the word that stands for an option's value in the help."""
 
