@@ -108,7 +108,7 @@ def test_a_card_that_the_settings_rule_out_is_skipped(node, optional):
 
 def test_a_reservation_raises_no_false_alarm(node):
     node.output("reserve", "--for=1h")
-    assert findings(node, "exec")[-1] == "warning: GPUs 1,3: not tried together"
+    assert findings(node, "exec")[-1] == "ok: the same for GPUs 1,3 together"
 
 
 def test_mere_names_are_not_tried(bare_machine):
