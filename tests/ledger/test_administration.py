@@ -76,13 +76,14 @@ def survivors_of_cleaning(machine, tmpfiles):
 
 def test_the_records_of_an_idle_node_outlast_cleaning(machine, tmpfiles):
     records = fill_with_records(machine)
-    assert survivors_of_cleaning(machine, tmpfiles) == records and len(records) == 5
+    assert survivors_of_cleaning(machine, tmpfiles) == records and len(records) == 6
 
 
 def test_an_older_gpuwraps_records_outlast_cleaning_once_their_owner_has_called(
     machine, tmpfiles, user
 ):
-    for record in (records := fill_with_records(machine)):
+    records = fill_with_records(machine)
+    for record in records - {machine.state / "standings.json"}:  # No older gpuwrap writes that.
         record.chmod(record.stat().st_mode & 0o777)
     assert "may delete" in str(state_findings(machine, **user(BOB)))
     machine.output("status")
