@@ -37,7 +37,7 @@ def test_users_take_turns(one_card, user):
     holder = one_card.hold(**user(ALICE))
     many = [one_card.queue(**user(ALICE)) for _ in range(4)]
     single = one_card.queue(**user(BOB))
-    for job in many[0], single, many[1]:
+    for job in single, many[0], many[1]:  # Alice has just had her turn.
         holder.finish()
         assert job.line() == uuid(0)
         holder = job
