@@ -125,7 +125,7 @@ def test_waiters_that_a_limit_or_another_job_holds_back(machine, gate):
     reasons = {each["cause"]: each["why"] for each in machine.waiters()}
     assert reasons == {
         "limit": "--limit allows 1 with this name at once",
-        "after": f"waits for {first} to succeed, and for sweep to end",
+        "after": f"it needs {first} to succeed, and sweep to end",
     }
     assert 'gpuwrap_waiters{cause="after"} 1' in screen(machine, "--prometheus")
 
