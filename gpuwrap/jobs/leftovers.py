@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from gpuwrap import runtimes
 from gpuwrap.errors import Refusal
+from gpuwrap.jobs import ownership
 from gpuwrap.jobs.known_jobs import KnownJob
 from gpuwrap.runtimes import job_label
 from gpuwrap.runtimes.client import ANSWER_SECONDS, Client, labels
@@ -43,5 +44,4 @@ def _labelled(client: Client) -> dict[str, str]:
 
 def _may_have_containers(runtime: str) -> bool:
     """Podman would make a store for a user who has none. Each of its containers has a conmon."""
-    stats = filter(None, map(processes.stat, processes.pids()))
-    return runtime != "podman" or any(stat.name == "conmon" for stat in stats)
+    return runtime != "podman" or any(map(ownership.is_conmon, processes.pids()))

@@ -125,6 +125,12 @@ def has_container(lease: Lease, seen: ContainerStatus, others: Collection[Lease]
     return seen.made_for == lease.mark and not is_disputed
 
 
+def is_conmon(pid: int) -> bool:
+    """Whether a process is the monitor that Podman runs beside each container."""
+    stat = processes.stat(pid)
+    return bool(stat and stat.name == "conmon")
+
+
 def _is_owners(pid: int, lease: Lease) -> bool:
     """Only root's job can start a process as any user."""
     return lease.caller.uid in (0, processes.real_uid(pid))

@@ -14,7 +14,7 @@ from gpuwrap.ledger import work
 from gpuwrap.ledger.records import Lease
 from gpuwrap.runtimes.container import Phase, Tracker
 from gpuwrap.runtimes.errors import Unreachable
-from gpuwrap.system import namespaces, processes
+from gpuwrap.system import namespaces
 from gpuwrap.system.processes import Process
 from gpuwrap.system.watch import Watch
 
@@ -123,7 +123,8 @@ class Termination:
         """Signal parents first, so that a shell does not go on to its next command."""
         in_order = sorted(self._processes, key=lambda process: (process.start, process.pid))
         if number == signal.SIGKILL:
-            in_order = [process for process in in_order if not _is_conmon(process)]
+            # A conmon ends with its container. Without it, Podman takes that to be running.
+            in_order = [process for process in in_order if not ownership.is_conmon(process.pid)]
         denied = [process for process in in_order if not _try_sending(process, number)]
         if not denied:
             return
@@ -135,12 +136,6 @@ class Termination:
                 self._tracker.execute(self._entered, words)
                 return
         self._out_of_reach.update(denied)
-
-
-def _is_conmon(process: Process) -> bool:
-    """Podman's monitor ends with its container. Without it, Podman takes that to be running."""
-    stat = processes.stat(process.pid)
-    return bool(stat and stat.name == "conmon")
 
 
 def _try_sending(process: Process, number: int) -> bool:
