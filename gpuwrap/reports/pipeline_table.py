@@ -45,10 +45,11 @@ def lines(leases: list[PastLease], pipeline_id: str) -> list[str]:
         return []
     history_totals.count_time(own)  # The tasks count in full, whatever encloses the pipeline.
     processes = _by_process(own)
-    longest = max(history_totals.of(each).gpu_hours for each in processes.values())
+    totals = {name: history_totals.of(each) for name, each in processes.items()}
+    longest = max(total.gpu_hours for total in totals.values())
     decimals = 2 if longest >= 1 else 4
-    heaviest = sorted(processes, key=lambda name: -history_totals.of(processes[name]).held)
-    rows = [_row(name, processes[name], decimals) for name in heaviest[:_MOST_ROWS]]
+    heaviest = sorted(processes, key=lambda name: -totals[name].held)
+    rows = [_row(name, processes[name], totals[name], decimals) for name in heaviest[:_MOST_ROWS]]
     table = _aligned([_HEADING, *rows])
     if len(processes) > _MOST_ROWS:
         table.append(f"and {len(processes) - _MOST_ROWS:,} more, which held less")
@@ -71,8 +72,10 @@ def _tasks(leases: list[PastLease]) -> list[PastLease]:
     return [each for each in leases if ids.isdisjoint(each.within)] or leases
 
 
-def _row(name: str, leases: list[PastLease], decimals: int) -> list[str]:
-    tasks, total = _tasks(leases), history_totals.of(leases)
+def _row(
+    name: str, leases: list[PastLease], total: history_totals.Total, decimals: int
+) -> list[str]:
+    tasks = _tasks(leases)
     peaks = [each.use.peak_memory for each in leases if each.use.peak_memory is not None]
     peak = max(peaks, default=None)
     return [
