@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 
 from gpuwrap.acquire import leases, notes, quota, wakeup
 from gpuwrap.acquire.blockers import Blockers
@@ -12,15 +11,13 @@ from gpuwrap.acquire.waiting import Waiting
 from gpuwrap.acquire.want import Want
 from gpuwrap.gpus.grant import GrantedCards
 from gpuwrap.ledger import order
-from gpuwrap.ledger.folder import Vanished
+from gpuwrap.ledger.folder import despite_deletion
 from gpuwrap.ledger.lifecycle import OwnedLease
 from gpuwrap.ledger.records import Dependency, Lease, Waiter
 from gpuwrap.ledger.snapshot import Snapshot
 from gpuwrap.ledger.transaction import Transaction
 from gpuwrap.placement.need import NO_CARDS, Need
 from gpuwrap.settings.request import LONGEST_NAME
-
-_MOST_RETRIES = 10
 
 
 class Outdated(Exception):
@@ -74,10 +71,7 @@ class Attempt:
 
     def run(self, *, join: bool, may_grant: bool) -> list[OwnedLease] | Blockers:
         """Take the leases if it is our turn. If not, keep our place in the queue, or `join` it."""
-        for _ in range(_MOST_RETRIES):
-            with suppress(Vanished):
-                return self._run_once(join, may_grant)
-        return self._run_once(join, may_grant)
+        return despite_deletion(lambda: self._run_once(join, may_grant))
 
     def _new_view(self, wants: list[Want]) -> NodeView:
         view = NodeView(wants, self._waiting)

@@ -17,7 +17,7 @@ from gpuwrap.console import Console, quoted, say
 from gpuwrap.errors import Cancelled, Refusal
 from gpuwrap.ledger import fifo, files
 from gpuwrap.ledger.files import File
-from gpuwrap.ledger.folder import Folder
+from gpuwrap.ledger.folder import Folder, despite_deletion
 from gpuwrap.ledger.ledger import Ledger
 from gpuwrap.ledger.records import Lease
 from gpuwrap.system.processes import Process
@@ -79,6 +79,9 @@ class Cancellation:
     def listen(self, ledger: Ledger, job_id: str, deadline: float, console: Console) -> None:
         """Make a FIFO for each name, through which `cancel` reaches the job with this id."""
         self._listener = ledger, job_id, deadline, console
+        despite_deletion(lambda: self._make_fifos(ledger, job_id, deadline, console))
+
+    def _make_fifos(self, ledger: Ledger, job_id: str, deadline: float, console: Console) -> None:
         made = {each.name for each in self._fifos if each.job_id == job_id}
         if new := [name for name in self.names if name not in made]:
             with ledger.change(deadline, console.note) as change:

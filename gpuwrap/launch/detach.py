@@ -131,9 +131,7 @@ class _Detached(Job):
 
     def run(self, launch: Callable[[Job], None]) -> NoReturn:
         try:
-            self._ledger = Ledger(folder.Folder(self._state, create=True))
-            with self._ledger.change() as change:
-                self._fifo = change.add_parent_fifo(self.id)
+            folder.despite_deletion(self._make_fifo)
             launch(self)
         except (Refusal, OSError, MemoryError) as error:
             status = console.fail(error)
@@ -146,6 +144,11 @@ class _Detached(Job):
             if self._ledger and not self._has_forked:
                 self._ledger.remove_parent_fifo(self.id)
         raise SystemExit(0)
+
+    def _make_fifo(self) -> None:
+        self._ledger = Ledger(folder.Folder(self._state, create=True))
+        with self._ledger.change() as change:
+            self._fifo = change.add_parent_fifo(self.id)
 
     def queued(self) -> None:
         if self._is_accepted:

@@ -5,6 +5,8 @@ from typing import NamedTuple
 from gpuwrap.acquire.waiting import Waiting
 from gpuwrap.acquire.want import OldLease, Takeover, Want
 from gpuwrap.gpus.grant import GrantedCards
+from gpuwrap.ledger.folder import despite_deletion
+from gpuwrap.ledger.records import Lease
 from gpuwrap.settings.request import Share
 
 
@@ -27,6 +29,10 @@ def use(slot: Slot, want: Want, waiting: Waiting, *, fits: bool) -> Want:
     if lease and fits:
         return want._replace(takeover=Takeover(lease.id, OldLease.IS_WITHDRAWN))
     if lease:
-        with waiting.ledger.change(waiting.deadline) as change:
-            change.withdraw(lease)
+        despite_deletion(lambda: _withdraw(lease, waiting))
     return want
+
+
+def _withdraw(lease: Lease, waiting: Waiting) -> None:
+    with waiting.ledger.change(waiting.deadline) as change:
+        change.withdraw(lease)

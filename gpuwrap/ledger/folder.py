@@ -4,10 +4,11 @@ import errno
 import fcntl
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import islice
+from typing import TypeVar
 
 from gpuwrap.console import quoted
 from gpuwrap.errors import Refusal, Unavailable, as_refusal, is_shortage
@@ -24,6 +25,9 @@ LARGEST_RECORD = 1 << 20
 LARGEST_LEDGER = 32 << 20
 MOST_ENTRIES = 50_000
 LONGEST_QUEUE = 5000
+_MOST_RETRIES = 10
+
+T = TypeVar("T")
 
 
 class Overfull(Unavailable):
@@ -36,6 +40,14 @@ class Overfull(Unavailable):
 
 class Vanished(Unavailable):
     """The state folder or a file in it was deleted while in use. Another try makes it anew."""
+
+
+def despite_deletion(step: Callable[[], T]) -> T:
+    """Take a step that changes the ledger, and take it again if it meets a deletion."""
+    for _ in range(_MOST_RETRIES):
+        with suppress(Vanished):
+            return step()
+    return step()
 
 
 def locate(environment: dict[str, str]) -> str:

@@ -200,8 +200,6 @@ class Job:
             return None
         if "full disk" in faults and "No space left" in errors:
             return "refused for a full disk"
-        if plan.is_compose and "folder deleted" in faults and "use the state folder" in errors:
-            return "refused for a deleted state folder"
         # Only the daemon can say which cards a container has.
         asks_daemon = plan.runtime in ("docker exec", "docker create", "docker compose")
         is_unanswered = "daemon hung" in faults and "does not answer" in errors

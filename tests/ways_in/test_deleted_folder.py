@@ -1,0 +1,41 @@
+"""A launch starts even if the state folder is deleted in the middle of one of its steps."""
+
+import sys
+
+import pytest
+from rig import ways_in
+from rig.ways_in import Request
+
+# Deletes the folder just before the first FIFO whose name has the given part is made.
+DELETING = """
+import os, shutil, sys
+import gpuwrap.cli
+
+def make_fifo(name, real=os.mkfifo, **options):
+    if {part!r} in name and not os.path.exists({done!r}):
+        os.mkdir({done!r})
+        shutil.rmtree(os.environ["GPUWRAP_STATE_DIR"])
+    real(name, **options)
+
+os.mkfifo = make_fifo
+sys.exit(gpuwrap.cli.main())
+"""
+
+
+@pytest.mark.parametrize(
+    ("way", "part"),
+    [
+        (ways_in.prefix, ".name-"),
+        (ways_in.prefix, ".keeper"),
+        (ways_in.detach, ".job"),
+        (ways_in.socket, ".name-"),
+        (ways_in.compose, ".name-"),
+        (ways_in.compose, ".keeper"),
+    ],
+)
+def test_a_launch_outlasts_a_deletion(machine, docker, compose, way, part):
+    done = machine.folder / "deleted"
+    machine.program = [sys.executable, "-c", DELETING.format(part=part, done=str(done))]
+    status, said = way(machine, docker, Request(demand=3)).result()
+    assert (status, done.exists()) == (0, True), said
+    assert not machine.is_free("--pool=3")
