@@ -1,6 +1,7 @@
 """The jobs that have ended: a line of JSON each, in a few bounded files that anyone appends to.
 
-Every launch loads this module, so whatever only a reader needs is in `reports/`.
+Every launch loads this module, so whatever only a reader needs is in `history_lines`
+and `reports/`.
 """
 
 import errno
@@ -31,7 +32,7 @@ OLD_FILES = 7
 _UNLOCKED_BYTES = FILE_BYTES * 3 // 2
 _LONGEST_TEXT = 512
 
-_LINE_START = b'{"format":%d,"id":"' % FORMAT
+LINE_START = b'{"format":%d,"id":"' % FORMAT
 
 Row = dict[str, object]
 
@@ -146,7 +147,7 @@ def read_file(folder: Folder, name: str, not_before: float = 0) -> bytes:
 
 
 def _last_row(data: bytes, job_id: str) -> Row | None:
-    start = data.rfind(_LINE_START + os.fsencode(job_id) + b'"')
+    start = data.rfind(LINE_START + os.fsencode(job_id) + b'"')
     return _row_at(data, start) if start >= 0 else None
 
 

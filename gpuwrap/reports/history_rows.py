@@ -4,13 +4,13 @@ Any user may have written the files, so every field is checked. They can have 20
 the code here is written for speed. Every time is in milliseconds.
 """
 
+import codecs
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from gpuwrap.ledger import history, measurements
-from gpuwrap.ledger.files import HISTORY
+from gpuwrap.ledger import history, history_lines, measurements
 from gpuwrap.ledger.folder import Folder
 from gpuwrap.ledger.records import Lease
 from gpuwrap.system.ending import FAILURES, OUTCOMES, UNKNOWN, Ending
@@ -128,7 +128,7 @@ def read(folder: Folder, since: int, enough: int | None = None) -> list[PastLeas
     With `enough`, older files are left alone once that many jobs have been found.
     """
     found: list[PastLease | None] = []
-    for data in _newest_first(folder, since):
+    for data in history_lines.newest_first(folder, _last_written(since)):
         found[:0] = [None] if data is None else map(_checked, _parse_file(data))
         if enough is not None and len({each.id for each in found if each}) >= enough:
             break
@@ -160,57 +160,30 @@ def of_live(folder: Folder, leases: Iterable[Lease]) -> list[PastLease]:
     return found
 
 
-def _newest_first(folder: Folder, since: int) -> Iterator[bytes | None]:
-    """The content of each file that can reach `since`, or None for one that cannot be read."""
-
-    def content(name: str) -> bytes | None:
-        try:
-            return history.read_file(folder, name, not_before=(since - HOUR) / 1000)
-        except OSError:
-            return None
-
-    yield content(HISTORY)
-    # The older ones are listed only now, in case the current one has just been set aside.
-    yield from map(content, reversed(history.names(folder)[:-1]))
+def _last_written(since: int) -> float:
+    """In seconds. A file that was last written earlier has no job that reaches `since`."""
+    return (since - HOUR) / 1000
 
 
-def _search(folder: Folder, needle: bytes, since: int) -> Iterator[PastLease]:
+def _search(folder: Folder, text: bytes, since: int) -> Iterator[PastLease]:
     seen: set[str] = set()  # A job's later line corrects its earlier one.
-    for data in _newest_first(folder, since):
-        for line in _lines_with(data or b"", needle):
-            job = _checked(_parse(line.decode("utf-8-sig", "replace")))
-            if not job or job.id in seen:
-                continue
-            seen.add(job.id)
-            if job.ended >= since:
-                yield job
-            elif job.ended < since - HOUR and job.kind == "job" and not job.estimated:
-                return  # Such a line was written as its job ended, so all before it are older.
-
-
-def _lines_with(data: bytes, needle: bytes) -> Iterator[bytes]:
-    """Each line that has `needle` in it, from the last to the first."""
-    before = len(data)
-    while before > 0 and (at := data.rfind(needle, 0, before)) >= 0:
-        start, end = data.rfind(b"\n", 0, at) + 1, data.find(b"\n", at)
-        yield data[start:end] if end >= 0 else data[start:]
-        before = start - 1
+    for job in map(_checked, history_lines.containing(folder, text, _last_written(since))):
+        if not job or job.id in seen:
+            continue
+        seen.add(job.id)
+        if job.ended >= since:
+            yield job
+        elif job.ended < since - HOUR and job.kind == "job" and not job.estimated:
+            return  # Such a line was written as its job ended, so all before it are older.
 
 
 def _parse_file(data: bytes) -> list[object]:
     """The JSON value of each line, with None for a line that has none."""
-    text = data.decode("utf-8-sig", "replace")
+    lines = data.removeprefix(codecs.BOM_UTF8).strip()
     # Parsing a file at once takes half the time, but fails if any line is damaged.
-    if isinstance(values := _parse("[" + text.strip().replace("\n", ",") + "]"), list):
+    if isinstance(values := history_lines.parse(b"[%s]" % lines.replace(b"\n", b",")), list):
         return values
-    return [_parse(line) for line in text.strip().split("\n") if line.strip()]
-
-
-def _parse(text: str) -> object:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return None
+    return [history_lines.parse(line) for line in lines.split(b"\n") if line.strip()]
 
 
 def _checked(fields: Any) -> PastLease | None:

@@ -7,7 +7,7 @@ import pytest
 from rig.machine import GPUWRAP
 from rig.processes import PATIENCE, eventually
 
-from gpuwrap.jobs import history_search, known_jobs
+from gpuwrap.jobs import known_jobs
 from gpuwrap.jobs.selection import Selection
 from gpuwrap.ledger.ledger import open_ledger
 
@@ -132,7 +132,7 @@ def test_only_the_lines_that_can_match_are_parsed(tmp_path, monkeypatch):
     lines = [row(number, "other") for number in range(1, 2000)]
     (tmp_path / "history.jsonl").write_text("".join([row(0, "sweep"), *lines]))
     parsed, loads = [], json.loads
-    monkeypatch.setattr(history_search.json, "loads", lambda e: parsed.append(e) or loads(e))
+    monkeypatch.setattr(json, "loads", lambda e: parsed.append(e) or loads(e))
     with open_ledger(str(tmp_path)) as ledger:
         for selection in Selection(pattern="sw*"), Selection(typed_ids=("0" * 16,)):
             assert [job.name for job in known_jobs.select(ledger, selection, uid=0)] == ["sweep"]
