@@ -111,6 +111,15 @@ def test_a_reservation_raises_no_false_alarm(node):
     assert findings(node, "exec")[-1] == "ok: the same for GPUs 1,3 together"
 
 
+def test_cards_beyond_the_quota_are_tried_only_one_by_one(node, system_config):
+    for tool in "unshare", "sh", "mount":  # They put the config file in place.
+        (node.folder / tool).symlink_to(shutil.which(tool))
+    system_config("[policy]\nmax_gpus_per_user = 1\n")
+    *_, singly, together = findings(node, "exec")
+    assert singly.endswith("afterwards: GPUs 1,3")
+    assert together == "warning: GPUs 1,3: not tried together"
+
+
 def test_mere_names_are_not_tried(bare_machine):
     assert findings(bare_machine, "exec", "--pool=0,1") == ["warning: GPUs 0,1: not tried"]
 
