@@ -90,12 +90,12 @@ def _reserve(settings: Settings, terms: Terms) -> None:
         settings = settings._replace(memory=0)
         console.Console(settings.verbosity).note("--memory auto reserves whole GPUs")
     grant, lease = reserve.make(settings, terms)
+    cards = labels(tuple(sorted(grant.cards, key=lambda card: (len(card.label), card.label))))
     if not lease:
-        console.report(f"would reserve GPU {labels(grant.cards)}")
+        console.report(f"would reserve GPU {cards}")
         return
     holder = f" for {outlook.holder_of(lease)}" if terms.is_for_others else ""
     start = f" from {show_moment(terms.start)}" if terms.start else ""
-    cards = labels(grant.cards)
     console.report(
         printable(f"reserved GPU {cards}{holder}{start} until {_end(lease)}, as {lease.id}")
     )

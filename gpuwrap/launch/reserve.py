@@ -104,9 +104,14 @@ def _check_has_no_old_waiters(snapshot: Snapshot) -> None:
 
 
 def _taking_over(want: Want, waiting: Waiting, terms: Terms) -> Want:
-    """Let the reservation have the cards of its holder's jobs, which run on."""
+    """Let the reservation have the cards of its holder's jobs, which run on.
+
+    Those of Compose's services go first: unlike a batch job, a service will want them again.
+    """
     jobs = _jobs_of_holder(read_snapshot(waiting.state, queue=False), waiting, terms)
-    return want._replace(replaces=tuple(job.id for job in jobs))
+    of_services = dict.fromkeys(card for job in jobs if job.project for card in job.cards)
+    request = want.request._replace(preferred=tuple(of_services))
+    return want._replace(request=request, replaces=tuple(job.id for job in jobs))
 
 
 def _jobs_of_holder(snapshot: Snapshot, waiting: Waiting, terms: Terms) -> list[Lease]:

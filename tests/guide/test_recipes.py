@@ -154,6 +154,17 @@ def test_serving_beside_batch_work(machine, compose, run, user):
     assert batch.line() in [uuid(index) for (index,) in cards]
 
 
+@pytest.mark.parametrize(("batch", "services"), [("0,1", "2,3"), ("0", "1,2")])
+def test_a_reservation_takes_the_services_cards_before_a_batch_jobs(
+    machine, compose, run, batch, services
+):
+    start, _, _ = guide.steps("Serving beside batch work")
+    machine.hold(f"--pool={batch}", "-n", "all")
+    project = Project(machine, compose).write(chat=reserving(count=1), embed=reserving(count=1))
+    start = start.replace("gpuwrap docker", f"gpuwrap --pool {services} docker")
+    assert f"reserved GPU {services} " in run(f"cd {project.file.parent}\n{start}")
+
+
 @pytest.fixture
 def sarek(one_card, docker, root):
     """A pipeline in nf-core's style, in a folder that Nextflow takes in place of GitHub's."""
