@@ -138,7 +138,8 @@ class Attempt:
             return None
         snapshot = change.sweep(queue=False)
         alone = snapshot._replace(queue=[entry.waiter._replace(need=need)])
-        if entry.waiter.id not in alone.plan({}).grants:
+        # If the sweep has freed a card, only the queue tells whom to wake.
+        if change.owes_wakeups or entry.waiter.id not in alone.plan({}).grants:
             return None
         if entry.fifo is not None:
             snapshot.queue.append(entry.waiter)

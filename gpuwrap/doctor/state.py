@@ -12,7 +12,7 @@ from gpuwrap.finding import Finding, error, ok, refused, warning
 from gpuwrap.ledger import crash, recovery, unleased
 from gpuwrap.ledger.files import CRASH, LOCK
 from gpuwrap.ledger.folder import Folder
-from gpuwrap.ledger.ledger import Ledger, open_ledger
+from gpuwrap.ledger.ledger import Ledger, open_ledger, without_folder
 from gpuwrap.ledger.liveness import State
 from gpuwrap.settings import config
 from gpuwrap.system import mounts, processes
@@ -40,6 +40,8 @@ def _check_membership(path: str) -> None:
 
 
 def _missing(path: str) -> Finding:
+    if damage := without_folder(path).damage:
+        return error(damage[0].fault, damage[0].remedy)
     parent = os.path.dirname(path)
     while not os.path.lexists(parent):
         parent = os.path.dirname(parent)

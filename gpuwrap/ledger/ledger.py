@@ -3,13 +3,14 @@
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 
 from gpuwrap.errors import Refusal
 from gpuwrap.ledger import files, history, lock, ties, transaction
 from gpuwrap.ledger.files import Kind
 from gpuwrap.ledger.folder import Folder, Vanished
-from gpuwrap.ledger.reader import Reader
+from gpuwrap.ledger.lease_locks import LeaseLocks
+from gpuwrap.ledger.reader import Reader, deleted_lease
 from gpuwrap.ledger.records import Drain, Lease, Waiter
 from gpuwrap.ledger.snapshot import Snapshot
 from gpuwrap.ledger.transaction import Transaction
@@ -117,6 +118,15 @@ def open_ledger(state: str) -> Iterator[Ledger | None]:
         return
     with folder:
         yield Ledger(folder)
+
+
+def without_folder(state: str) -> Snapshot:
+    """What can be told if there is no state folder: whether it was deleted under running jobs."""
+    snapshot = Snapshot.blank()
+    with closing(LeaseLocks(state)) as locks:
+        if locks.has_others_than(()):
+            snapshot.damage.append(deleted_lease(state))
+    return snapshot
 
 
 def read_snapshot(path: str, *, queue: bool = True) -> Snapshot:

@@ -20,7 +20,7 @@ from gpuwrap.settings import intervals
 from gpuwrap.system.ending import Ending
 from gpuwrap.system.processes import Life, this_boot
 
-RESTORE = "Its keeper writes it again within seconds. If not, continue a stopped gpuwrap-keeper."
+_RESTORE = "Its keeper writes it again within seconds. If not, continue a stopped gpuwrap-keeper."
 
 # Read even if the queue is not. A waiter that was far behind may have been granted other cards.
 _ALWAYS_READ = Kind.LEASE, Kind.ENDED, Kind.DRAIN
@@ -42,6 +42,10 @@ class _Seen(NamedTuple):
     size: int
 
 
+def deleted_lease(path: str) -> RestorableDamage:
+    return RestorableDamage(f"a job's lease has been deleted from {path}", _RESTORE)
+
+
 class Reader:
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
@@ -51,8 +55,8 @@ class Reader:
         """The ids of the waiters that this process has ever added."""
         self._has_protected = False
         self._seen: dict[str, _Seen] = {}
-        self._elsewhere: dict[tuple[str, ...], set[str]] = {}
-        """By a list of cards, the waiters that were found to want none of them."""
+        self._elsewhere: dict[tuple[str, ...], dict[str, tuple[int, int]]] = {}
+        """By a list of cards, the name and version of each record that wants none of them."""
 
     def read(self, *, queue: bool = True, up_to: str = "") -> Snapshot:
         """Read the leases and drains and, with `queue`, the waiters.
@@ -92,17 +96,19 @@ class Reader:
         This only searches the records for the cards' names, which takes far less than `read`.
         """
         quoted = [json.dumps(card).encode() for card in cards]
-        elsewhere = self._elsewhere.setdefault(tuple(cards), set())
+        elsewhere = self._elsewhere.setdefault(tuple(cards), {})
         with self.folder.explained():
             others = files.ids(self.folder.names(), Kind.WAITER) - self.own_waiters
             if len(others) <= _SHORT_QUEUE:
                 return False
-            for waiter_id in others - elsewhere:
+            for name in (files.name(each, Kind.WAITER) for each in others):
+                if name in elsewhere and self._has_version(name, elsewhere[name]):
+                    continue
                 with suppress(OSError, ValueError):
-                    data, _ = self.folder.read(files.name(waiter_id, Kind.WAITER))
+                    data, status = self.folder.read(name)
                     if any(card in data for card in quoted):
                         return False
-                    elsewhere.add(waiter_id)
+                    elsewhere[name] = _version(status)
         return True
 
     def protect(self, names: list[str] | None = None) -> list[str]:
@@ -166,9 +172,13 @@ class Reader:
         found = {}
         for waiter_id in waiter_ids & self._seen.keys():
             waiter, version, _ = self._seen[waiter_id]
-            if (status := self.folder.status(waiter.file)) and _version(status) == version:
+            if self._has_version(waiter.file, version):
                 found[waiter_id] = waiter
         return found
+
+    def _has_version(self, name: str, version: tuple[int, int]) -> bool:
+        status = self.folder.status(name)
+        return status is not None and _version(status) == version
 
     def _standings(self, snapshot: Snapshot) -> Standings:
         """The stored standings, with the ends that no sweep has yet added to them."""
@@ -288,6 +298,7 @@ class Reader:
     def _load_waiter(self, file: File) -> Waiter | None:
         """A waiter's record, which is decoded again only if it has changed."""
         if self._unchanged({file.id}):
+            # It still counts towards the ledger's size, which decides whether the queue is full.
             self.folder.bytes_read += self._seen[file.id].size
             return self._seen[file.id].waiter
         self._seen.pop(file.id, None)
@@ -339,6 +350,6 @@ def _damage(state: str, file: File, error: OSError | ValueError, has_keeper: boo
         return Refusal(f"cannot read the lease {path}: {error}", "Upgrade this gpuwrap.")
     fault = f"the lease {path} is damaged: {getattr(error, 'strerror', error)}"
     if has_keeper:
-        return RestorableDamage(fault, RESTORE)
+        return RestorableDamage(fault, _RESTORE)
     remedy = "It may hold any GPU. If its job is over, its owner or root can run: gpuwrap release"
     return Refusal(fault, f"{remedy} {file.id}")

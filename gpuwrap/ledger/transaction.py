@@ -10,9 +10,9 @@ from gpuwrap.errors import Refusal
 from gpuwrap.ledger import estimates, fifo, files, history, measurements, records, standings, ties
 from gpuwrap.ledger.files import File, Kind
 from gpuwrap.ledger.folder import LARGEST_LEDGER, LONGEST_QUEUE, MOST_ENTRIES, new_id
-from gpuwrap.ledger.reader import RESTORE, Reader
+from gpuwrap.ledger.reader import Reader, deleted_lease
 from gpuwrap.ledger.records import Drain, Lease, Waiter
-from gpuwrap.ledger.snapshot import RestorableDamage, Snapshot
+from gpuwrap.ledger.snapshot import Snapshot
 from gpuwrap.ledger.work import ContainerRun
 from gpuwrap.placement.estimate import Estimate
 from gpuwrap.runtimes.container import Container
@@ -50,8 +50,7 @@ class Transaction:
         snapshot = self._reader.read(queue=queue, up_to=up_to)
         self._queue_length = len(snapshot.queue) if queue and not up_to else None
         if self._reader.lacks_a_record(snapshot):
-            deleted = f"a job's lease has been deleted from {self._folder.path}"
-            snapshot.damage.append(RestorableDamage(deleted, RESTORE))
+            snapshot.damage.append(deleted_lease(self._folder.path))
         if any(each.lease.cards for each in snapshot.ended):
             with suppress(OSError):  # That costs some fairness, and must cost no release.
                 self._folder.write(files.STANDINGS, standings.encode(snapshot.standings))
@@ -259,7 +258,7 @@ class Transaction:
         if length >= _LONG_QUEUE and processes.available_memory() < _LEAST_MEMORY:
             raise Refusal(
                 f"the queue is full: {length:,} launches wait already, and memory is short",
-                "Each waiter is a process of about 16 MB. Start fewer at once.",
+                "Each waiter is a process of about 18 MiB. Start fewer at once.",
             )
 
     def _discard(self, file: File) -> None:

@@ -14,7 +14,7 @@ from gpuwrap.gpus.pool import Pool
 from gpuwrap.ledger import crash, measurements, recovery, strangers, unleased
 from gpuwrap.ledger.card_cache import CardCache
 from gpuwrap.ledger.folder import Folder
-from gpuwrap.ledger.ledger import Ledger, open_ledger
+from gpuwrap.ledger.ledger import Ledger, open_ledger, without_folder
 from gpuwrap.ledger.records import Caller, Drain, Lease
 from gpuwrap.ledger.snapshot import LeaseStatus, Snapshot
 from gpuwrap.ledger.strangers import GpuProcess
@@ -100,17 +100,20 @@ def read(state: str, settings: Settings, idle_after: float) -> NodeStatus:
     except Refusal as refusal:  # Go on: with a broken driver, people most want to see the leases.
         node, fault = NO_DRIVER, refusal
     allowed = Pool((), "unknown") if fault else pool.resolve(node, environment, settings.pool)
-    snapshot, containers, crashed = Snapshot.blank(), [], ""
+    containers, crashed = [], ""
     so_far: dict[str, PastLease] = {}
     idle_times: dict[str, int] = {}
     with open_ledger(state) as ledger:
         if ledger:
             snapshot = _snapshot(ledger, environment)
-            containers = unleased.find(ledger, environment)
+            if not snapshot.damage:  # A container's lease may be the damaged one.
+                containers = unleased.find(ledger, environment)
             crashed = crash.describe(ledger.folder)
             with ledger.folder.explained():
                 so_far = {e.id: e for e in history_rows.of_live(ledger.folder, snapshot.leases)}
                 idle_times = _idle_times(ledger.folder, snapshot.leases)
+        else:
+            snapshot = without_folder(state)
 
     others = strangers.among(strangers.identify(node.uses, snapshot.leases), snapshot.leases)
     loads = strangers.loads(others)

@@ -1,5 +1,9 @@
 """A launch starts even if the state folder is deleted in the middle of one of its steps."""
 
+import json
+import os
+import shutil
+import signal
 import sys
 
 import pytest
@@ -39,3 +43,17 @@ def test_a_launch_outlasts_a_deletion(machine, docker, compose, way, part):
     status, said = way(machine, docker, Request(demand=3)).result()
     assert (status, done.exists()) == (0, True), said
     assert not machine.is_free("--pool=3")
+
+
+def test_reports_do_not_call_a_card_free_while_its_record_is_deleted(machine, docker):
+    ways_in.prefix(machine, docker, Request(demand=3)).result()
+    keeper = machine.keeper()
+    machine.stop(keeper)
+    try:
+        shutil.rmtree(machine.state)
+        report = json.loads(machine.run("status", "--json").stdout)
+        assert {card["state"] for card in report["devices"]} == {"unknown"}
+        assert "has been deleted" in machine.run("doctor").stdout
+        assert not machine.state.exists()
+    finally:
+        os.kill(keeper, signal.SIGCONT)
