@@ -5,7 +5,7 @@ from gpuwrap.console import Console
 from gpuwrap.gpus.device import labels
 from gpuwrap.gpus.grant import GrantedCards
 from gpuwrap.phrases import few, gpus
-from gpuwrap.settings.request import Share
+from gpuwrap.settings.request import WHOLE, Share
 
 
 def describe_pool(resolution: Resolution, console: Console) -> None:
@@ -54,7 +54,10 @@ def describe_grant(
         console.note_once(warning)
     for card in cards:
         if unreported := match.unreported(card):
-            console.note_once(f"GPU {card.label} does not report its {' or '.join(unreported)}")
+            is_undivided = "memory" in unreported and shares[card.uuid] == WHOLE
+            result = ", so this job gets all of it" if is_undivided else ""
+            facts = " or ".join(unreported)
+            console.note_once(f"GPU {card.label} does not report its {facts}{result}")
     if match.request.preferred_by and any(map(set(cards).isdisjoint, match.preferred)):
         console.note_once(
             f"this job gets GPU {labels(cards)}, though it has {match.request.preferred_by};"

@@ -21,9 +21,12 @@ def complete(text: str, known: Iterable[str], what: str) -> str:
     """The one id among `known` that starts with `text`. `what` says what those are the ids of."""
     start = prefix(text)
     found = {each for each in known if each.startswith(start)}
-    if len(found) != 1 or len(start) < SHORTEST:
-        raise Refusal(
-            f"{quoted(text)} is not the id of one {what}",
-            f"Give at least {SHORTEST} characters of an id from `gpuwrap status` or `history`.",
-        )
-    return found.pop()
+    if len(start) < SHORTEST:
+        remedy = f"Give at least {SHORTEST} characters of an id from `gpuwrap status` or `history`."
+    elif not found:
+        remedy = "No id starts like that. `gpuwrap status` and `history` show the ids."
+    elif len(found) > 1:
+        remedy = f"{len(found)} ids start like that. Give more of it."
+    else:
+        return found.pop()
+    raise Refusal(f"{quoted(text)} is not the id of one {what}", remedy)

@@ -7,6 +7,7 @@ import pytest
 from rig.machine import GPUWRAP
 from rig.processes import PATIENCE, eventually
 
+from gpuwrap.errors import Refusal
 from gpuwrap.jobs import known_jobs
 from gpuwrap.jobs.selection import Selection
 from gpuwrap.ledger.ledger import open_ledger
@@ -126,6 +127,15 @@ def test_patterns_in_the_history(tmp_path, pattern, expected):
     with open_ledger(str(tmp_path)) as ledger:
         found = known_jobs.with_name(ledger, {}, Selection.of([], pattern), uid=0)
     assert [int(job_id, 16) for job_id in found] == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "remedy"), [("abc", "at least 4"), ("ffff", "No id starts"), ("ABCD", "2 ids start")]
+)
+def test_a_refusal_says_what_is_wrong_with_an_id(text, remedy):
+    with pytest.raises(Refusal) as caught:
+        Selection.of([text], None).choose({"abcd0": "one", "abcd1": "other"})
+    assert remedy in caught.value.remedy
 
 
 def test_only_the_lines_that_can_match_are_parsed(tmp_path, monkeypatch):

@@ -189,7 +189,8 @@ def test_a_fact_that_is_not_reported_passes_with_a_note(machine, option):
     result = machine.run(option, "exec", *TOLD)
     assert (result.returncode, result.stdout) == (0, "1 whole\n")
     fact = option[2:].partition("=")[0].replace("-", " ")
-    assert result.stderr.lower() == f"gpuwrap: gpu 0 does not report its {fact}\n"
+    outcome = ", so this job gets all of it" if fact == "memory" else ""
+    assert result.stderr.lower() == f"gpuwrap: gpu 0 does not report its {fact}{outcome}\n"
 
 
 def test_the_oldest_driver_still_serves_shares(machine, new_folder):
