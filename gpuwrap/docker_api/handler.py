@@ -211,10 +211,10 @@ class _Handler:
         if own:
             context = context._replace(task=context.task._replace(name=own.task))
 
-        unused = [found]
+        just_inspected = [found]  # It serves the first call, which spares the daemon a request.
 
         def find_targets() -> Targets:
-            now = unused.pop() if unused else self._daemon.inspect(found["Id"])
+            now = just_inspected.pop() if just_inspected else self._daemon.inspect(found["Id"])
             if not now or reading.has_lease_already(labels(now), context.sources.environment):
                 return Targets(ours=[], foreign=[])
             targets = existing.targets_of(now, self._daemon, is_restart=verb == "restart")

@@ -11,11 +11,15 @@ from gpuwrap.runtimes import scripts
 from gpuwrap.settings.values import Settings
 
 
-def hold(job: Job, settings: Settings, words: list[str]) -> None:
-    """Return when this process may start the command. A detached job returns in a child."""
+def hold(job: Job, settings: Settings, words: list[str]) -> bool:
+    """Return when this process may start the command, with whether that took a lease.
+
+    A detached job returns in a child.
+    """
     if not job.needs_own_lease(settings):
-        return
+        return False
     name = settings.name or scripts.name(words)
     caller = new_caller(os.path.basename(words[0]), job_id=job.id, name=name)
     waiting = Waiting(caller, settings, Console(settings.verbosity), job=job)
     core.keep(core.acquire(lambda: [without_cards(settings)], waiting), waiting)
+    return True

@@ -28,14 +28,14 @@ def for_grant(
     return launch.rewrite(grant, settings.patterns, settings.cdi), grant
 
 
-def is_all_it_needs(launch: Launch[Any], decision: Serve, context: Context) -> bool:
+def needs_no_lease(launch: Launch[Any], decision: Serve, context: Context) -> bool:
     """Whether this is a container that gets neither a card nor a lease."""
     want = decision.want
     is_special = launch.on_host or want.request.is_monitor or want.settings.dry_run
     return want.is_cardless and not (is_special or context.job.needs_own_lease(want.settings))
 
 
-def without_cards(launch: Launch[Rewritten], decision: Serve, context: Context) -> Rewritten:
+def for_cpu(launch: Launch[Rewritten], decision: Serve, context: Context) -> Rewritten:
     settings = decision.want.settings
     console = context.console(settings)
     for note in decision.notes:

@@ -41,8 +41,7 @@ def prepare(
     settings = context.sources.settings()
     start = _Start(find_targets, context, settings, slot)
     if not (targets := start.targets()):
-        cardless.hold(context.job, settings, [program])
-        return context.job.needs_own_lease(settings)
+        return cardless.hold(context.job, settings, [program])
     task = context.task.name
     name = task or settings.name
     caller = new_caller(

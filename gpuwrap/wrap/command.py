@@ -63,9 +63,9 @@ def _launch(command: Command, launch: Launch[Invocation], context: Context) -> N
         _pass_on(command, launch.masked(), context)
     from gpuwrap.launch import rewriting
 
-    if rewriting.is_all_it_needs(launch, decision, context):
+    if rewriting.needs_no_lease(launch, decision, context):
         command.require()
-        invocation = rewriting.without_cards(launch, decision, context)
+        invocation = rewriting.for_cpu(launch, decision, context)
         command.execute(invocation.words, invocation.variables)
     from gpuwrap.launch import run
 
