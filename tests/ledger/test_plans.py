@@ -19,9 +19,10 @@ def at(seconds):
 
 def edit_plan(machine, **changes):
     """Stand in for the passing of time."""
-    for path in *machine.state.glob("*.lease"), *machine.state.glob("*.drain"):
-        if (record := json.loads(path.read_text()))["until"]:
-            path.write_text(json.dumps(record | changes))
+    with machine.locked():  # The keeper of an ended job may be about to remove its lease.
+        for path in *machine.state.glob("*.lease"), *machine.state.glob("*.drain"):
+            if (record := json.loads(path.read_text()))["until"]:
+                path.write_text(json.dumps(record | changes))
 
 
 @pytest.mark.parametrize("plan", PLANS)

@@ -6,7 +6,7 @@ import os
 import re
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
 
@@ -176,9 +176,14 @@ class Machine:
 
     def stop(self, pid):
         """Stop a launch or a keeper, but not while it has the lock: that would hold up the node."""
+        with self.locked():
+            stop(pid)
+
+    @contextmanager
+    def locked(self):
         with (self.state / "lock").open() as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            stop(pid)
+            yield
 
     def close(self):
         for process in self._started:
