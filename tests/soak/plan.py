@@ -27,16 +27,16 @@ class Request(NamedTuple):
 # below, a number is a weight for the random choice. Containers cost the most, so these weights give
 # each way just over a twentieth of the leases, and the rest to `exec`.
 WAYS_IN = {
-    "exec": {"exec": 455},
+    "exec": {"exec": 425},
     "--detach": {"exec --detach": 60},
     "Python": {"exec Python": 66},
-    "docker": {"docker": 28, "docker -d": 11, "docker --restart": 3, "docker exec": 24},
+    "docker": {"docker": 33, "docker -d": 11, "docker --restart": 3, "docker exec": 24},
     "podman": {"podman": 52, "podman -d": 16},
     "apptainer": {"apptainer": 63},
     "shims": {"apptainer shim": 52, "docker shim": 8, "apptainer pipeline --detach": 10},
-    "create and start": {"docker create": 68, "podman create": 4},
-    "the socket": {"docker API": 68},
-    "Compose": {"docker compose": 25},
+    "create and start": {"docker create": 74, "podman create": 4},
+    "the socket": {"docker API": 76},
+    "Compose": {"docker compose": 36},
 }
 RUNTIMES = {form: weight for forms in WAYS_IN.values() for form, weight in forms.items()}
 WAY_IN = {form: way for way, forms in WAYS_IN.items() for form in forms}
