@@ -12,12 +12,13 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from decimal import Decimal
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from gpuwrap.acquire import auto
 from gpuwrap.acquire.waiting import new_caller
 from gpuwrap.api import agent, leaving
+from gpuwrap.console import Console
 from gpuwrap.errors import Refusal
 from gpuwrap.flags import Option
 from gpuwrap.gpus.device import NVIDIA, NVIDIA_LIST
@@ -219,10 +220,11 @@ def lease(
     finally:
         _held.discard(caller.id)
         is_parent = os.getpid() == caller.process.pid  # A forked child leaves the lease alone.
-        if is_parent and grant and grant._has_containers:
-            leaving.leave(state, caller.id, ending, variables)
-        elif is_parent and (grant or _was_granted(state, caller.id)):
-            lifecycle.leave(state, caller.id, ending)
+        if is_parent and (grant or _was_granted(state, caller.id)):
+            leave = partial(lifecycle.leave, state, caller.id, ending)
+            if grant and grant._has_containers:
+                leave = partial(leaving.in_own_process, state, caller.id, ending, variables)
+            leaving.until_done(leave, Console(settings.verbosity, live=False))
 
 
 def _ask_agent(caller: Caller, settings: Settings) -> GrantedCards:

@@ -114,6 +114,30 @@ def test_twelve_waiters_keep_their_order_through_a_full_disk(one_card, small_dis
         assert b"No space" not in waiter.stderr.read()
 
 
+LEASING = """
+import gpuwrap
+with gpuwrap.lease() as grant:
+    {step}
+    input("in the block\\n")
+input("after the block\\n")
+"""
+
+
+@pytest.mark.parametrize("step", ["pass", "grant.labels"])
+def test_a_block_that_ends_on_a_full_disk_frees_its_card_later(one_card, small_disk, step, request):
+    if "labels" in step:
+        request.getfixturevalue("docker")
+    program = one_card.spawn([sys.executable, "-uc", LEASING.format(step=step)])
+    assert program.line() == "in the block"
+    fill(small_disk)
+    program.stdin.write(b"\n")
+    assert program.line() == "after the block"
+    assert "the GPUs stay held for now" in program.says("No space left")
+    small_disk.unlink()
+    assert one_card.hold("--timeout=30").granted == uuid(0)
+    assert program.poll() is None
+
+
 def test_a_full_disk_does_not_put_off_a_timeout(one_card, small_disk):
     holder, waiter = one_card.hold(), one_card.queue("--timeout=5")
     fill(small_disk)
