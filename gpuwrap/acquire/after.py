@@ -29,7 +29,10 @@ class After:
 
     def update(self) -> None:
         """Look again. Raises `DependencyFailed` if the job must never start."""
-        self._progress = self._look()
+        # A job whose record is deleted or damaged is no longer found by its name or its parent.
+        alive = list(filter(self._waiting.ledger.waits_or_is_kept, self._progress.live_ids))
+        found = self._look()
+        self._progress = found._replace(live_ids=found.live_ids or alive)
         if failed := self._progress.failed:
             which = f"{quoted(failed.name)} ({failed.id})" if failed.name else failed.id
             raise DependencyFailed(

@@ -1,10 +1,11 @@
-"""A waiter's own entry in the queue: its record and its FIFO in the ledger."""
+"""A waiter's own entry in the queue: its record, its FIFO and its lock."""
 
 import os
 
 from gpuwrap.errors import Cancelled
 from gpuwrap.ledger import history
 from gpuwrap.ledger.folder import Folder
+from gpuwrap.ledger.lease_locks import LeaseLocks
 from gpuwrap.ledger.ledger import Ledger
 from gpuwrap.ledger.reader import is_cancelled
 from gpuwrap.ledger.records import Waiter
@@ -19,12 +20,16 @@ class QueueEntry:
         self.fifo: int | None = None
         """The descriptor on which wake-ups arrive. None while the entry is not in the ledger."""
         self.was_ever_saved = False
+        self._locks: LeaseLocks | None = None
 
     def save(self, change: Transaction, stored: Waiter | None, *, has_turn: bool = False) -> None:
         """Bring the record up to date, if it is `stored` otherwise. See `Transaction.add`."""
         need = self.waiter.need
         if not stored or (stored.need.uuids, stored.need.within) != (need.uuids, need.within):
-            self.remove()  # Wakes the waiters behind, for whom other cards may now be free.
+            if not self._locks:
+                self._locks = LeaseLocks(self._ledger.folder.path, of_waiters=True)
+                self._locks.take(self.waiter.id)
+            self._remove_files()  # Wakes the waiters behind, for whom other cards may now be free.
             self.fifo = change.add(self.waiter, has_turn=has_turn)
             self.was_ever_saved = True
         elif stored != self.waiter:
@@ -44,7 +49,15 @@ class QueueEntry:
         self.remove(history.of_waiter(self.waiter, ending, why))
 
     def remove(self, row: history.Row | None = None) -> None:
-        """Leave the queue. Closing the FIFO wakes the next waiter, who reads the ledger anew."""
+        """Leave the queue."""
+        if self._locks:
+            self._locks.drop(self.waiter.id)
+            self._locks.close()
+            self._locks = None
+        self._remove_files(row)
+
+    def _remove_files(self, row: history.Row | None = None) -> None:
+        """Closing the FIFO wakes the next waiter, who reads the ledger anew."""
         if self.fifo is not None:
             self._ledger.remove_waiter(self.waiter, row)
             os.close(self.fifo)

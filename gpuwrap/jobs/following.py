@@ -63,7 +63,8 @@ def follow_ids(ledger: Ledger, job_ids: Collection[str], environment: dict[str, 
     def look() -> Followed:
         jobs = known_jobs.with_ids(ledger, known_jobs.live(ledger), job_ids)
         for job_id in set(job_ids) - jobs.keys():  # Its record or its line has been lost.
-            jobs[job_id] = KnownJob(id=job_id, uid=os.geteuid(), is_live=ledger.is_kept(job_id))
+            is_live = ledger.waits_or_is_kept(job_id)
+            jobs[job_id] = KnownJob(id=job_id, uid=os.geteuid(), is_live=is_live)
         return _followed([jobs[each] for each in job_ids], jobs)
 
     return _without_stale(ledger, look, environment)
@@ -123,7 +124,7 @@ def sleep_if_live(ledger: Ledger, job_id: str, seconds: float, environment: dict
             wait_for_events([end], min(seconds, intervals.NEIGHBOUR_CHECK))
             os.close(end)
             return True
-        if not (ledger.has(job_id, *RECORDS) or ledger.is_kept(job_id)):
+        if not (ledger.has(job_id, *RECORDS) or ledger.waits_or_is_kept(job_id)):
             return False
         # No process of gpuwrap's is left to tell us, as after a kill, or for a reservation.
         is_held = recovery.judge(ledger, job_id, environment)

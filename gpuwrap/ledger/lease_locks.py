@@ -3,6 +3,7 @@
 Each is a read lock on one byte of the state folder's *parent*, at an offset made from the folder's
 name and the lease's id. It says nothing else, and lasts while a process has its own descriptor.
 If a lease has a lock and no record, the record was deleted, and its keeper will restore it.
+Waiters hold such locks too, at other offsets, so that a deleted record is not taken for their end.
 """
 
 import fcntl
@@ -22,8 +23,10 @@ _SECTIONS = 8_388_593  # The largest prime for which every offset fits.
 class LeaseLocks:
     """Where the parent folder cannot be read or locked, there are none."""
 
-    def __init__(self, state: str) -> None:
+    def __init__(self, state: str, *, of_waiters: bool = False) -> None:
         parent, name = os.path.split(os.path.realpath(state))
+        if of_waiters:
+            name += "/waiters"
         self._first = int.from_bytes(os.fsencode(name)) % _SECTIONS * _SPAN
         self._held: dict[str, int] = {}
         """By lease, the descriptor that carries its lock. It is -1 where there are no locks."""

@@ -5,13 +5,14 @@ import math
 import os
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import NamedTuple, TypeVar
 
 from gpuwrap.errors import Refusal
 from gpuwrap.ledger import estimates, fifo, files, records, standings, ties
 from gpuwrap.ledger.files import File, Kind
 from gpuwrap.ledger.folder import Folder
+from gpuwrap.ledger.lease_locks import LeaseLocks
 from gpuwrap.ledger.liveness import ENDED, State, Verdict
 from gpuwrap.ledger.records import Caller, Lease, Waiter
 from gpuwrap.ledger.snapshot import LeaseStatus, RestorableDamage, Snapshot
@@ -148,6 +149,12 @@ class Reader:
         if self.folder.lease_locks.has(lease_id):
             return True
         return fifo.has_reader(self.folder, files.name(lease_id, Kind.KEEPER_FIFO))
+
+    def waits_or_is_kept(self, job_id: str) -> bool:
+        """Whether a job's waiter or keeper lives, even if the job's files have been deleted."""
+        # A waiter takes its lease's lock before it drops its own, so this order misses neither.
+        with closing(LeaseLocks(self.folder.path, of_waiters=True)) as waiters:
+            return waiters.has(job_id) or self.is_kept(job_id)
 
     def lacks_a_record(self, snapshot: Snapshot) -> bool:
         """Whether a lease lock has no record. If read without the lock, it may merely be new."""
