@@ -21,7 +21,7 @@ class After:
             for text, needs_success in texts.items()
         )
         self._check_no_circle()
-        self._progress = self._look()
+        self._progress = self._look(dependencies.NOTHING_SEEN)
 
     @property
     def is_ready(self) -> bool:
@@ -29,10 +29,7 @@ class After:
 
     def update(self) -> None:
         """Look again. Raises `DependencyFailed` if the job must never start."""
-        # A job whose record is deleted or damaged is no longer found by its name or its parent.
-        alive = list(filter(self._waiting.ledger.waits_or_is_kept, self._progress.live_ids))
-        found = self._look()
-        self._progress = found._replace(live_ids=found.live_ids or alive)
+        self._progress = self._look(self._progress)
         if failed := self._progress.failed:
             which = f"{quoted(failed.name)} ({failed.id})" if failed.name else failed.id
             raise DependencyFailed(
@@ -47,9 +44,9 @@ class After:
         ends = dependencies.open_ends(self._waiting.ledger, live_ids)
         return ends, len(ends) >= min(len(live_ids), dependencies.MOST_WATCHED)
 
-    def _look(self) -> dependencies.Progress:
-        environment = self._waiting.settings.environment
-        return dependencies.progress(self._waiting.ledger, self.jobs, self._caller.id, environment)
+    def _look(self, before: dependencies.Progress) -> dependencies.Progress:
+        ledger, environment = self._waiting.ledger, self._waiting.settings.environment
+        return dependencies.progress(ledger, self.jobs, self._caller.id, before, environment)
 
     def _check_no_circle(self) -> None:
         """Follow what each job waits for: its own dependencies, and its tasks."""

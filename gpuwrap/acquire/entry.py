@@ -29,7 +29,8 @@ class QueueEntry:
             if not self._locks:
                 self._locks = LeaseLocks(self._ledger.folder.path, of_waiters=True)
                 self._locks.take(self.waiter.id)
-            self._remove_files()  # Wakes the waiters behind, for whom other cards may now be free.
+            self._remove_files()
+            self._close_fifo()  # Wakes the waiters behind, for whom other cards may now be free.
             self.fifo = change.add(self.waiter, has_turn=has_turn)
             self.was_ever_saved = True
         elif stored != self.waiter:
@@ -49,17 +50,20 @@ class QueueEntry:
         self.remove(history.of_waiter(self.waiter, ending, why))
 
     def remove(self, row: history.Row | None = None) -> None:
-        """Leave the queue."""
+        """Leave the queue. Closing the FIFO wakes the next waiter, who reads the ledger anew."""
+        self._remove_files(row)
         if self._locks:
             self._locks.drop(self.waiter.id)
             self._locks.close()
             self._locks = None
-        self._remove_files(row)
+        self._close_fifo()
 
     def _remove_files(self, row: history.Row | None = None) -> None:
-        """Closing the FIFO wakes the next waiter, who reads the ledger anew."""
         if self.fifo is not None:
             self._ledger.remove_waiter(self.waiter, row)
+
+    def _close_fifo(self) -> None:
+        if self.fifo is not None:
             os.close(self.fifo)
             self.fifo = None
 

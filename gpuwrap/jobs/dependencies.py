@@ -22,8 +22,13 @@ MOST_WATCHED = 32
 class Progress(NamedTuple):
     live_ids: list[str]
     """The jobs that have not ended, and their tasks."""
+    must_succeed: set[str]
+    """The ids of the jobs that have not ended, and have to succeed."""
     failed: KnownJob | None
     """The first job that had to succeed, and has ended in another way."""
+
+
+NOTHING_SEEN = Progress(live_ids=[], must_succeed=set(), failed=None)
 
 
 def find(ledger: Ledger, text: str, uid: int) -> Dependency | None:
@@ -52,15 +57,30 @@ def resolve(ledger: Ledger, text: str, uid: int, needs_success: bool) -> Depende
 
 
 def progress(
-    ledger: Ledger, dependencies: Iterable[Dependency], own_id: str, environment: dict[str, str]
+    ledger: Ledger,
+    dependencies: Iterable[Dependency],
+    own_id: str,
+    before: Progress,
+    environment: dict[str, str],
 ) -> Progress:
     """See how far the dependencies of this user's job `own_id` have got. Call it without the lock.
 
-    An id stands for that job's last rerun, if it has one.
+    An id stands for that job's last rerun, if it has one. `before` is the last look's result.
     """
     submissions = Submissions(ledger.folder.path, environment)
     live_ids: list[str] = []
+    must_succeed: set[str] = set()
     failures: list[KnownJob] = []
+
+    def follow_ids(job_ids: Iterable[str]) -> following.Followed:
+        return following.follow_ids(ledger, list(map(submissions.last_rerun, job_ids)), environment)
+
+    def add(followed: following.Followed, needs_success: bool) -> None:
+        live_ids.extend(job_id for job_id in followed.live_ids if job_id != own_id)
+        if needs_success:
+            must_succeed.update(followed.live_roots)
+            failures.extend(job for job in followed.ended if job.ending.outcome != FINISHED)
+
     for each in dependencies:
         if each.is_name:
             followed = following.follow_name(
@@ -72,11 +92,15 @@ def progress(
                 past=each.needs_success,
             )
         else:
-            followed = following.follow_ids(ledger, [submissions.last_rerun(each.job)], environment)
-        live_ids += [job_id for job_id in followed.live_ids if job_id != own_id]
-        if each.needs_success:
-            failures += [job for job in followed.ended if job.ending.outcome != FINISHED]
-    return Progress(live_ids=list(dict.fromkeys(live_ids)), failed=next(iter(failures), None))
+            followed = follow_ids([each.job])
+        add(followed, each.needs_success)
+
+    # A job that is no longer found may merely have lost its record. Its id still leads to it.
+    if missing := before.must_succeed - must_succeed:
+        add(follow_ids(missing), needs_success=True)
+    if missing := set(before.live_ids) - before.must_succeed - set(live_ids):
+        add(follow_ids(missing), needs_success=False)
+    return Progress(list(dict.fromkeys(live_ids)), must_succeed, next(iter(failures), None))
 
 
 def open_ends(ledger: Ledger, live_ids: list[str]) -> list[int]:

@@ -28,6 +28,8 @@ class Followed(NamedTuple):
 
     live_ids: list[str]
     """Those that have not ended, and the tasks of any of them."""
+    live_roots: list[str]
+    """Those that have not ended, without their tasks."""
     ended: list[KnownJob]
     """The others, without their tasks. Each has the ending of its last lease."""
 
@@ -44,13 +46,15 @@ def wait(
         job_ids = [job.id for job in known_jobs.select(ledger, selection, own)]
         assert ledger
         enclosing = environment.get("GPUWRAP_LEASE", "")
+        seen: set[str] = set()
         while True:
             if selection.pattern:
                 followed = follow_name(ledger, selection, own, environment, but=enclosing)
             else:
                 followed = follow_ids(ledger, job_ids, environment)
             if not followed.live_ids:
-                return followed.ended
+                return followed.ended + _lost(ledger, seen, followed.ended, environment)
+            seen.update(followed.live_roots)
             for job_id in followed.live_ids:
                 while sleep_if_live(ledger, job_id, deadline - time.monotonic(), environment):
                     if time.monotonic() > deadline:
@@ -160,6 +164,16 @@ def clear_stale(ledger: Ledger, job_ids: Iterable[str], environment: dict[str, s
     return bool(unkept)
 
 
+def _lost(
+    ledger: Ledger, seen: set[str], ended: list[KnownJob], environment: dict[str, str]
+) -> list[KnownJob]:
+    """The jobs that were seen live and are not among `ended`, as when the history lacks them."""
+    found = {job.id for job in ended}
+    submissions = Submissions(ledger.folder.path, environment)
+    lost = {submissions.last_rerun(each) for each in seen - found} - found
+    return follow_ids(ledger, lost, environment).ended if lost else []
+
+
 def _has_helper(ledger: Ledger, job_id: str) -> bool:
     """Whether the job's waiter or keeper lives, or its parent if it has no record any more."""
     kinds = (Kind.WAITER_FIFO, Kind.KEEPER_FIFO) if ledger.has(job_id, *RECORDS) else FIFOS
@@ -184,8 +198,9 @@ def _without_stale(
 def _followed(roots: list[KnownJob], jobs: Jobs) -> Followed:
     last = known_jobs.last_leases(roots, jobs)
     family = known_jobs.with_tasks([*roots, *last], jobs)
-    pairs = zip(roots, last, strict=True)
+    pairs = list(zip(roots, last, strict=True))
     return Followed(
         live_ids=[job.id for job in family.values() if job.is_live],
+        live_roots=[root.id for root, end in pairs if end.is_live],
         ended=[end._replace(id=root.id) for root, end in pairs if not end.is_live],
     )

@@ -59,16 +59,32 @@ def test_a_chain_keeps_its_order(one_card, jobs, option, by, how):
     assert (one_card.folder / "order").read_text().split() == ["first", "second"]
 
 
-def test_a_chain_goes_on_if_such_a_job_is_killed(one_card, jobs):
+@pytest.mark.parametrize("option", ["--after", "--after-any"])
+def test_such_a_job_is_not_forgotten_while_others_of_its_name_run(one_card, jobs, option):
+    running = jobs.gated("a", "--name=sweep")
+    queued = one_card.queue("--name=sweep")
+    (queued_id,) = jobs.waiting()
+    report = jobs.script("true", "-n0", f"{option}=sweep")
+    one_card.stop(queued.pid)
+    lose_files(one_card, queued_id, "deleted")
+    looks_again(one_card, report)
+    jobs.finish("a")
+    assert one_card.run("wait", running).returncode == 0
+    looks_again(one_card, report)
+    assert jobs.waiting() == {report}
+
+
+@pytest.mark.parametrize(("option", "status"), [("--after", 143), ("--after-any", 0)])
+def test_a_job_that_leaves_no_trace_has_ended_but_not_succeeded(one_card, jobs, option, status):
     one_card.hold()
     first = one_card.queue("--name=first")
     (first_id,) = jobs.waiting()
-    second = jobs.script("true", "-n0", "--after-any=first")
+    second = jobs.script("true", "-n0", f"{option}=first")
     one_card.stop(first.pid)
     lose_files(one_card, first_id, "deleted")
     looks_again(one_card, second)
     kill(first.pid)
-    assert one_card.run("wait", second).returncode == 0
+    assert one_card.run("wait", second).returncode == status
 
 
 def test_wait_goes_on_waiting(one_card, jobs):
@@ -81,3 +97,15 @@ def test_wait_goes_on_waiting(one_card, jobs):
     lose_files(one_card, first_id, "deleted")
     waiting.says("has not ended in time")
     assert waiting.wait(PATIENCE) != 0
+
+
+def test_wait_does_not_report_success_for_a_name_that_leaves_no_trace(one_card, jobs):
+    one_card.hold()
+    first = one_card.queue("--name=first")
+    (first_id,) = jobs.waiting()
+    one_card.stop(first.pid)
+    waiting = one_card.start("wait", "--name=first")
+    eventually(lambda: has_open(waiting.pid, first_id))
+    lose_files(one_card, first_id, "deleted")
+    kill(first.pid)
+    assert waiting.wait(PATIENCE) == 125

@@ -52,7 +52,7 @@ replace(Usage, "_running_like", lambda *_: 0)
 # Whatever an --after names seems to have ended.
 NO_AFTER = """
 from gpuwrap.jobs import dependencies
-replace(dependencies, "progress", lambda *_: dependencies.Progress(live_ids=[], failed=None))
+replace(dependencies, "progress", lambda *_: dependencies.NOTHING_SEEN)
 """
 # `kill` reports the jobs that it would end, and signals none.
 FALSE_KILL = """
