@@ -46,6 +46,11 @@ class Process:
     def is_sampler(self):
         return self.read("comm") == f"{SAMPLER}\n".encode()
 
+    def describe(self):
+        """Its name, state and parent, what it sleeps in, its job and the end of its command."""
+        job = [each for each in self.read("environ").split(b"\0") if JOB_VARIABLE.encode() in each]
+        return self.read("stat").split()[:4], self.read("wchan"), job, self.read("cmdline")[-300:]
+
     def send(self, number):
         """Send a signal, and return whether the process was alive to get it."""
         with suppress(ProcessLookupError):

@@ -137,7 +137,7 @@ class Soak:
 
     def _leftovers(self):
         others = (each for each in processes.all_processes() if each.pid != self.node.forker.pid)
-        running = [each.read("cmdline")[:200] for each in others if each.is_gpuwrap]
+        running = [each.describe() for each in others if each.is_gpuwrap]
         return job_files(self.node.state) + running
 
     def _supervise(self):
