@@ -275,7 +275,8 @@ def _hold_until_started(
     if connection := holder.await_start(seconds, waiting.cancellation.descriptors):
         client = Client(connection)
         client.read_head()
-        client.pass_on(daemon)
+        # The lease names this process, so it stays while the daemon may still start the work.
+        client.pass_on(daemon, outlive_client=True)
         return
     # If the container was started in some other way, its keeper goes on holding the cards.
     with suppress(Refusal):

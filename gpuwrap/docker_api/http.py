@@ -12,6 +12,7 @@ import h11
 
 from gpuwrap.errors import OutOfTime, Refusal
 from gpuwrap.settings import intervals
+from gpuwrap.system import watch
 
 LARGEST_BODY = 4 << 20
 _LARGEST_HEAD = 1 << 20  # The daemon's own limit.
@@ -101,8 +102,12 @@ class Client:
             body += part.data
         raise TooLarge(f"this request is larger than {LARGEST_BODY >> 20} MiB")
 
-    def pass_on(self, daemon: str | socket.socket) -> None:
-        """Forward the request's head, and then copy bytes both ways until both sides have ended."""
+    def pass_on(self, daemon: str | socket.socket, *, outlive_client: bool = False) -> None:
+        """Forward the request's head, and then copy bytes both ways until both sides have ended.
+
+        This also returns once the client is gone, unless it is to `outlive_client`. The daemon may
+        never end its side, as after an attach to a container that is never started.
+        """
         head = self._head
         others = [each for each in head.headers.raw_items() if each[0].lower() != b"connection"]
         # The daemon then reads no further request, even if it declines to upgrade.
@@ -114,9 +119,16 @@ class Client:
         except OSError:
             self.reply(_unreachable(daemon))
             return
+
+        def copy_to_daemon() -> None:
+            _copy(self.socket, upstream)
+            if not outlive_client and watch.has_no_reader(self.socket.fileno(), wait=True):
+                with suppress(OSError):
+                    upstream.shutdown(socket.SHUT_RD)
+
         with upstream:
             upstream.sendall(b"\r\n".join([*lines, b"", self._http.trailing_data[0]]))
-            upload = threading.Thread(target=_copy, args=(self.socket, upstream), daemon=True)
+            upload = threading.Thread(target=copy_to_daemon, daemon=True)
             upload.start()
             _copy(upstream, self.socket)
             upload.join()

@@ -112,8 +112,8 @@ def ready(descriptors: list[int], seconds: float) -> set[int]:
     return {descriptor for descriptor, _ in poll.poll(timeout)}
 
 
-def has_no_reader(descriptor: int) -> bool:
-    """Whether the other end of a pipe or a terminal that we write to is gone."""
+def has_no_reader(descriptor: int, *, wait: bool = False) -> bool:
+    """Whether the other end of a pipe, socket or terminal that we write to is gone."""
     poll = select.poll()
     poll.register(descriptor, 0)  # With no events asked for, it reports only that.
-    return bool(poll.poll(0))
+    return bool(poll.poll(None if wait else 0))

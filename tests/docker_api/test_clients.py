@@ -386,3 +386,11 @@ def test_a_worker_serves_again_unless_it_has_launched_or_been_killed(one_card, d
     eventually(lambda: lease["caller"]["process"]["pid"] not in workers())
     docker("kill", first.id)
     assert attached(docker.inspect(api.run(**EVERY_GPU).id)) == [0]
+
+
+def test_no_worker_outlives_a_client_that_attached_to_an_unstarted_container(machine, api):
+    target = f"/v1.44/containers/{api.create().id}/attach?stream=1&stdout=1"
+    with api.post("", target, head="Connection: Upgrade\r\nUpgrade: tcp") as connection:
+        assert b" 101 " in connection.recv(4096)
+    api.pipeline.finish()
+    eventually(lambda: not machine.keepers("gpuwrap-socket"))
