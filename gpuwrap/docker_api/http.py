@@ -105,8 +105,9 @@ class Client:
     def pass_on(self, daemon: str | socket.socket, *, outlive_client: bool = False) -> None:
         """Forward the request's head, and then copy bytes both ways until both sides have ended.
 
-        This also returns once the client is gone, unless it is to `outlive_client`. The daemon may
-        never end its side, as after an attach to a container that is never started.
+        The daemon may never end its side, as after an attach to a container that is never started.
+        So this also returns once the client is gone and the daemon has taken all that it sent.
+        With `outlive_client` it goes on until the daemon ends, and discards what nobody reads.
         """
         head = self._head
         others = [each for each in head.headers.raw_items() if each[0].lower() != b"connection"]
@@ -130,7 +131,7 @@ class Client:
             upstream.sendall(b"\r\n".join([*lines, b"", self._http.trailing_data[0]]))
             upload = threading.Thread(target=copy_to_daemon, daemon=True)
             upload.start()
-            _copy(upstream, self.socket)
+            _copy(upstream, self.socket, drain=outlive_client)
             upload.join()
 
     @contextmanager
@@ -206,10 +207,14 @@ def _next_event(http: h11.Connection, connection: socket.socket) -> object:
     return event
 
 
-def _copy(source: socket.socket, sink: socket.socket) -> None:
+def _copy(source: socket.socket, sink: socket.socket, *, drain: bool = False) -> None:
+    """Copy until either side ends. With `drain`, read the source to its end in any case."""
     with suppress(OSError):
         while data := source.recv(_CHUNK):
             sink.sendall(data)
+    with suppress(OSError):
+        while drain and source.recv(_CHUNK):
+            pass
     # Pass on either end: of the source's output, or of the sink's readiness to take more.
     for connection, how in (sink, socket.SHUT_WR), (source, socket.SHUT_RD):
         with suppress(OSError):

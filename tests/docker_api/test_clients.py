@@ -20,7 +20,7 @@ from rig.compose import attached
 from rig.driver import uuid
 from rig.engines import EXAMPLES, installed
 from rig.machine import set_intervals
-from rig.processes import PATIENCE, eventually, kill
+from rig.processes import PATIENCE, eventually, kill, state
 from rig.runtimes import IMAGE
 
 EVERY_GPU = {"device_requests": [DeviceRequest(count=-1, capabilities=[["gpu"]])]}
@@ -394,3 +394,23 @@ def test_no_worker_outlives_a_client_that_attached_to_an_unstarted_container(mac
         assert b" 101 " in connection.recv(4096)
     api.pipeline.finish()
     eventually(lambda: not machine.keepers("gpuwrap-socket"))
+
+
+def test_a_commands_holder_stays_though_the_client_of_its_start_is_gone(one_card, docker):
+    """The daemon answers a start before the command runs, so an answer cannot end the holder."""
+    docker(*docker.launch("-d", "--name=box", "--gpus=all")[1:], "sleep", "600")
+    api = Socket(one_card)
+    script = "head -c 9000000 /dev/zero; touch /printed; until [ -e /end ]; do sleep 0.1; done"
+    command = api.client().api.exec_create(
+        "box", ["sh", "-c", script], environment={"GPUWRAP_GPUS": "1"}
+    )
+    (lease,) = one_card.leases().values()
+    holder = lease["caller"]["process"]["pid"]
+
+    api.post("{}", f"/v1.44/exec/{command['Id']}/start").close()
+    eventually(lambda: "printed" in docker("exec", "box", "ls", "/"))
+    assert state(holder) != "Z"
+
+    docker("exec", "box", "touch", "/end")
+    eventually(lambda: state(holder) == "Z")
+    assert one_card.output("exec", "printenv", "GPUWRAP_GRANTED") == uuid(0)
