@@ -169,8 +169,7 @@ class Client:
     def drain(self) -> None:
         """Most clients read no reply until they have sent all their request."""
         self.socket.settimeout(5)
-        while self.socket.recv(_CHUNK):
-            pass
+        _drain(self.socket)
 
     def _end_interim(self) -> None:
         if self._interim_bytes:
@@ -207,14 +206,20 @@ def _next_event(http: h11.Connection, connection: socket.socket) -> object:
     return event
 
 
+def _drain(connection: socket.socket) -> None:
+    """Read to the end, and discard what comes."""
+    while connection.recv(_CHUNK):
+        pass
+
+
 def _copy(source: socket.socket, sink: socket.socket, *, drain: bool = False) -> None:
     """Copy until either side ends. With `drain`, read the source to its end in any case."""
     with suppress(OSError):
         while data := source.recv(_CHUNK):
             sink.sendall(data)
-    with suppress(OSError):
-        while drain and source.recv(_CHUNK):
-            pass
+    if drain:
+        with suppress(OSError):
+            _drain(source)
     # Pass on either end: of the source's output, or of the sink's readiness to take more.
     for connection, how in (sink, socket.SHUT_WR), (source, socket.SHUT_RD):
         with suppress(OSError):
